@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.22)
+project(Poseidon VERSION 0.1.0 LANGUAGES CXX)
+
+option(POSEIDON_TESTS "Build the tests" OFF)
+option(POSEIDON_BENCH "Build the benchmarks" OFF)
+option(POSEIDON_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(POSEIDON_WERROR "Treat the compiler's warnings as errors" OFF)
+
+include(GNUInstallDirs)
+include(cmake/Compiler.cmake)
+include(cmake/Dependencies.cmake)
+
+# The library's code is compiled once. Users link the shared library, which exports the public API alone; tests and
+# benchmarks link these objects, to reach what is private.
+add_library(poseidon_objects OBJECT)
+set(public_headers ${PROJECT_SOURCE_DIR}/core/include ${PROJECT_SOURCE_DIR}/runtime/include)
+target_include_directories(poseidon_objects PUBLIC ${PROJECT_SOURCE_DIR} ${public_headers})
+target_link_libraries(poseidon_objects PUBLIC
+  MPI::MPI_CXX OpenMP::OpenMP_CXX Threads::Threads ZLIB::ZLIB fmt::fmt nlohmann_json::nlohmann_json onednn
+  tomlplusplus::tomlplusplus)
+foreach(part core ps allreduce sfb runtime)
+  file(GLOB sources CONFIGURE_DEPENDS ${part}/*.cc)
+  list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
+  target_sources(poseidon_objects PRIVATE ${sources})
+endforeach()
+
+add_library(poseidon SHARED)
+add_library(Poseidon::poseidon ALIAS poseidon)
+target_link_libraries(poseidon PRIVATE poseidon_objects)
+target_include_directories(poseidon INTERFACE "$<BUILD_INTERFACE:${public_headers}>")
+target_compile_features(poseidon INTERFACE cxx_std_20)
+set_target_properties(poseidon PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+
+add_subdirectory(worker)
+include(cmake/Install.cmake)
+
+if(POSEIDON_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+if(POSEIDON_BENCH)
+  add_subdirectory(bench)
+endif()

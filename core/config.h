@@ -1,0 +1,55 @@
+// The one schema of Poseidon's settings, after parsing.
+#pragma once
+
+#include <poseidon/settings.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace poseidon {
+
+enum class Role : std::uint8_t { worker, server };
+enum class SchemeKind : std::uint8_t { ps, allreduce, sfb };
+
+std::string_view name_of(SchemeKind scheme);
+
+struct Config {
+  std::vector<std::string> worker_nodes;
+  std::vector<std::string> server_nodes;
+  std::string master_node = "localhost";
+  std::string pem_file;
+  std::string virtualenv;
+  std::string username;  ///< Empty: ssh's own.
+  std::string command = "psd_worker";
+  std::optional<int> servers;
+  std::vector<Role> roles;
+  std::optional<SchemeKind> scheme;  ///< Empty: `auto`.
+  bool use_sfb = true;
+  std::size_t block_size = std::size_t{4} << 20;
+  int num_push_threads = 4;
+  int num_pull_threads = 8;
+  std::optional<std::int64_t> staleness = 0;  ///< Empty: "unbounded".
+  double timeout_s = 30;
+  double stall_timeout_s = 1800;
+  bool distributed = true;
+  std::string master_address;
+  std::optional<int> client_id;
+};
+
+using Environment = std::map<std::string, std::string>;
+
+Environment process_environment();
+
+/// Merges the arguments over the POSEIDON_* variables over the file, if one is named. Throws Error with the source
+/// (flag, variable, or file and line), the key and the cause.
+Config load_config(const Settings& arguments, const Environment& environment);
+
+/// The settings that must be equal on every rank of a job, each in one canonical spelling.
+Settings shared_settings(const Config& config);
+
+}  // namespace poseidon

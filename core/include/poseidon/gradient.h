@@ -1,0 +1,34 @@
+#pragma once
+
+#include <poseidon/tensor.h>
+
+#include <cstdint>
+#include <vector>
+
+namespace poseidon {
+
+/// How a weight's gradient follows from K rows of its layer's input x and output gradient dy.
+enum class FactorKind : std::uint8_t {
+  none,       ///< It does not: the gradient is always dense.
+  linear,     ///< Weight [M, N], x [K, N], dy [K, M]. The gradient is dyᵀx.
+  embedding,  ///< Weight [M, N], x [K] of int32 or int64, dy [K, N]. Row k of dy is added to row x[k].
+};
+
+/// One pair of sufficient factors. K may be anything, zero too, and the types need not be the weight's.
+struct Factors {
+  ConstTensor input;
+  ConstTensor output_gradient;
+};
+
+/// What one worker has for one parameter in one step: a dense part plus any number of factor pairs.
+/// With neither, the worker did not use the parameter.
+struct Gradient {
+  /// Has the weight's shape and type, and receives the mean. It is Poseidon's from `push` until `wait` returns.
+  Tensor buffer;
+  /// Whether `buffer` holds a dense part on the way in. If not, its contents are ignored.
+  bool has_dense = true;
+  /// Read during `push` only.
+  std::vector<Factors> factors = {};
+};
+
+}  // namespace poseidon

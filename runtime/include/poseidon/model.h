@@ -1,0 +1,75 @@
+#pragma once
+
+#include <poseidon/error.h>
+#include <poseidon/gradient.h>
+#include <poseidon/tensor.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace poseidon {
+
+/// One trainable tensor of a model.
+struct Parameter {
+  std::string name;
+  /// Must stay valid for as long as the Model. With a null `data`, only the shape and type count, and keeping the
+  /// replicas equal is left to the caller.
+  Tensor weights;
+  FactorKind factors = FactorKind::none;
+  /// The factor rows that this worker expects in a step (batch × tokens). Only the planner reads it.
+  std::int64_t rows = 0;
+};
+
+/// How one parameter's gradient travels.
+struct LayerPlan {
+  std::string name;
+  std::string scheme;  ///< "ps", "allreduce" or "sfb".
+  std::uint64_t bytes_per_step = 0;  ///< What a worker is expected to send to other ranks.
+  std::string why;
+};
+
+/// Averages one model's gradients over the workers. Made by `Session::add_model`.
+///
+/// In a step, every worker pushes each parameter once, in any order, and then waits for each, in any order. A
+/// parameter must be waited for before it is pushed again, so the next forward may start while later layers still
+/// travel. Parameters are named by their index in the list given to `add_model`. Any thread may call.
+///
+/// The destructor waits for what is still travelling, so gradient buffers must outlive the Model.
+class POSEIDON_API Model {
+ public:
+  Model(Model&& other) noexcept;
+  Model& operator=(Model&& other) noexcept;
+  ~Model();
+
+  /// Weights this worker's gradients by its sample count, from the step's first push until it is set again. Without
+  /// it, every worker counts as 1. With 0, the worker's gradients are ignored, even if they are NaN.
+  void set_samples(std::int64_t samples);
+
+  /// Lets a layer's input factor leave during forward. It is only a hint: `push` takes both factors all the same,
+  /// and sends the input again if it differs. Does nothing unless the layer goes by `sfb`.
+  void push_input(std::size_t parameter, const ConstTensor& input);
+
+  /// Hands over a gradient, and returns without waiting for any other rank.
+  void push(std::size_t parameter, const Gradient& gradient);
+
+  /// Returns once the pushed buffer holds the mean. False means that no worker had a gradient, so there is none.
+  bool wait(std::size_t parameter);
+  void wait_all();
+
+  /// One entry a parameter.
+  [[nodiscard]] const std::vector<LayerPlan>& plan() const;
+
+  /// What this worker has sent to other ranks for the parameter, in the steps that have been waited for.
+  [[nodiscard]] std::uint64_t bytes_sent(std::size_t parameter) const;
+
+ private:
+  friend class Session;
+  class State;
+  explicit Model(std::unique_ptr<State> state);
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace poseidon

@@ -1,0 +1,9 @@
+// Poseidon's C++ API. Start with `poseidon::run` and `poseidon::Session`.
+#pragma once
+
+#include <poseidon/error.h>
+#include <poseidon/gradient.h>
+#include <poseidon/model.h>
+#include <poseidon/session.h>
+#include <poseidon/settings.h>
+#include <poseidon/tensor.h>

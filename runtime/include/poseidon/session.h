@@ -1,0 +1,67 @@
+#pragma once
+
+#include <poseidon/error.h>
+#include <poseidon/model.h>
+#include <poseidon/settings.h>
+#include <poseidon/tensor.h>
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+namespace poseidon {
+
+class Session;
+
+/// The body of a `main`: joins the job, calls `work` on a worker or serves on a server, and leaves the job.
+/// An exception on any rank ends the whole job, and its text is printed once. Returns the exit status.
+POSEIDON_API int run(const Settings& settings, const std::function<void(Session&)>& work);
+
+/// This process's part in a job. Every rank makes one. Started without a launcher, the process is the only worker.
+///
+/// MPI is initialised here and finalised by `close`, unless the program has initialised it before, with
+/// MPI_THREAD_SERIALIZED (if it makes no MPI call while the session is open) or MPI_THREAD_MULTIPLE.
+class POSEIDON_API Session {
+ public:
+  explicit Session(const Settings& settings = {});
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  /// Closes the session. If an exception is on its way out, it fails the job instead, so that nobody waits in vain.
+  ~Session();
+
+  /// A server rank has nothing to do but `close`, which serves until the workers have finished.
+  [[nodiscard]] bool is_server() const;
+
+  /// This rank's place among the workers (on a server: among the servers), in the job and on this host.
+  [[nodiscard]] int rank() const;
+  [[nodiscard]] int size() const;
+  [[nodiscard]] int local_rank() const;
+  [[nodiscard]] int local_size() const;
+  [[nodiscard]] bool is_chief() const;
+  [[nodiscard]] int server_count() const;
+
+  // Every worker makes the calls below, in the same order. If their arguments do not match, each gets an Error that
+  // shows both sides, and the session stays usable.
+
+  /// Takes the parameters in the order in which forward needs them. Compares the workers' models, copies the chief's
+  /// weights to all, and chooses the plan, which the chief prints.
+  [[nodiscard]] Model add_model(std::vector<Parameter> parameters);
+
+  /// In place. Every worker gets the same bits.
+  void allreduce(const Tensor& values, Reduction reduction = Reduction::sum);
+  void broadcast(const Tensor& values, int root = 0);
+  /// `all` has `size()` times as many values as `mine`, and receives them in rank order.
+  void allgather(const ConstTensor& mine, const Tensor& all);
+  void barrier();
+
+  /// Waits until every worker has finished, and leaves the job. Throws if the job failed.
+  void close();
+
+ private:
+  friend int run(const Settings& settings, const std::function<void(Session&)>& work);
+  class State;
+  explicit Session(std::unique_ptr<State> state);
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace poseidon
