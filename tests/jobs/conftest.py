@@ -1,0 +1,114 @@
+"""Fixtures for the tests that start real jobs."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+
+# Open MPI 4 reads the OMPI_MCA_oob variable, and 5 the PRTE ones.
+JOB_ENVIRONMENT = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "PRTE_MCA_oob_tcp_if_include": "lo",
+    "PRTE_MCA_prte_if_include": "lo",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+def processes_of(job):
+    """The ids of mpirun and all that it started. Each rank has a process group of its own, but mpirun's session."""
+    members = []
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if os.getsid(int(entry.name)) == job.pid:
+                members.append(int(entry.name))
+    return members
+
+
+def end(job):
+    """Lets mpirun remove its ranks and its shared memory, then kills whatever is left."""
+    job.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        job.wait(timeout=5)
+    for pid in processes_of(job):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    job.wait()
+
+
+class Mpirun:
+    """Starts jobs on this machine. `env` is added to the test's own environment, less its POSEIDON_* variables."""
+
+    def __init__(self, cleanup):
+        self._cleanup = cleanup
+
+    def __call__(self, ranks, *argv, env=None, timeout=60, cwd=None):
+        """Runs a job to its end. Fails the test if that takes more than `timeout` seconds."""
+        job = self._launch(ranks, argv, env, cwd)
+        try:
+            stdout, stderr = job.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            end(job)
+            stdout, stderr = job.communicate()
+            pytest.fail(f"{job.args} ran for more than {timeout} s\n-- stdout\n{stdout}\n-- stderr\n{stderr}")
+        return subprocess.CompletedProcess(job.args, job.returncode, stdout, stderr)
+
+    def start(self, ranks, *argv, env=None, timeout=60, cwd=None):
+        """Returns the running job, with text pipes for stdout and stderr. It is ended when the test ends.
+
+        After `timeout` seconds it is ended too, so that a read from it returns, and the test fails.
+        """
+        job = self._launch(ranks, argv, env, cwd)
+        overran = threading.Event()
+
+        def expire():
+            if job.poll() is None:
+                overran.set()
+            end(job)
+
+        def disarm():
+            timer.cancel()
+            timer.join()
+            assert not overran.is_set(), f"{job.args} ran for more than {timeout} s"
+
+        timer = threading.Timer(timeout, expire)
+        timer.start()
+        self._cleanup.callback(disarm)
+        return job
+
+    def _launch(self, ranks, argv, env, cwd):
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("POSEIDON_")}
+        given = {name: str(value) for name, value in (env or {}).items()}
+        job = subprocess.Popen(
+            ["mpirun", "--oversubscribe", "--bind-to", "none", "-np", str(ranks), *map(str, argv)],
+            env=inherited | JOB_ENVIRONMENT | given,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )
+        self._cleanup.enter_context(job)
+        self._cleanup.callback(end, job)
+        return job
+
+
+@pytest.fixture(scope="session")
+def bin_dir():
+    return Path(os.environ.get("POSEIDON_BUILD_DIR", ROOT / "build")).resolve() / "bin"
+
+
+@pytest.fixture
+def mpirun():
+    with contextlib.ExitStack() as cleanup:
+        yield Mpirun(cleanup)
