@@ -1,0 +1,44 @@
+#include "core/config_file.h"
+
+#include <fmt/format.h>
+#include <poseidon/error.h>
+
+#include <cerrno>
+#include <fstream>
+#include <system_error>
+
+namespace poseidon {
+namespace {
+
+constexpr std::size_t max_file_bytes = std::size_t{4} << 20;
+
+std::string read_text(const std::string& path) {
+  std::string text(max_file_bytes + 1, '\0');
+  std::ifstream file(path, std::ios::binary);
+  file.read(text.data(), static_cast<std::streamsize>(text.size()));
+  if (!file.is_open() || file.bad()) {
+    throw Error(fmt::format("{}: cannot read the settings: {}", path, std::generic_category().message(errno)));
+  }
+  text.resize(file.gcount());
+  if (text.size() > max_file_bytes) {
+    throw Error(fmt::format("{}: the file is over the limit of {} MiB for settings", path, max_file_bytes >> 20));
+  }
+  return text;
+}
+
+}  // namespace
+
+bool is_json_file(const std::string& path) { return lowercase(path).ends_with(".json"); }
+
+std::vector<FileEntry> read_config_file(const std::string& path) {
+  const std::string text = read_text(path);
+  return is_json_file(path) ? parse_json_config(path, text) : parse_toml_config(path, text);
+}
+
+void refuse_structure(const std::string& path, const FileEntry& entry) {
+  throw Error(fmt::format(
+      "{}:{}: {} must be text, a number, a boolean or a list of quoted text; settings have no sections and no nesting",
+      path, entry.line, excerpt(entry.key)));
+}
+
+}  // namespace poseidon
