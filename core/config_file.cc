@@ -20,6 +20,8 @@ std::string read_text(const std::string& path) {
     throw Error(fmt::format("{}: cannot read the settings: {}", path, std::generic_category().message(errno)));
   }
   text.resize(file.gcount());
+  // A failed copy leaves an empty file, which as TOML would pass for the defaults.
+  if (text.empty()) throw Error(fmt::format("{}: the settings file is empty", path));
   if (text.size() > max_file_bytes) {
     throw Error(fmt::format("{}: the file is over the limit of {} MiB for settings", path, max_file_bytes >> 20));
   }
