@@ -1,0 +1,18 @@
+# The built-in models are ordinary model files, compiled in as text.
+foreach(model cnn mlp)
+  file(READ models/${model}.toml ${model}_text)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS models/${model}.toml)
+endforeach()
+configure_file(built_in_models.h.in built_in_models.h @ONLY)
+
+add_library(trainer STATIC
+  agreement.cc architecture.cc batches.cc buffer.cc dataset.cc linear.cc model_file.cc network.cc options.cc
+  output_file.cc primitives.cc progress.cc results.cc sgd.cc train.cc)
+target_include_directories(trainer PUBLIC ${PROJECT_SOURCE_DIR} PRIVATE ${PROJECT_BINARY_DIR})
+target_link_libraries(trainer PUBLIC poseidon PRIVATE
+  CLI11::CLI11 OpenMP::OpenMP_CXX ZLIB::ZLIB fmt::fmt nlohmann_json::nlohmann_json onednn tomlplusplus::tomlplusplus)
+set_source_files_properties(options.cc PROPERTIES COMPILE_DEFINITIONS PSD_WORKER_VERSION="${PROJECT_VERSION}")
+
+add_executable(psd_worker main.cc)
+target_link_libraries(psd_worker PRIVATE trainer)
+install(TARGETS psd_worker)

@@ -1,0 +1,67 @@
+#include "worker/progress.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+
+namespace worker {
+namespace {
+
+constexpr std::int64_t warm_up_steps = 3;
+constexpr std::size_t kept_steps = 10'000;
+constexpr double terminal_period_s = 0.25;
+constexpr double log_period_s = 3;
+
+}  // namespace
+
+Progress::Progress(std::int64_t steps, std::int64_t steps_per_epoch, bool shown)
+    : steps_(steps),
+      steps_per_epoch_(steps_per_epoch),
+      shown_(shown),
+      // mpirun gives a rank a pseudo-terminal for stdout even when its own goes to a file, but never for stderr.
+      on_terminal_(isatty(STDOUT_FILENO) != 0 && isatty(STDERR_FILENO) != 0) {
+  step_ms_.reserve(kept_steps);
+}
+
+Progress::~Progress() {
+  if (shown_ && on_terminal_ && done_ > 0) std::putchar('\n');
+}
+
+void Progress::finish_step(double loss, std::int64_t samples, std::int64_t combined_batch) {
+  const Clock::time_point now = Clock::now();
+  if (const std::int64_t timed = done_ - std::min(warm_up_steps, steps_ / 2); timed >= 0) {
+    if (step_ms_.size() < kept_steps) step_ms_.emplace_back();
+    step_ms_[timed % kept_steps] = std::chrono::duration<double, std::milli>(now - step_start_).count();
+  }
+  step_start_ = now;
+  ++done_;
+
+  ++window_.steps;
+  window_.loss += loss;
+  window_.samples += samples;
+  window_.images += combined_batch;
+  const double window_s = std::chrono::duration<double>(now - window_.start).count();
+  const bool due = done_ == 1 || done_ == steps_ || window_s >= (on_terminal_ ? terminal_period_s : log_period_s);
+  if (shown_ && due) show(window_s);
+}
+
+void Progress::show(double window_s) {
+  const double step_s = window_s / static_cast<double>(window_.steps);
+  const auto left_s = static_cast<std::int64_t>(step_s * static_cast<double>(steps_ - done_));
+  fmt::print("{}epoch {}  step {}/{}  loss {:.4f}  {:.0f} images/s  {}:{:02} left{}", on_terminal_ ? "\r" : "",
+             (done_ - 1) / steps_per_epoch_ + 1, done_, steps_, window_.loss / static_cast<double>(window_.samples),
+             static_cast<double>(window_.images) / window_s, left_s / 60, left_s % 60, on_terminal_ ? "\x1b[K" : "\n");
+  std::fflush(stdout);
+  window_ = {};
+}
+
+std::optional<double> Progress::median_step_ms() const {
+  if (step_ms_.empty()) return std::nullopt;
+  std::vector<double> sorted = step_ms_;
+  std::ranges::sort(sorted);
+  return (sorted[(sorted.size() - 1) / 2] + sorted[sorted.size() / 2]) / 2;
+}
+
+}  // namespace worker

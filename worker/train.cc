@@ -1,0 +1,173 @@
+#include "worker/train.h"
+
+#include <omp.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+
+#include "worker/agreement.h"
+#include "worker/batches.h"
+#include "worker/dataset.h"
+#include "worker/fail.h"
+#include "worker/model_file.h"
+#include "worker/network.h"
+#include "worker/progress.h"
+#include "worker/results.h"
+
+namespace worker {
+namespace {
+
+/// The workers on a host share its cores.
+void choose_threads(const poseidon::Session& session) {
+  if (std::getenv("OMP_NUM_THREADS") != nullptr) return;
+  const int share = static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN)) / session.local_size();
+  omp_set_num_threads(std::clamp(share, 1, omp_get_num_procs()));
+}
+
+std::optional<OutputFile> output_on_chief(const poseidon::Session& session, const std::string& flag,
+                                          const std::string& path) {
+  if (!session.is_chief() || path.empty()) return std::nullopt;
+  return OutputFile(flag, path);
+}
+
+std::string shared_facts(const Options& options, const Architecture& architecture, const Dataset& data) {
+  const auto describe = [](std::string_view use, const Samples& samples) {
+    return fmt::format("{} {} images of {} x {} x {} with checksum {:08x}\n", samples.count(), use,
+                       samples.extent.channels, samples.extent.height, samples.extent.width, samples.checksum());
+  };
+  std::string facts = shared_flags(options) + describe("training", data.train) + describe("test", data.test);
+  facts += fmt::format("a model of {} layers\n", architecture.layers.size());
+  for (std::size_t i = 0; i < architecture.layers.size(); ++i) {
+    facts += fmt::format("'{}' as layer {}\n", architecture.layers[i].spec.text, i);
+  }
+  return facts;
+}
+
+/// Linux grants any allocation, and kills the process without a word once it is used.
+void check_memory(const poseidon::Session& session, const Architecture& architecture, std::int64_t batch) {
+  // A parameter has a value, a gradient and a velocity; an activation, the first two.
+  const std::int64_t floats = 3 * architecture.parameter_count + 2 * batch * architecture.activations_per_sample;
+  const double needed_gb = static_cast<double>(floats) * sizeof(float) * session.local_size() / 1e9;
+  const double host_gb = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)) / 1e9;
+  if (needed_gb > host_gb) {
+    fail("training needs {:.1f} GB on this host, which has {:.1f} GB; use a smaller --batch or model", needed_gb,
+         host_gb);
+  }
+}
+
+std::int64_t count_steps(const Options& options, std::int64_t steps_per_epoch) {
+  if (options.max_steps && !options.epochs) return *options.max_steps;
+  const std::int64_t steps = options.epochs.value_or(default_epochs) * steps_per_epoch;
+  return std::min(steps, options.max_steps.value_or(steps));
+}
+
+std::vector<std::int64_t> from_every_worker(poseidon::Session& session, std::int64_t mine) {
+  std::vector<std::int64_t> all(session.size());
+  session.allgather({&mine, {1}}, {all.data(), {session.size()}});
+  return all;
+}
+
+[[noreturn]] void diverged(std::string_view what, std::int64_t step, const Options& options) {
+  fail("training diverged: {} not finite at step {}; try a rate below --lr {}", what, step, options.lr);
+}
+
+void run_steps(poseidon::Session& session, const Options& options, const Samples& samples, Network& network,
+               Report& report) {
+  Batches batches(samples.count(), options.batch * session.size(), options.seed);
+  report.steps = count_steps(options, batches.steps_per_epoch());
+  std::int64_t trained = 0;
+  std::vector<std::uint8_t> labels;
+
+  Progress progress(report.steps, batches.steps_per_epoch(), session.is_chief());
+  for (std::int64_t step = 0; step < report.steps; ++step) {
+    const std::span<const std::uint32_t> combined = batches.at(step);
+    samples.gather(deal(combined, session.rank(), session.size()), network.images(), labels);
+    const Sgd sgd{static_cast<float>(options.lr * rate_factor(options.schedule, step, report.steps)),
+                  static_cast<float>(options.momentum), static_cast<float>(options.weight_decay)};
+    const double loss = network.train(labels, sgd).loss;
+    if (!std::isfinite(loss)) diverged("the loss is", step + 1, options);
+    trained += std::ssize(labels);
+    progress.finish_step(loss, std::ssize(labels), std::ssize(combined));
+  }
+  network.settle();
+
+  // No loss has seen the last update, and a ReLU can hide a NaN.
+  for (const Variable& variable : network.variables()) {
+    if (!std::ranges::all_of(variable.values.span(), [](float value) { return std::isfinite(value); })) {
+      diverged("the weights are", report.steps, options);
+    }
+  }
+  report.median_step_ms = progress.median_step_ms();
+  report.trained_samples = from_every_worker(session, trained);
+}
+
+void run_test(poseidon::Session& session, const Samples& samples, Network& network, Report& report) {
+  std::vector<std::uint32_t> all(samples.count());
+  std::iota(all.begin(), all.end(), 0U);
+  const std::size_t batch = network.images().size() / samples.extent.size();
+  std::vector<std::uint8_t> labels;
+
+  Score total;
+  for (auto left = deal(all, session.rank(), session.size()); !left.empty(); left = left.subspan(labels.size())) {
+    samples.gather(left.first(std::min(batch, left.size())), network.images(), labels);
+    const Score score = network.evaluate(labels);
+    total.loss += score.loss;
+    total.correct += score.correct;
+    report.test_samples += std::ssize(labels);
+  }
+  session.allreduce({&total.loss, {1}});
+  session.allreduce({&total.correct, {1}});
+  session.allreduce({&report.test_samples, {1}});
+  report.test_loss = total.loss / static_cast<double>(report.test_samples);
+  report.test_accuracy = static_cast<double>(total.correct) / static_cast<double>(report.test_samples);
+}
+
+}  // namespace
+
+void train(poseidon::Session& session, const Options& options) {
+  const std::optional<OutputFile> weights_file = output_on_chief(session, "--save", options.save);
+  const std::optional<OutputFile> report_file = output_on_chief(session, "--report", options.report);
+  if (weights_file && weights_file == report_file) fail("--save and --report both name {}", options.save);
+
+  const std::vector<LayerSpec> specs = read_model(options.model);
+  const Dataset data = read_dataset(options.data);
+  const Architecture architecture = fit(specs, data.train.extent);
+  data.train.check_labels(architecture.classes());
+  data.test.check_labels(architecture.classes());
+  require_agreement(session, shared_facts(options, architecture, data));
+
+  // No worker is ever dealt more than its share of an epoch.
+  const std::int64_t rows = std::min(options.batch, (data.train.count() + session.size() - 1) / session.size());
+  check_memory(session, architecture, rows);
+  choose_threads(session);
+  if (session.is_chief()) {
+    fmt::print("{}: {} parameters, {} training images, batch {} x {} worker{}\n", options.model,
+               architecture.parameter_count, data.train.count(), options.batch, session.size(),
+               session.size() == 1 ? "" : "s");
+    std::fflush(stdout);
+  }
+  Network network(session, architecture, rows, options.seed);
+
+  Report report{.workers = session.size(),
+                .servers = session.server_count(),
+                .threads = omp_get_max_threads(),
+                .batch = options.batch};
+  run_steps(session, options, data.train, network, report);
+  run_test(session, data.test, network, report);
+  if (!std::isfinite(report.test_loss)) diverged("the test loss is", report.steps, options);
+  report.checksums = from_every_worker(session, checksum(network.variables()));
+
+  if (session.is_chief()) {
+    fmt::print("test accuracy {:.2f}%  loss {:.4f}  on {} images\n", 100 * report.test_accuracy, report.test_loss,
+               report.test_samples);
+    std::fflush(stdout);
+  }
+  if (weights_file) write_safetensors(*weights_file, network.variables());
+  if (report_file) write_report(*report_file, report, network.model());
+}
+
+}  // namespace worker
