@@ -13,6 +13,7 @@ namespace {
 using Form = SettingValue::Form;
 
 constexpr int max_nesting = 16;
+constexpr int max_keys = 1000;
 
 /// The index of the last character of the string whose opening quote is at `first`.
 std::size_t string_end(std::string_view text, std::size_t first) {
@@ -31,8 +32,10 @@ std::size_t string_end(std::string_view text, std::size_t first) {
   return text.size();
 }
 
-/// toml++ recurses once for each part of a dotted key, with no limit, so a long one would overflow the stack.
-void check_nesting(const std::string& path, std::string_view text) {
+/// toml++ has no such limits: a long dotted key overflows its stack, and its time grows with the square of the
+/// sections.
+void check_limits(const std::string& path, std::string_view text) {
+  int keys = 0;
   int brackets = 0;
   int dots = 0;
   for (std::size_t i = 0; i < text.size(); ++i) {
@@ -43,15 +46,17 @@ void check_nesting(const std::string& path, std::string_view text) {
     if (c == ']' || c == '}') --brackets;
     if (c == '#' || c == '\n' || c == ',' || c == '=') dots = 0;
     if (c == '.') ++dots;
-    if (brackets + dots > max_nesting) {
-      const auto line = std::count(text.begin(), text.begin() + i, '\n') + 1;
-      throw Error(fmt::format("{}:{}: nesting is over the limit of {} levels", path, line, max_nesting));
-    }
+    if (c == '=' || c == '[') ++keys;
+    if (brackets + dots <= max_nesting && keys <= max_keys) continue;
+    const auto line = std::count(text.begin(), text.begin() + i, '\n') + 1;
+    if (keys > max_keys)
+      throw Error(fmt::format("{}:{}: over the limit of {} keys and sections", path, line, max_keys));
+    throw Error(fmt::format("{}:{}: nesting is over the limit of {} levels", path, line, max_nesting));
   }
 }
 
 toml::table parse_table(const std::string& path, std::string_view text) {
-  check_nesting(path, text);
+  check_limits(path, text);
   try {
     return toml::parse(text);
   } catch (const toml::parse_error& error) {

@@ -278,6 +278,7 @@ TEST_F(ConfigFile, RefusesWhatIsTooLargeOrTooDeep) {
         "a = \"\"\"x\"\"\"\"\n" + repeat("a.", 500000)}) {
     EXPECT_THAT(refusal("c.toml", text), HasSubstr("nesting is over the limit of 16 levels"));
   }
+  EXPECT_THAT(refusal("c.toml", repeat("[[a]]\n", 500000)), HasSubstr("over the limit of 1000 keys and sections"));
   EXPECT_LT(refusal("c.json", "{\"" + std::string(100000, 'a')).size(), 400U);
   EXPECT_LT(refusal("c.toml", std::string(100000, 'a') + " = 1").size(), 400U);
 }
