@@ -157,15 +157,16 @@ Score Network::score(std::span<const std::uint8_t> labels) {
 }
 
 void Network::backward() {
-  for (auto stage = stages_.rbegin(); stage != stages_.rend(); ++stage) {
-    if (stage->weight) {
-      const std::size_t weight = *stage->weight;
-      stage->layer->backward_parameters();
+  for (std::size_t index = stages_.size(); index-- > 0;) {
+    const Stage& stage = stages_[index];
+    if (stage.weight) {
+      const std::size_t weight = *stage.weight;
+      stage.layer->backward_parameters();
       model_->push(weight, gradients_[weight]);
       model_->push(weight + 1, gradients_[weight + 1]);
       if (weight == 0) break;  // Nothing before it learns.
     }
-    stage->layer->backward_input();
+    stage.layer->backward_input();
   }
 }
 
