@@ -11,14 +11,12 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 
-# Open MPI 4 reads the OMPI_MCA_oob variable, and 5 the PRTE ones.
+# Open MPI 5 ignores the oob variable. Its own, prte_if_include, refuses loopback, and one host has no daemon to call.
 JOB_ENVIRONMENT = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_btl_tcp_if_include": "lo",
     "OMPI_MCA_oob_tcp_if_include": "lo",
-    "PRTE_MCA_oob_tcp_if_include": "lo",
-    "PRTE_MCA_prte_if_include": "lo",
     "OMP_NUM_THREADS": "1",
 }
 
