@@ -1,6 +1,8 @@
 #include "core/config_schema.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <zlib.h>
 
 #include <algorithm>
 #include <array>
@@ -59,10 +61,20 @@ std::string spell_count(const std::vector<std::string>& hosts) {
   return hosts.empty() ? "unset" : fmt::format("a list of {}", hosts.size());
 }
 
+/// Every rank sends its spelling to every other, so a long list goes as a checksum.
+std::string spell_list(const std::vector<std::string>& entries) {
+  constexpr std::size_t longest_shown = 200;
+  if (entries.empty()) return "unset";
+  std::string text = fmt::to_string(fmt::join(entries, ","));
+  if (text.size() <= longest_shown) return text;
+  const auto checksum = crc32_z(0, reinterpret_cast<const Bytef*>(text.data()), text.size());
+  return fmt::format("a list of {} with checksum {:08x}", entries.size(), checksum);
+}
+
 std::string spell_roles(const Config& config) {
-  std::string text;
-  for (const Role role : config.roles) text += role == Role::server ? ",ps" : ",worker";
-  return text.empty() ? "unset" : text.substr(1);
+  std::vector<std::string> names;
+  for (const Role role : config.roles) names.emplace_back(role == Role::server ? "ps" : "worker");
+  return spell_list(names);
 }
 
 constexpr auto keys = std::to_array<SchemaKey>({
@@ -72,7 +84,7 @@ constexpr auto keys = std::to_array<SchemaKey>({
      [](const Config& c) { return spell_count(c.worker_nodes); }},
     {"server_nodes", "The servers' hosts, one entry a rank",
      [](Config& c, Value v) { c.server_nodes = parse_each(v, parse_host); },
-     [](const Config& c) { return spell_count(c.server_nodes); }},
+     [](const Config& c) { return spell_list(c.server_nodes); }},
     {"master_node", "For a launcher: the master's host", [](Config& c, Value v) { c.master_node = parse_host(v); }},
     {"pem_file", "For a launcher: the private key for ssh", [](Config& c, Value v) { c.pem_file = parse_text(v); }},
     {"virtualenv", "For a launcher: the Python environment on each host",

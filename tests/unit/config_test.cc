@@ -164,6 +164,14 @@ TEST(Config, SharedSettingsIgnoreSpellingAndWhatIsPerRank) {
     EXPECT_NE(shared_settings(with(key, value)).at(key), defaults.at(key)) << key;
 }
 
+TEST(Config, RanksCompareTheServersNamesBecauseRolesFollowFromThem) {
+  for (const int before : {1, 4096}) {
+    const Settings one = shared_settings(with("server_nodes", repeat("node,", before) + "a"));
+    EXPECT_NE(one, shared_settings(with("server_nodes", repeat("node,", before) + "b")));
+    EXPECT_LT(one.at("server_nodes").size(), 100U);
+  }
+}
+
 class ConfigFile : public testing::Test {
  protected:
   void SetUp() override { std::filesystem::create_directory(folder_); }
