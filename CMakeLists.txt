@@ -18,6 +18,7 @@ target_include_directories(poseidon_objects PUBLIC ${PROJECT_SOURCE_DIR} ${publi
 target_link_libraries(poseidon_objects PUBLIC
   MPI::MPI_CXX OpenMP::OpenMP_CXX Threads::Threads ZLIB::ZLIB fmt::fmt nlohmann_json::nlohmann_json onednn
   tomlplusplus::tomlplusplus)
+target_compile_definitions(poseidon_objects PRIVATE POSEIDON_VERSION="${PROJECT_VERSION}")
 foreach(part core ps allreduce sfb runtime)
   file(GLOB sources CONFIGURE_DEPENDS ${part}/*.cc)
   list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
@@ -30,6 +31,9 @@ target_link_libraries(poseidon PRIVATE poseidon_objects)
 target_include_directories(poseidon INTERFACE "$<BUILD_INTERFACE:${public_headers}>")
 target_compile_features(poseidon INTERFACE cxx_std_20)
 set_target_properties(poseidon PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+
+add_executable(ps_server ps/main.cc)
+target_link_libraries(ps_server PRIVATE poseidon CLI11::CLI11)
 
 add_subdirectory(worker)
 include(cmake/Install.cmake)

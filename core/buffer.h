@@ -1,0 +1,47 @@
+// Memory that is kept between steps, because a fresh page costs more than the bytes that cross it.
+#pragma once
+
+#include <cstddef>
+#include <cstdlib>
+#include <memory>
+#include <vector>
+
+#include "core/bytes.h"
+
+namespace poseidon {
+
+/// Aligned, uninitialised memory.
+class Buffer {
+ public:
+  /// Returns `size_bytes` of memory. What the buffer held is lost if it has to grow, or is far too large.
+  Bytes resize(std::size_t size_bytes);
+
+  [[nodiscard]] Bytes bytes() const { return {data_.get(), size_bytes_}; }
+
+  template <class T>
+  T* resize_for(std::size_t count) {
+    return reinterpret_cast<T*>(resize(count * sizeof(T)).data());
+  }
+
+ private:
+  struct Free {
+    void operator()(std::byte* data) const { std::free(data); }
+  };
+
+  std::unique_ptr<std::byte, Free> data_;
+  std::size_t size_bytes_ = 0;
+  std::size_t capacity_bytes_ = 0;
+};
+
+/// Buffers of one largest size, for one thread. The last one returned is the next one lent, while it is in the cache.
+class BufferPool {
+ public:
+  /// The buffer holds at least `size_bytes`.
+  Buffer take(std::size_t size_bytes);
+  void give_back(Buffer buffer) { free_.push_back(std::move(buffer)); }
+
+ private:
+  std::vector<Buffer> free_;
+};
+
+}  // namespace poseidon

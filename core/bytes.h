@@ -1,0 +1,66 @@
+// Views of raw memory, and the encoding of the small notes that ranks send each other.
+#pragma once
+
+#include <poseidon/error.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <span>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+namespace poseidon {
+
+using Bytes = std::span<std::byte>;
+using ConstBytes = std::span<const std::byte>;
+using Note = std::vector<std::byte>;
+
+constexpr std::size_t kKiB = std::size_t{1} << 10;
+constexpr std::size_t kMiB = std::size_t{1} << 20;
+
+inline ConstBytes bytes_of(std::string_view text) { return std::as_bytes(std::span(text)); }
+inline std::string_view text_of(ConstBytes bytes) { return {reinterpret_cast<const char*>(bytes.data()), bytes.size()}; }
+
+/// Appends a value as it lies in memory: the ranks of a job run one version, on hosts of one byte order.
+template <class T>
+void write(Note& note, const T& value) {
+  static_assert(std::is_trivially_copyable_v<T>);
+  const std::size_t offset = note.size();
+  note.resize(offset + sizeof(T));
+  std::memcpy(note.data() + offset, &value, sizeof(T));
+}
+
+/// Appends bytes behind their count.
+inline void write_bytes(Note& note, ConstBytes bytes) {
+  write<std::uint64_t>(note, bytes.size());
+  note.insert(note.end(), bytes.begin(), bytes.end());
+}
+
+/// Takes from the front of a note what `write` and `write_bytes` put there.
+class NoteReader {
+ public:
+  explicit NoteReader(ConstBytes note) : rest_(note) {}
+
+  template <class T>
+  T read() {
+    T value;
+    std::memcpy(&value, take(sizeof(T)).data(), sizeof(T));
+    return value;
+  }
+  ConstBytes read_bytes() { return take(read<std::uint64_t>()); }
+  [[nodiscard]] bool empty() const { return rest_.empty(); }
+
+ private:
+  ConstBytes take(std::size_t size_bytes) {
+    if (size_bytes > rest_.size()) throw Error("a note from another rank is cut short; do all ranks run one version?");
+    const ConstBytes front = rest_.first(size_bytes);
+    rest_ = rest_.subspan(size_bytes);
+    return front;
+  }
+
+  ConstBytes rest_;
+};
+
+}  // namespace poseidon

@@ -1,0 +1,246 @@
+#include "core/factors.h"
+
+#include <fmt/core.h>
+#include <oneapi/dnnl/dnnl.h>
+
+#include <algorithm>
+#include <cstring>
+#include <exception>
+#include <vector>
+
+#include "core/buffer.h"
+#include "core/combine.h"
+#include "core/tensor_view.h"
+
+namespace poseidon {
+namespace {
+
+std::size_t extent(const ConstTensor& tensor, std::size_t axis) { return static_cast<std::size_t>(tensor.shape[axis]); }
+
+/// Where value [row, column] of a matrix lies.
+template <class Void>
+auto* element(const BasicTensor<Void>& matrix, std::size_t row, std::size_t column) {
+  using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
+  const auto width = static_cast<std::size_t>(matrix.shape[1]);
+  return static_cast<Byte*>(matrix.data) + (row * width + column) * size_of(matrix.dtype);
+}
+
+std::int64_t index_at(const ConstTensor& indices, std::size_t position) {
+  if (indices.dtype == DType::int32) return static_cast<const std::int32_t*>(indices.data)[position];
+  return static_cast<const std::int64_t*>(indices.data)[position];
+}
+
+/// A rectangle of a linear layer's gradient. One thread computes it, and its size is fixed, so that hosts with
+/// different core counts still round alike.
+struct Tile {
+  static constexpr std::size_t kSide = 1024;
+  Range rows;
+  Range columns;
+};
+
+/// Sums products into one tile, in float32. Short pairs are stacked into a panel first: a GEMM passes over the whole
+/// tile however few rows it has, so one of many rows is much cheaper than many of few.
+class TileProduct {
+ public:
+  TileProduct(const Tile& tile, float* out, std::size_t out_stride, bool add)
+      : tile_(tile), out_(out), out_stride_(out_stride), started_(add) {}
+
+  void add(const ScaledFactors& pair, bool is_only_pair) {
+    const auto& [x, dy] = pair.factors;
+    const std::size_t rows = extent(x, 0);
+    const bool is_float32 = x.dtype == DType::float32 && dy.dtype == DType::float32;
+    if (is_float32 && rows > 0 && (is_only_pair || rows >= kPanelRows / 2)) {
+      flush();
+      multiply(reinterpret_cast<const float*>(element(dy, 0, tile_.rows.begin)), extent(dy, 1),
+               reinterpret_cast<const float*>(element(x, 0, tile_.columns.begin)), extent(x, 1), rows, pair.scale);
+      return;
+    }
+    for (std::size_t row = 0; row < rows; ++row) {
+      convert(dy.dtype, element(dy, row, tile_.rows.begin), DType::float32, dy_panel_ + stacked_ * kPanelStride,
+              tile_.rows.size(), pair.scale);
+      convert(x.dtype, element(x, row, tile_.columns.begin), DType::float32, x_panel_ + stacked_ * kPanelStride,
+              tile_.columns.size());
+      if (++stacked_ == kPanelRows) flush();
+    }
+  }
+
+  void finish() {
+    flush();
+    if (started_) return;
+    for (std::size_t row = 0; row < tile_.rows.size(); ++row) {
+      std::fill_n(out_ + row * out_stride_, tile_.columns.size(), 0.0F);
+    }
+  }
+
+ private:
+  static constexpr std::size_t kPanelRows = 384;
+  static constexpr std::size_t kPanelStride = Tile::kSide + 16;  // A power of two would map a column to one cache set.
+
+  static float* panels() {
+    thread_local Buffer memory;
+    return memory.resize_for<float>(2 * kPanelRows * kPanelStride);
+  }
+
+  void flush() {
+    if (stacked_ > 0) multiply(dy_panel_, kPanelStride, x_panel_, kPanelStride, std::exchange(stacked_, 0), 1);
+  }
+
+  void multiply(const float* dy, std::size_t dy_stride, const float* x, std::size_t x_stride, std::size_t rows,
+                double scale) {
+    const auto dim = [](std::size_t size) { return static_cast<dnnl_dim_t>(size); };
+    const dnnl_status_t status =
+        dnnl_sgemm('T', 'N', dim(tile_.rows.size()), dim(tile_.columns.size()), dim(rows), static_cast<float>(scale), dy,
+                   dim(dy_stride), x, dim(x_stride), started_ ? 1.0F : 0.0F, out_, dim(out_stride_));
+    if (status != dnnl_success) throw Error(fmt::format("oneDNN's GEMM failed with status {}", static_cast<int>(status)));
+    started_ = true;
+  }
+
+  Tile tile_;
+  float* out_;
+  std::size_t out_stride_;
+  bool started_;
+  float* dy_panel_ = panels();
+  float* x_panel_ = dy_panel_ + kPanelRows * kPanelStride;
+  std::size_t stacked_ = 0;
+};
+
+/// oneDNN has no float64 GEMM, so this adds one outer product after another.
+void rebuild_float64_tile(const Tile& tile, std::span<const ScaledFactors> pairs, const Tensor& gradient, bool add) {
+  for (std::size_t m = tile.rows.begin; m < tile.rows.end; ++m) {
+    std::byte* out = element(gradient, m, tile.columns.begin);
+    if (!add) std::memset(out, 0, tile.columns.size() * sizeof(double));
+    for (const auto& [factors, scale] : pairs) {
+      const auto& [x, dy] = factors;
+      for (std::size_t k = 0; k < extent(x, 0); ++k) {
+        double coefficient = 0;
+        convert(dy.dtype, element(dy, k, m), DType::float64, &coefficient, 1, scale);
+        add_scaled(x.dtype, element(x, k, tile.columns.begin), DType::float64, out, tile.columns.size(), coefficient);
+      }
+    }
+  }
+}
+
+void rebuild_tile(const Tile& tile, std::span<const ScaledFactors> pairs, const Tensor& gradient, bool add) {
+  if (gradient.dtype == DType::float64) return rebuild_float64_tile(tile, pairs, gradient, add);
+  const auto sum_into = [&](float* out, std::size_t stride) {
+    TileProduct product(tile, out, stride, add);
+    for (const ScaledFactors& pair : pairs) product.add(pair, pairs.size() == 1);
+    product.finish();
+  };
+  const auto row_start = [&](std::size_t row) { return element(gradient, tile.rows.begin + row, tile.columns.begin); };
+  if (gradient.dtype == DType::float32) return sum_into(reinterpret_cast<float*>(row_start(0)), extent(gradient, 1));
+
+  thread_local Buffer memory;
+  auto* wide = memory.resize_for<float>(Tile::kSide * Tile::kSide);
+  const std::size_t width = tile.columns.size();
+  for (std::size_t row = 0; add && row < tile.rows.size(); ++row) {
+    convert(gradient.dtype, row_start(row), DType::float32, wide + row * width, width);
+  }
+  sum_into(wide, width);
+  for (std::size_t row = 0; row < tile.rows.size(); ++row) {
+    convert(DType::float32, wide + row * width, gradient.dtype, row_start(row), width);
+  }
+}
+
+void rebuild_linear(std::span<const ScaledFactors> pairs, const Tensor& gradient, bool add) {
+  const std::size_t height = extent(gradient, 0);
+  const std::size_t width = extent(gradient, 1);
+  const std::size_t down = (height + Tile::kSide - 1) / Tile::kSide;
+  const std::size_t across = (width + Tile::kSide - 1) / Tile::kSide;
+  std::exception_ptr failure;
+  // Inside a parallel region oneDNN stays on the calling thread.
+#pragma omp parallel for schedule(dynamic)
+  for (std::size_t index = 0; index < down * across; ++index) {
+    try {
+      const Tile tile{even_part(height, down, index / across), even_part(width, across, index % across)};
+      rebuild_tile(tile, pairs, gradient, add);
+    } catch (...) {
+#pragma omp critical
+      failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+void rebuild_embedding(std::span<const ScaledFactors> pairs, const Tensor& gradient, bool add) {
+  struct Source {
+    std::int64_t index;
+    const ScaledFactors* pair;
+    std::size_t row;
+  };
+  std::vector<Source> sources;
+  for (const ScaledFactors& pair : pairs) {
+    const ConstTensor& indices = pair.factors.input;
+    for (std::size_t row = 0; row < extent(indices, 0); ++row) sources.push_back({index_at(indices, row), &pair, row});
+  }
+  std::stable_sort(sources.begin(), sources.end(), [](const Source& a, const Source& b) { return a.index < b.index; });
+
+  if (!add) std::ranges::fill(bytes_of(gradient), std::byte{0});
+  const std::size_t width = extent(gradient, 1);
+  const DType wide = gradient.dtype == DType::float64 ? DType::float64 : DType::float32;
+  Buffer memory;
+  std::byte* sum = memory.resize(width * size_of(wide)).data();
+  for (auto source = sources.begin(); source != sources.end();) {
+    const std::int64_t index = source->index;
+    std::byte* out = element(gradient, static_cast<std::size_t>(index), 0);
+    convert(gradient.dtype, out, wide, sum, width);
+    for (; source != sources.end() && source->index == index; ++source) {
+      const ConstTensor& dy = source->pair->factors.output_gradient;
+      add_scaled(dy.dtype, element(dy, source->row, 0), wide, sum, width, source->pair->scale);
+    }
+    convert(wide, sum, gradient.dtype, out, width);
+  }
+}
+
+}  // namespace
+
+void check_input(FactorKind kind, const Shape& weight, const ConstTensor& input, std::string_view name) {
+  if (kind == FactorKind::none) throw Error(fmt::format("'{}' was given factors, but was declared without them", name));
+  check_tensor(input, fmt::format("the input factor of '{}'", name));
+  const auto refuse = [&](const std::string& wanted) {
+    throw Error(fmt::format("the input factor of '{}' is {}, but a weight of {} needs {}", name, describe(input),
+                            describe(weight), wanted));
+  };
+  if (kind == FactorKind::linear) {
+    if (!is_floating(input.dtype) || input.shape.size() != 2 || input.shape[1] != weight[1]) {
+      refuse(fmt::format("floating-point [rows, {}]", weight[1]));
+    }
+    return;
+  }
+  if ((input.dtype != DType::int32 && input.dtype != DType::int64) || input.shape.size() != 1) {
+    refuse("int32 or int64 [rows]");
+  }
+  for (std::size_t position = 0; position < extent(input, 0); ++position) {
+    const std::int64_t index = index_at(input, position);
+    if (index < 0 || index >= weight[0]) {
+      throw Error(fmt::format("the input factor of '{}' holds the index {}, but the table has {} rows", name, index,
+                              weight[0]));
+    }
+  }
+}
+
+void check_factors(FactorKind kind, const Shape& weight, const Factors& factors, std::string_view name) {
+  const auto& [x, dy] = factors;
+  check_input(kind, weight, x, name);
+  check_tensor(dy, fmt::format("the output gradient of '{}'", name));
+  const Shape wanted{x.shape[0], weight[kind == FactorKind::linear ? 0 : 1]};
+  if (!is_floating(dy.dtype) || dy.shape != wanted) {
+    throw Error(fmt::format("the output gradient of '{}' is {}, but its weight and input need floating-point {}", name,
+                            describe(dy), describe(wanted)));
+  }
+}
+
+void rebuild(FactorKind kind, std::span<const ScaledFactors> pairs, const Tensor& gradient, bool add) {
+  if (gradient.count() == 0) return;
+  kind == FactorKind::linear ? rebuild_linear(pairs, gradient, add) : rebuild_embedding(pairs, gradient, add);
+}
+
+void make_dense(FactorKind kind, const Gradient& gradient) {
+  if (gradient.factors.empty()) return;
+  std::vector<ScaledFactors> pairs;
+  pairs.reserve(gradient.factors.size());
+  for (const Factors& factors : gradient.factors) pairs.push_back({factors});
+  rebuild(kind, pairs, gradient.buffer, gradient.has_dense);
+}
+
+}  // namespace poseidon

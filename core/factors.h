@@ -1,0 +1,28 @@
+// From sufficient factors to a gradient.
+#pragma once
+
+#include <poseidon/gradient.h>
+
+#include <span>
+#include <string_view>
+
+namespace poseidon {
+
+struct ScaledFactors {
+  Factors factors;
+  double scale = 1;
+};
+
+/// Throws, with `name` as the parameter's, unless the input factor fits a weight of that kind and shape.
+void check_input(FactorKind kind, const Shape& weight, const ConstTensor& input, std::string_view name);
+/// The same for a whole pair.
+void check_factors(FactorKind kind, const Shape& weight, const Factors& factors, std::string_view name);
+
+/// Writes the sum of the pairs' scaled products to `gradient`, or with `add`, adds it to what is there.
+/// The result depends on the order of the pairs, but not on the number of threads.
+void rebuild(FactorKind kind, std::span<const ScaledFactors> pairs, const Tensor& gradient, bool add);
+
+/// Folds a worker's own factors into its dense part, for the schemes that send no factors.
+void make_dense(FactorKind kind, const Gradient& gradient);
+
+}  // namespace poseidon

@@ -1,0 +1,38 @@
+// What a server is told about an exchange. It is all that a server knows of any model.
+#pragma once
+
+#include "core/scheme.h"
+#include "core/tensor_view.h"
+
+namespace poseidon {
+
+struct Order {
+  Round round;
+  DType dtype = DType::float32;
+  Range values;  ///< The server's shard.
+};
+
+inline Note encode(const Order& order) {
+  Note note;
+  write(note, order.round.id);
+  write(note, order.round.priority);
+  write(note, order.round.divisor);
+  write(note, order.dtype);
+  write(note, order.values);
+  for (const double weight : order.round.weights) write(note, weight);
+  return note;
+}
+
+inline Order decode_order(ConstBytes note) {
+  NoteReader reader(note);
+  Order order;
+  order.round.id = reader.read<MessageId>();
+  order.round.priority = reader.read<Priority>();
+  order.round.divisor = reader.read<double>();
+  order.dtype = reader.read<DType>();
+  order.values = reader.read<Range>();
+  while (!reader.empty()) order.round.weights.push_back(reader.read<double>());
+  return order;
+}
+
+}  // namespace poseidon

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <poseidon/model.h>
+
+#include <vector>
+
+#include "runtime/collectives.h"
+#include "runtime/cost.h"
+
+namespace poseidon {
+
+/// Checks the parameters and compares them with every other worker's. If they differ, every worker throws the same
+/// Error, which shows both sides. Returns what the planner needs, the same on all.
+std::vector<Layer> agree_on_model(const Job& job, Collectives& collectives, const std::vector<Parameter>& parameters);
+
+}  // namespace poseidon

@@ -1,0 +1,70 @@
+// Predicts what a layer costs under a scheme. It needs no MPI, so it can be asked about any cluster.
+#pragma once
+
+#include <poseidon/gradient.h>
+
+#include <cstdint>
+#include <string>
+
+#include "core/config.h"
+#include "core/shard_shares.h"
+
+namespace poseidon {
+
+/// Dense tensors under this size are fused, into buckets of at most the second size.
+constexpr std::size_t kFusedTensorBytes = std::size_t{128} << 10;
+constexpr std::size_t kFusedBucketBytes = std::size_t{512} << 10;
+
+/// The slowest of the workers' figures.
+struct Rates {
+  double latency_s = 0;
+  /// Each way. Among workers that are all on one host, this is shared memory's rate.
+  double link_bytes_per_s = 1;
+  double gemm_flops_per_s = 1;
+  double add_bytes_per_s = 1;
+};
+
+struct Layer {
+  std::string name;
+  ConstTensor weights;  ///< The shape and type.
+  FactorKind factors = FactorKind::none;
+  std::int64_t most_rows = 0;   ///< On one worker.
+  std::int64_t total_rows = 0;  ///< On all.
+};
+
+/// Of one step, from the moment at which backward has the layer's factors or gradient.
+struct Cost {
+  double worker_link_s = 0;  ///< On the busiest link of a host with a worker.
+  double server_link_s = 0;  ///< On the busiest link of a host without one.
+  double other_s = 0;        ///< Computing and latency.
+  double bytes_sent = 0;     ///< By one worker, to other ranks.
+  double memory_bytes = 0;   ///< Of the runtime's own, on one worker.
+};
+
+class CostModel {
+ public:
+  CostModel(const Placement& placement, const Rates& rates);
+
+  /// `ps` needs a server, and `sfb` a layer with factors.
+  [[nodiscard]] Cost estimate(SchemeKind scheme, const Layer& layer) const;
+
+  [[nodiscard]] int workers() const { return workers_; }
+  [[nodiscard]] int servers() const { return servers_; }
+  [[nodiscard]] const Rates& rates() const { return rates_; }
+  [[nodiscard]] bool one_host() const { return one_host_; }
+
+ private:
+  [[nodiscard]] Cost estimate_dense(SchemeKind scheme, const Layer& layer) const;
+  [[nodiscard]] Cost estimate_factors(const Layer& layer) const;
+  [[nodiscard]] double rebuild_s(const Layer& layer, std::int64_t rows) const;
+
+  Rates rates_;
+  int workers_;
+  int servers_;
+  bool one_host_ = true;     ///< Whether all the workers share a host.
+  double crossings_ = 0;     ///< How many copies of one worker's factors cross the busiest link.
+  double nearby_share_ = 0;  ///< The most that the servers on one worker's host own.
+  ShardLoads shard_loads_;
+};
+
+}  // namespace poseidon

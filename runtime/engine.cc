@@ -1,0 +1,288 @@
+#include "runtime/engine.h"
+
+#include <fmt/core.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdlib>
+
+#include "core/config.h"
+#include "runtime/log.h"
+
+namespace poseidon {
+namespace {
+
+using namespace std::chrono_literals;
+using Phase = Liveness::Phase;
+
+/// A waiting caller polls without a break for this long after something has happened.
+constexpr auto kSpin = 200us;
+/// After that, a nap lasts for a fraction of the quiet so far, so a late answer is never noticed much later.
+constexpr int kQuietPerNap = 16;
+constexpr auto kShortestNap = 20us;
+constexpr auto kLongestNap = 2ms;
+/// With no task at all, only heartbeats and notices can come.
+constexpr auto kIdleNap = 25ms;
+
+constexpr double kWarningIntervalS = 60;
+/// How long the ranks of a failed job wait for each other to leave.
+constexpr double kLeaveS = 2;
+/// How long a program may go on after its job has failed without closing the session.
+constexpr double kGraceS = 6;
+
+Task set_when_done(Task task, bool& done) {
+  co_await task;
+  done = true;
+}
+
+/// Signals are the program's business, so the new thread blocks them all.
+std::thread start_without_signals(std::function<void()> body) {
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  std::thread thread(std::move(body));
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  pthread_setname_np(thread.native_handle(), "psd-progress");
+  return thread;
+}
+
+}  // namespace
+
+/// A caller's turn at polling.
+class Engine::Driver {
+ public:
+  explicit Driver(Engine& engine) : engine_(engine) {
+    ++engine_.drivers_;
+    engine_.drive_mutex_.lock();
+  }
+  Driver(const Driver&) = delete;
+  Driver& operator=(const Driver&) = delete;
+
+  ~Driver() {
+    const bool work_left = !engine_.transport_.executor().idle() || !engine_.transport_.drained();
+    engine_.drive_mutex_.unlock();
+    --engine_.drivers_;
+    const std::lock_guard lock(engine_.queue_mutex_);
+    engine_.poll_now_ = work_left || !engine_.queued_.empty();
+    if (engine_.poll_now_) engine_.wake_.notify_one();
+  }
+
+  void nap(std::chrono::nanoseconds length) {
+    engine_.drive_mutex_.unlock();
+    length > 0ns ? std::this_thread::sleep_for(length) : std::this_thread::yield();
+    engine_.drive_mutex_.lock();
+  }
+
+ private:
+  Engine& engine_;
+};
+
+struct Engine::Stall {
+  Clock::time_point last_check = Clock::now();
+  double stalled_s = 0;
+  double next_warning_s = kWarningIntervalS;
+};
+
+Engine::Engine(std::unique_ptr<Wire> wire)
+    : wire_(std::move(wire)),
+      transport_(*wire_),
+      liveness_(transport_,
+                [this]() -> std::string {
+                  if (awaited_.empty()) return {};
+                  return fmt::format("{} was waiting for {}", name(transport_.rank()), awaited_.front()->describe());
+                }),
+      stall_timeout_s_(Config().stall_timeout_s) {
+  if (transport_.size() > 1) thread_ = start_without_signals([this] { progress_loop(); });
+}
+
+Engine::~Engine() { stop_thread(); }
+
+void Engine::locked(const std::function<void()>& action) {
+  const Driver driver(*this);
+  action();
+}
+
+void Engine::set_names(std::vector<std::string> names) {
+  locked([&] { liveness_.set_names(std::move(names)); });
+}
+
+void Engine::set_timeouts(double timeout_s, double stall_timeout_s) {
+  locked([&] {
+    liveness_.set_timeout(timeout_s);
+    stall_timeout_s_ = stall_timeout_s;
+  });
+}
+
+void Engine::start(Task task) {
+  const std::lock_guard lock(queue_mutex_);
+  queued_.push_back(std::move(task));
+  poll_now_ = true;
+  wake_.notify_one();
+}
+
+Transport::Activity Engine::step() {
+  auto activity = Transport::Activity::none;
+  if (closed_ || !liveness_.wire_usable()) return activity;
+  {
+    const std::lock_guard lock(queue_mutex_);
+    for (Task& task : queued_) transport_.executor().spawn(std::move(task));
+    queued_.clear();
+  }
+  try {
+    activity = transport_.poll();
+  } catch (const std::exception& error) {
+    liveness_.fail(Liveness::Fault::error, fmt::format("{}: {}", name(transport_.rank()), error.what()));
+    liveness_.give_up();
+  }
+  const auto now = Clock::now();
+  liveness_.tick(now);
+  if (activity != Transport::Activity::none) last_activity_ = now;
+  return activity;
+}
+
+std::chrono::nanoseconds Engine::nap_after(Transport::Activity activity, bool may_spin) const {
+  const auto quiet = Clock::now() - last_activity_;
+  const auto reserve = transport_.link_reserve();
+  if (activity == Transport::Activity::backlog || (may_spin && reserve == 0ns && quiet < kSpin)) return 0ns;
+  return std::clamp<std::chrono::nanoseconds>(std::max(quiet / kQuietPerNap, reserve), kShortestNap, kLongestNap);
+}
+
+void Engine::drive_until(Driver& driver, const std::function<bool()>& done) {
+  while (!done()) {
+    const Transport::Activity activity = step();
+    if (done()) return;
+    if (activity != Transport::Activity::backlog) driver.nap(nap_after(activity, /*may_spin=*/true));
+  }
+}
+
+void Engine::wait_as(Driver& driver, const std::function<bool()>& done, const Awaited& awaited) {
+  Stall stall;
+  awaited_.push_back(&awaited);
+  drive_until(driver, [&] {
+    if (closed_ || liveness_.phase() != Phase::running) return closed_ || liveness_.phase() == Phase::failed;
+    if (done()) return true;
+    check_stall(stall, awaited);
+    return false;
+  });
+  std::erase(awaited_, &awaited);
+  if (liveness_.phase() == Phase::failed) throw Error(liveness_.cause());
+  if (closed_) throw Error("the session is closed");
+}
+
+void Engine::wait(const std::function<bool()>& done, const Awaited& awaited) {
+  Driver driver(*this);
+  wait_as(driver, done, awaited);
+}
+
+void Engine::run(Task task, const Awaited& awaited) {
+  bool done = false;
+  Driver driver(*this);
+  transport_.executor().spawn(set_when_done(std::move(task), done));
+  wait_as(
+      driver, [&] { return done; }, awaited);
+}
+
+void Engine::check_stall(Stall& stall, const Awaited& awaited) {
+  constexpr double kCheckIntervalS = 0.05;
+  const auto now = Clock::now();
+  const double elapsed_s = seconds_between(stall.last_check, now);
+  if (elapsed_s < kCheckIntervalS) return;
+  const bool moved = last_activity_ > std::exchange(stall.last_check, now);
+  // As with silence, the time for which this process stood still does not count.
+  stall.stalled_s = moved ? 0 : stall.stalled_s + std::min(elapsed_s, 1.0);
+  if (moved) stall.next_warning_s = kWarningIntervalS;
+
+  const bool closing = awaited.channel == kLivenessChannel;
+  std::vector<int> peers = closing ? liveness_.unfinished_peers() : transport_.expected_peers(awaited.channel);
+  const std::string& me = name(transport_.rank());
+  for (const int peer : peers) {
+    if (!liveness_.has_finished(peer)) continue;
+    return liveness_.fail(Liveness::Fault::error,
+                          fmt::format("{} has finished, but {} still needs it for {}; every worker must take the same "
+                                      "steps and make the same calls",
+                                      name(peer), me, awaited.describe()));
+  }
+  if (stall.stalled_s < std::min(stall.next_warning_s, stall_timeout_s_)) return;
+
+  if (peers.empty()) peers = transport_.busy_peers(awaited.channel);
+  std::string who = peers.empty() ? "another rank" : name(peers.front());
+  if (peers.size() > 1) who += fmt::format(" (and {} more)", peers.size() - 1);
+  const double waited_s = std::min(stall.next_warning_s, stall_timeout_s_);
+  const std::string text = fmt::format("{} has kept {} waiting for {:g} s, for {}", who, me, waited_s, awaited.describe());
+  if (stall.stalled_s >= stall_timeout_s_) return liveness_.fail(Liveness::Fault::error, text + " ('stall_timeout')");
+  log_line("warning: " + text);
+  stall.next_warning_s += kWarningIntervalS;
+}
+
+bool Engine::fail(Liveness::Fault fault, const std::string& what) {
+  Driver driver(*this);
+  if (closed_) return liveness_.phase() == Phase::failed;
+  liveness_.fail(fault, transport_.size() == 1 ? what : fmt::format("{}: {}", name(transport_.rank()), what));
+  drive_until(driver, [&] { return liveness_.phase() == Phase::failed; });
+  return true;
+}
+
+void Engine::close(bool patient) {
+  stop_thread();
+  Driver driver(*this);
+  if (closed_) return;
+  if (liveness_.phase() == Phase::running) liveness_.finish();
+  Stall stall;
+  const Awaited the_end{kLivenessChannel, [] { return "the end of the job"; }};
+  drive_until(driver, [&] {
+    if (liveness_.phase() != Phase::running) return liveness_.phase() == Phase::failed;
+    if (liveness_.unfinished_peers().empty()) return true;
+    if (!patient) check_stall(stall, the_end);
+    return false;
+  });
+
+  liveness_.report();
+  transport_.cancel();
+  liveness_.leave();
+  const auto start = Clock::now();
+  const auto parted = [&] { return liveness_.wire_usable() && liveness_.all_left() && transport_.drained(); };
+  drive_until(driver, [&] {
+    if (liveness_.phase() == Phase::failing) return false;
+    return parted() || !liveness_.wire_usable() || (liveness_.phase() == Phase::failed && seconds_since(start) > kLeaveS);
+  });
+  closed_ = true;
+  transport_.executor().clear();
+  if (parted()) wire_->close();
+  if (liveness_.phase() == Phase::failed) throw Error(liveness_.cause());
+}
+
+void Engine::progress_loop() {
+  std::chrono::nanoseconds nap = kIdleNap;
+  while (true) {
+    {
+      std::unique_lock lock(queue_mutex_);
+      if (nap > 0ns) wake_.wait_for(lock, nap, [&] { return stopping_ || poll_now_; });
+      if (stopping_) return;
+      poll_now_ = false;
+    }
+    nap = kIdleNap;
+    if (drivers_ > 0) continue;
+    const std::lock_guard lock(drive_mutex_);
+    const Transport::Activity activity = step();
+    if (liveness_.phase() == Phase::failed) {
+      // The program is computing or asleep, and nobody else may be able to end it.
+      if (seconds_since(liveness_.failed_at()) < kGraceS) continue;
+      liveness_.report();
+      std::_Exit(EXIT_FAILURE);
+    }
+    if (!transport_.executor().idle() || !transport_.drained()) nap = nap_after(activity, /*may_spin=*/false);
+  }
+}
+
+void Engine::stop_thread() {
+  {
+    const std::lock_guard lock(queue_mutex_);
+    stopping_ = true;
+    wake_.notify_one();
+  }
+  if (thread_.joinable()) thread_.join();
+}
+
+}  // namespace poseidon

@@ -1,0 +1,87 @@
+// Makes progress: on a thread of its own while the caller computes, and on the caller's thread while that waits, which
+// saves two wake-ups in every wait. MPI cannot sleep until a packet comes, so whoever drives polls, and naps in between.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "core/transport.h"
+#include "runtime/liveness.h"
+
+namespace poseidon {
+
+/// What a wait is for, to tell the user if it does not end.
+struct Awaited {
+  Channel channel = 0;
+  /// As in "'fc1.weight' in step 3".
+  std::function<std::string()> describe;
+};
+
+/// Any thread may call.
+class Engine {
+ public:
+  explicit Engine(std::unique_ptr<Wire> wire);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  /// For tasks and for `locked` only, but for its rank and size.
+  Transport& transport() { return transport_; }
+  /// Calls `action` while nobody polls.
+  void locked(const std::function<void()>& action);
+
+  void set_names(std::vector<std::string> names);
+  [[nodiscard]] const std::string& name(int rank) const { return liveness_.name(rank); }
+  void set_timeouts(double timeout_s, double stall_timeout_s);
+
+  void start(Task task);
+  /// Returns when `done` holds. Throws if the job has failed; no task runs any more then, and no buffer is in use.
+  void wait(const std::function<bool()>& done, const Awaited& awaited);
+  void run(Task task, const Awaited& awaited);
+
+  /// Fails the job on every rank, unless it has failed already, and returns when that has settled.
+  /// Returns false if the job has ended well before, so that nobody will print this fault.
+  bool fail(Liveness::Fault fault, const std::string& what);
+
+  /// Waits for all ranks to finish, for as long as it takes if `patient`, and closes the wire. Throws if the job failed.
+  void close(bool patient);
+
+ private:
+  class Driver;
+  struct Stall;
+
+  Transport::Activity step();
+  std::chrono::nanoseconds nap_after(Transport::Activity activity, bool may_spin) const;
+  void drive_until(Driver& driver, const std::function<bool()>& done);
+  void wait_as(Driver& driver, const std::function<bool()>& done, const Awaited& awaited);
+  void check_stall(Stall& stall, const Awaited& awaited);
+  void progress_loop();
+  void stop_thread();
+
+  std::unique_ptr<Wire> wire_;
+
+  std::mutex drive_mutex_;  ///< Guards this group.
+  Transport transport_;
+  Liveness liveness_;
+  double stall_timeout_s_;
+  Clock::time_point last_activity_ = Clock::now();
+  std::vector<const Awaited*> awaited_;
+  bool closed_ = false;
+
+  std::mutex queue_mutex_;  ///< Guards this group. It is never held for long, so `start` does not wait for a poll.
+  std::condition_variable wake_;
+  std::vector<Task> queued_;
+  bool poll_now_ = false;
+  bool stopping_ = false;
+
+  std::atomic<int> drivers_ = 0;  ///< While callers drive, the thread stands back.
+  std::thread thread_;
+};
+
+}  // namespace poseidon

@@ -1,0 +1,155 @@
+#include "runtime/job.h"
+
+#include <fmt/core.h>
+#include <sys/utsname.h>
+
+#include <cstdlib>
+#include <map>
+#include <numeric>
+
+#include "runtime/roles.h"
+#include "runtime/schemes.h"
+
+namespace poseidon {
+namespace {
+
+/// What the launcher that started this process says of the job.
+struct Launch {
+  std::string variable;
+  std::string size;
+};
+
+std::optional<Launch> find_launch(const Environment& environment) {
+  // The innermost launcher comes first: mpirun's ranks inherit Slurm's variables, which are wrong for them.
+  for (const char* variable : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "WORLD_SIZE"}) {
+    const auto found = environment.find(variable);
+    if (found != environment.end() && !found->second.empty()) return Launch{variable, found->second};
+  }
+  return std::nullopt;
+}
+
+std::string host_name() {
+  utsname system{};
+  uname(&system);
+  return system.nodename;
+}
+
+/// What a rank tells the others when it joins.
+struct Greeting {
+  std::string host;
+  Settings settings;
+
+  [[nodiscard]] Note encode() const {
+    Note note;
+    write_bytes(note, bytes_of(host));
+    for (const auto& [key, value] : settings) {
+      write_bytes(note, bytes_of(key));
+      write_bytes(note, bytes_of(value));
+    }
+    return note;
+  }
+
+  static Greeting decode(ConstBytes note) {
+    NoteReader reader(note);
+    Greeting greeting{std::string(text_of(reader.read_bytes())), {}};
+    while (!reader.empty()) {
+      const std::string key(text_of(reader.read_bytes()));
+      greeting.settings[key] = text_of(reader.read_bytes());
+    }
+    return greeting;
+  }
+};
+
+void compare_settings(const Greeting& first, Greeting other, int rank) {
+  for (const auto& [key, value] : first.settings) {
+    if (other.settings[key] == value) continue;
+    throw Error(fmt::format("the ranks differ in '{}': rank 0 on {} has '{}', and rank {} on {} has '{}'", key,
+                            first.host, value, rank, other.host, other.settings[key]));
+  }
+}
+
+}  // namespace
+
+Job::Job(const Settings& settings) : engine_(connect(settings)) {}
+
+std::unique_ptr<Wire> Job::connect(const Settings& settings) {
+  const Environment environment = process_environment();
+  try {
+    config_ = load_config(settings, environment);
+  } catch (const Error& error) {
+    config_error_ = error;  // Kept until the ranks can agree on who prints it.
+  }
+  if (!config_.distributed) return make_solo_wire();
+  const std::optional<Launch> launch = find_launch(environment);
+  const bool launched = launch ? launch->size != "1" : environment.contains("PMIX_RANK");
+  if (!launched && !mpi_is_initialized()) return make_solo_wire();
+
+  std::unique_ptr<Wire> wire = make_mpi_wire(config_.stall_timeout_s);
+  if (launch && launch->size != std::to_string(wire->size())) {
+    if (wire->size() == 1) wire->close();
+    throw Error(fmt::format("the launcher started {} ranks ({}), but MPI sees {}. Start the job with the mpirun of the "
+                            "Open MPI that Poseidon was built with, or set distributed=false to train each copy alone",
+                            launch->size, launch->variable, wire->size()));
+  }
+  return wire;
+}
+
+std::vector<Note> Job::share_with_all(std::uint64_t round, Note mine) {
+  std::vector<int> ranks(engine_.transport().size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  const Communicator world(engine_.transport(), ranks, ranks);
+  std::vector<Note> notes;
+  engine_.run(world.share({kJoinChannel, round}, std::move(mine), notes),
+              {kJoinChannel, [] { return "the start of the job"; }});
+  return notes;
+}
+
+void Job::join() {
+  if (config_error_) throw Error(*config_error_);
+  if (config_.staleness != 0) throw Error("'staleness' must be 0: this version of Poseidon trains synchronously");
+  engine_.set_timeouts(config_.timeout_s, config_.stall_timeout_s);
+  if (!config_.distributed) {
+    config_ = Config();  // The settings describe a cluster, and this process is in none.
+  }
+
+  Greeting mine{host_name(), shared_settings(config_)};
+  mine.settings["Poseidon's version"] = POSEIDON_VERSION;
+  const std::vector<Note> notes = share_with_all(0, mine.encode());
+  const Greeting first = Greeting::decode(notes.front());
+  std::vector<std::string> hosts;
+  for (const Note& note : notes) {
+    const Greeting greeting = Greeting::decode(note);
+    compare_settings(first, greeting, static_cast<int>(hosts.size()));
+    hosts.push_back(greeting.host);
+  }
+  take_roles(hosts);
+  share_with_all(1, {});  // No worker may give an order before the servers listen.
+}
+
+void Job::take_roles(const std::vector<std::string>& hosts) {
+  const std::vector<Role> roles = assign_roles(config_, hosts);
+  std::map<std::string, int> numbers;
+  std::vector<int> host_numbers;
+  std::vector<int> worker_ranks;
+  std::vector<int> server_ranks;
+  std::vector<std::string> names;
+  for (std::size_t rank = 0; rank < hosts.size(); ++rank) {
+    host_numbers.push_back(numbers.try_emplace(hosts[rank], static_cast<int>(numbers.size())).first->second);
+    const bool works = roles[rank] == Role::worker;
+    std::vector<int>& ranks = works ? worker_ranks : server_ranks;
+    names.push_back(fmt::format("{} {} on {}", works ? "worker" : "server", ranks.size(), hosts[rank]));
+    ranks.push_back(static_cast<int>(rank));
+  }
+  Transport& transport = engine_.transport();
+  workers_ = std::make_unique<Communicator>(transport, std::move(worker_ranks), host_numbers);
+  servers_ = std::make_unique<Communicator>(transport, std::move(server_ranks), host_numbers);
+  engine_.set_names(std::move(names));
+  engine_.locked([&] {
+    for (int rank = 0; rank < transport.size(); ++rank) {
+      if (host_numbers[rank] == host_numbers[transport.rank()]) transport.set_local(rank);
+    }
+    if (is_server()) start_serving(*workers_, config_);
+  });
+}
+
+}  // namespace poseidon

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "core/communicator.h"
+#include "core/config.h"
+#include "runtime/engine.h"
+
+namespace poseidon {
+
+/// This rank's place in a job: its settings, its engine, and who the workers and the servers are.
+class Job {
+ public:
+  /// Reads the settings and connects to the other ranks. It throws only where the ranks cannot reach each other.
+  explicit Job(const Settings& settings);
+
+  /// Compares the ranks' settings and gives each its role. Any other fault in the settings is thrown here.
+  void join();
+
+  [[nodiscard]] const Config& config() const { return config_; }
+  Engine& engine() { return engine_; }
+  [[nodiscard]] const Communicator& workers() const { return *workers_; }
+  [[nodiscard]] const Communicator& servers() const { return *servers_; }
+  [[nodiscard]] bool is_server() const { return servers_ && servers_->me() >= 0; }
+  [[nodiscard]] const std::string& worker_name(int worker) const { return engine_.name(workers_->peer(worker)); }
+
+  /// Workers get the same channels, since they add the same models in the same order.
+  Channel new_channel() { return next_channel_++; }
+
+ private:
+  std::unique_ptr<Wire> connect(const Settings& settings);
+  std::vector<Note> share_with_all(std::uint64_t round, Note mine);
+  void take_roles(const std::vector<std::string>& hosts);
+
+  Config config_;
+  std::optional<Error> config_error_;
+  std::unique_ptr<Communicator> workers_;
+  std::unique_ptr<Communicator> servers_;
+  Channel next_channel_ = kFirstModelChannel;
+  Engine engine_;
+};
+
+}  // namespace poseidon

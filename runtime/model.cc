@@ -1,0 +1,177 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <exception>
+
+#include "core/factors.h"
+#include "core/tensor_view.h"
+#include "runtime/model_state.h"
+
+namespace poseidon {
+namespace {
+
+void check_gradient(const Parameter& parameter, const Gradient& gradient) {
+  const Tensor& buffer = gradient.buffer;
+  if (buffer.dtype != parameter.weights.dtype || buffer.shape != parameter.weights.shape) {
+    throw Error(fmt::format("the gradient of '{}' is {}, but the parameter is {}", parameter.name, describe(buffer),
+                            describe(parameter.weights)));
+  }
+  check_tensor(buffer, fmt::format("the gradient of '{}'", parameter.name));
+  for (const Factors& factors : gradient.factors) check_factors(parameter.factors, buffer.shape, factors, parameter.name);
+}
+
+}  // namespace
+
+Model::State::State(std::shared_ptr<Job> job, std::vector<Parameter> parameters, std::span<const Layer> layers,
+                    std::span<const Choice> choices)
+    : job_(std::move(job)),
+      parameters_(std::move(parameters)),
+      routes_(parameters_.size()),
+      replica_check_(*job_, parameters_) {
+  for (std::size_t index = 0; index < parameters_.size(); ++index) {
+    const Choice& choice = choices[index];
+    plan_.push_back({parameters_[index].name, std::string(name_of(choice.scheme)), choice.bytes_per_step, choice.why});
+  }
+  for (const std::vector<std::size_t>& indices : form_buckets(layers, choices)) {
+    std::vector<const Parameter*> members;
+    members.reserve(indices.size());
+    for (const std::size_t index : indices) members.push_back(&parameters_[index]);
+    const SchemeKind scheme = choices[indices.front()].scheme;
+    const auto bucket = std::make_shared<Bucket>(*job_, scheme, static_cast<Priority>(indices.front()), members);
+    for (std::size_t member = 0; member < indices.size(); ++member) routes_[indices[member]] = {bucket, member};
+    if (scheme == SchemeKind::sfb) factor_buckets_.push_back(bucket.get());
+  }
+}
+
+Model::State::~State() {
+  const auto busy = [](const Route& route) { return route.bucket->travelling() && !route.bucket->arrived(); };
+  try {
+    if (std::uncaught_exceptions() > 0 && (replica_check_.pending() || std::ranges::any_of(routes_, busy))) {
+      job_->engine().fail(Liveness::Fault::unexplained, "an exception ended it in the middle of a step");
+    }
+    replica_check_.finish();
+    for (std::size_t index = 0; index < routes_.size(); ++index) {
+      if (busy(routes_[index])) job_->engine().wait([&] { return !busy(routes_[index]); }, awaited(index));
+    }
+  } catch (const Error&) {
+    return;  // The job has failed or ended, so no buffer is in use. `Session::close` tells which.
+  }
+}
+
+Model::State::Route& Model::State::route_of(std::size_t index) {
+  if (index >= routes_.size()) {
+    throw Error(fmt::format("there is no parameter {}: the model has {}", index, routes_.size()));
+  }
+  return routes_[index];
+}
+
+void Model::State::set_samples(std::int64_t samples) {
+  const std::lock_guard lock(mutex_);
+  if (samples < 0) throw Error(fmt::format("a worker cannot have {} samples", samples));
+  if (pushes_in_step_ > 0 && samples != samples_) throw Error("set_samples must come before the step's first push");
+  samples_ = samples;
+}
+
+void Model::State::check_may_push(std::size_t index) {
+  const Route& route = route_of(index);
+  if (route.pushes > whole_steps_) {
+    throw Error(fmt::format("'{}' has already been pushed in step {}", parameters_[index].name, route.pushes));
+  }
+  if (route.awaits_wait) {
+    throw Error(fmt::format("'{}' must be waited for in step {} before its next push", parameters_[index].name,
+                            route.pushes));
+  }
+}
+
+void Model::State::push_input(std::size_t index, const ConstTensor& input) {
+  const std::lock_guard lock(mutex_);
+  check_may_push(index);
+  const Parameter& parameter = parameters_[index];
+  check_input(parameter.factors, parameter.weights.shape, input, parameter.name);
+  routes_[index].bucket->push_input(input);
+}
+
+void Model::State::push(std::size_t index, const Gradient& gradient) {
+  const std::lock_guard lock(mutex_);
+  check_may_push(index);
+  check_gradient(parameters_[index], gradient);
+  Route& route = routes_[index];
+  if (samples_ > 0) {
+    route.bucket->push(route.member, gradient, samples_);
+  } else {
+    // A mean over no samples is NaN, and must not stay in the buffer if nobody else has a gradient either.
+    if (gradient.has_dense) std::ranges::fill(bytes_of(gradient.buffer), std::byte{0});
+    route.bucket->push(route.member, {gradient.buffer, /*has_dense=*/false}, 0);
+  }
+  ++route.pushes;
+  route.awaits_wait = true;
+  if (++pushes_in_step_ < routes_.size()) return;
+  pushes_in_step_ = 0;
+  replica_check_.start(whole_steps_++);
+}
+
+void Model::State::check_step_is_whole(std::size_t index) const {
+  const std::uint64_t step = std::max<std::uint64_t>(routes_[index].pushes, 1);
+  if (step <= whole_steps_) return;
+  const auto missing = std::ranges::find_if(routes_, [&](const Route& route) { return route.pushes < step; });
+  throw Error(fmt::format("cannot wait for '{}': '{}' has not been pushed in step {}. Push a parameter that was not "
+                          "used with has_dense = false",
+                          parameters_[index].name, parameters_[missing - routes_.begin()].name, step));
+}
+
+Awaited Model::State::awaited(std::size_t index) const {
+  return {routes_[index].bucket->channel(), [name = &parameters_[index].name, step = routes_[index].pushes] {
+            return fmt::format("'{}' in step {}", *name, step);
+          }};
+}
+
+/// A caller that has to wait anyway rebuilds whatever other factors have come.
+Bucket* Model::State::arrived_bucket(Bucket& wanted) const {
+  if (wanted.arrived()) return &wanted;
+  const auto other = std::ranges::find_if(factor_buckets_, &Bucket::arrived);
+  return other != factor_buckets_.end() ? *other : nullptr;
+}
+
+bool Model::State::wait(std::size_t index) {
+  std::unique_lock lock(mutex_);
+  Route& route = route_of(index);
+  check_step_is_whole(index);
+  Bucket& wanted = *route.bucket;
+  const std::uint64_t step = route.pushes;
+  const Awaited what = awaited(index);
+  while (wanted.finished_steps() < step) {
+    if (Bucket* bucket = arrived_bucket(wanted)) {
+      bucket->finish();
+      continue;
+    }
+    lock.unlock();
+    job_->engine().wait([&] { return wanted.finished_steps() >= step || arrived_bucket(wanted) != nullptr; }, what);
+    lock.lock();
+  }
+  replica_check_.finish();
+  route.awaits_wait = false;
+  return wanted.has_gradient(route.member);
+}
+
+std::uint64_t Model::State::bytes_sent(std::size_t index) {
+  const std::lock_guard lock(mutex_);
+  const Route& route = route_of(index);
+  return route.bucket->bytes_sent(route.member);
+}
+
+Model::Model(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Model::Model(Model&& other) noexcept = default;
+Model& Model::operator=(Model&& other) noexcept = default;
+Model::~Model() = default;
+
+void Model::set_samples(std::int64_t samples) { state_->set_samples(samples); }
+void Model::push_input(std::size_t parameter, const ConstTensor& input) { state_->push_input(parameter, input); }
+void Model::push(std::size_t parameter, const Gradient& gradient) { state_->push(parameter, gradient); }
+bool Model::wait(std::size_t parameter) { return state_->wait(parameter); }
+void Model::wait_all() {
+  for (std::size_t parameter = 0; parameter < plan().size(); ++parameter) wait(parameter);
+}
+const std::vector<LayerPlan>& Model::plan() const { return state_->plan(); }
+std::uint64_t Model::bytes_sent(std::size_t parameter) const { return state_->bytes_sent(parameter); }
+
+}  // namespace poseidon

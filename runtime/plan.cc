@@ -1,0 +1,163 @@
+#include "runtime/plan.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <map>
+#include <numeric>
+
+#include "core/tensor_view.h"
+
+namespace poseidon {
+namespace {
+
+/// The factors that `auto` keeps may exceed the size of the gradients by this much.
+constexpr double kSpareMemoryBytes = 32 * kMiB;
+
+std::string format_time(double seconds) {
+  const double ms = seconds * 1e3;
+  return fmt::format("{:.{}f} ms", ms, ms < 1 ? 3 : ms < 100 ? 1 : 0);
+}
+
+std::string format_bytes(double bytes) {
+  if (bytes < 1e3) return fmt::format("{:.0f} B", bytes);
+  if (bytes < 1e6) return fmt::format("{:.1f} kB", bytes / 1e3);
+  return bytes < 1e9 ? fmt::format("{:.1f} MB", bytes / 1e6) : fmt::format("{:.1f} GB", bytes / 1e9);
+}
+
+/// Takes layers one by one, and gives each the scheme that adds least to the step. The workers' and the servers' links
+/// work side by side, so a layer is free on the servers' for as long as the workers' are busier.
+class Planner {
+ public:
+  Planner(const CostModel& costs, const Config& config, double memory_bytes)
+      : costs_(costs), config_(config), memory_left_bytes_(memory_bytes) {}
+
+  Choice choose(const Layer& layer) {
+    Choice choice = decide(layer);
+    const Cost cost = costs_.estimate(choice.scheme, layer);
+    worker_link_s_ += cost.worker_link_s;
+    server_link_s_ += cost.server_link_s;
+    memory_left_bytes_ -= cost.memory_bytes;
+    choice.bytes_per_step = static_cast<std::uint64_t>(std::llround(cost.bytes_sent));
+    return choice;
+  }
+
+ private:
+  [[nodiscard]] Choice decide(const Layer& layer) const {
+    const bool has_factors = layer.factors != FactorKind::none;
+    if (config_.scheme && (config_.scheme != SchemeKind::sfb || has_factors)) {
+      return {.scheme = *config_.scheme, .why = "set by 'scheme'"};
+    }
+    if (costs_.workers() == 1) return {.why = "one worker: nothing travels"};
+
+    const std::string obstacle = obstacle_to_factors(layer);
+    std::vector<std::pair<double, SchemeKind>> times{{added_s(SchemeKind::allreduce, layer), SchemeKind::allreduce}};
+    if (costs_.servers() > 0) times.emplace_back(added_s(SchemeKind::ps, layer), SchemeKind::ps);
+    if (obstacle.empty()) times.emplace_back(added_s(SchemeKind::sfb, layer), SchemeKind::sfb);
+    std::stable_sort(times.begin(), times.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
+
+    std::string why;
+    for (const auto& [seconds, scheme] : times) {
+      why += fmt::format("{}{} {}", why.empty() ? "" : ", ", name_of(scheme), format_time(seconds));
+    }
+    return {.scheme = times.front().second, .why = obstacle.empty() ? why : why + "; " + obstacle};
+  }
+
+  [[nodiscard]] std::string obstacle_to_factors(const Layer& layer) const {
+    if (layer.factors == FactorKind::none) return "no factors";
+    if (!config_.use_sfb) return "'use_sfb' is off";
+    if (layer.total_rows == 0) return "row count not given";
+    if (layer.factors == FactorKind::linear && layer.weights.dtype == DType::float64) return "no fast float64 GEMM";
+    if (costs_.estimate(SchemeKind::sfb, layer).memory_bytes > memory_left_bytes_) return "factors too large to keep";
+    return {};
+  }
+
+  [[nodiscard]] double added_s(SchemeKind scheme, const Layer& layer) const {
+    const Cost cost = costs_.estimate(scheme, layer);
+    const double link_s = std::max(worker_link_s_ + cost.worker_link_s, server_link_s_ + cost.server_link_s);
+    return link_s - std::max(worker_link_s_, server_link_s_) + cost.other_s;
+  }
+
+  const CostModel& costs_;
+  const Config& config_;
+  double memory_left_bytes_;
+  double worker_link_s_ = 0;
+  double server_link_s_ = 0;
+};
+
+std::string format_heading(const CostModel& costs) {
+  const auto counted = [](int count, const char* noun) { return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s"); };
+  std::string heading = fmt::format("Plan for {} and {}", counted(costs.workers(), "worker"), counted(costs.servers(), "server"));
+  if (costs.workers() == 1) return heading;
+  const Rates& rates = costs.rates();
+  return heading + fmt::format(" ({} {:.2f} Gbit/s, latency {}, GEMM {:.0f} GFLOP/s)",
+                               costs.one_host() ? "shared memory" : "link", rates.link_bytes_per_s * 8e-9,
+                               format_time(rates.latency_s), rates.gemm_flops_per_s * 1e-9);
+}
+
+}  // namespace
+
+std::vector<Choice> choose_schemes(std::span<const Layer> layers, const CostModel& costs, const Config& config) {
+  double gradient_bytes = 0;
+  for (const Layer& layer : layers) gradient_bytes += static_cast<double>(layer.weights.size_bytes());
+  std::vector<std::size_t> largest_first(layers.size());
+  std::iota(largest_first.begin(), largest_first.end(), 0);
+  std::stable_sort(largest_first.begin(), largest_first.end(), [&](std::size_t a, std::size_t b) {
+    return layers[a].weights.size_bytes() > layers[b].weights.size_bytes();
+  });
+
+  Planner planner(costs, config, gradient_bytes + kSpareMemoryBytes);
+  std::vector<Choice> choices(layers.size());
+  for (const std::size_t index : largest_first) choices[index] = planner.choose(layers[index]);
+  return choices;
+}
+
+std::vector<std::vector<std::size_t>> form_buckets(std::span<const Layer> layers, std::span<const Choice> choices) {
+  struct Open {
+    std::size_t bucket = 0;
+    std::size_t size_bytes = kFusedBucketBytes + 1;
+  };
+  std::map<std::pair<SchemeKind, DType>, Open> open;
+  std::vector<std::vector<std::size_t>> buckets;
+  for (std::size_t index = 0; index < layers.size(); ++index) {
+    const std::size_t size_bytes = layers[index].weights.size_bytes();
+    if (choices[index].scheme == SchemeKind::sfb || size_bytes >= kFusedTensorBytes) {
+      buckets.push_back({index});
+      continue;
+    }
+    Open& current = open[{choices[index].scheme, layers[index].weights.dtype}];
+    if (current.size_bytes + size_bytes > kFusedBucketBytes) {
+      current = {buckets.size(), 0};
+      buckets.emplace_back();
+    }
+    buckets[current.bucket].push_back(index);
+    current.size_bytes += size_bytes;
+  }
+  return buckets;
+}
+
+std::string format_plan(std::span<const Layer> layers, std::span<const Choice> choices, const CostModel& costs) {
+  using Row = std::array<std::string, 5>;
+  std::vector<Row> rows{{"layer", "shape", "scheme", "bytes", "why"}};
+  for (std::size_t index = 0; index < layers.size(); ++index) {
+    const Choice& choice = choices[index];
+    rows.push_back({layers[index].name, describe(layers[index].weights.shape), std::string(name_of(choice.scheme)),
+                    format_bytes(static_cast<double>(choice.bytes_per_step)), choice.why});
+  }
+  std::array<std::size_t, 4> widths{};
+  for (const Row& row : rows) {
+    for (std::size_t column = 0; column < widths.size(); ++column) {
+      widths[column] = std::max(widths[column], row[column].size());
+    }
+  }
+  std::string table = format_heading(costs) + "\n";
+  for (const Row& row : rows) {
+    table += fmt::format("  {:<{}}  {:<{}}  {:<{}}  {:>{}}  {}\n", row[0], widths[0], row[1], widths[1], row[2],
+                         widths[2], row[3], widths[3], row[4]);
+  }
+  return table;
+}
+
+}  // namespace poseidon

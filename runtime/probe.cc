@@ -1,0 +1,102 @@
+#include "runtime/probe.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "core/buffer.h"
+#include "core/combine.h"
+#include "core/factors.h"
+
+namespace poseidon {
+namespace {
+
+constexpr std::size_t kProbeBytes = 16 * kMiB;
+
+class Probe {
+ public:
+  Probe(Job& job, Collectives& collectives) : job_(job), collectives_(collectives) {
+    std::ranges::fill(first_.resize(kProbeBytes), std::byte{0});
+    std::ranges::fill(second_.resize(kProbeBytes), std::byte{0});
+  }
+
+  double latency_s() {
+    return best_s(8, [&] { collectives_.share(call_, {}); });
+  }
+
+  /// Sends more and more round the ring, until it takes long enough to hide the latency and a switch's buffers.
+  double link_bytes_per_s() {
+    constexpr double kLongEnoughS = 0.025;
+    const bool crosses_link = std::ranges::count(job_.workers().hosts(), job_.workers().hosts().front()) <
+                              job_.workers().size();
+    for (std::size_t size_bytes = 64 * kKiB;; size_bytes *= 4) {
+      const auto shift = [&] { collectives_.shift(first_.bytes().first(size_bytes), second_.bytes().first(size_bytes), call_); };
+      double seconds = best_s(1, shift);
+      const bool is_last = seconds > kLongEnoughS || size_bytes == kProbeBytes;
+      // Once more, so that one hiccup does not decide the plan.
+      if (is_last && seconds < 8 * kLongEnoughS) seconds = std::min(seconds, best_s(1, shift));
+      if (seconds <= kLongEnoughS && size_bytes < kProbeBytes) continue;
+      const double rate = static_cast<double>(size_bytes) / seconds;
+      if (crosses_link) set_link_rate(rate);
+      return rate;
+    }
+  }
+
+  double gemm_flops_per_s() {
+    constexpr std::int64_t kSide = 2048;
+    constexpr std::int64_t kRows = 128;
+    static_assert(kSide * kSide * sizeof(float) <= kProbeBytes);
+    const ConstTensor factor(first_.bytes().data(), DType::float32, {kRows, kSide});
+    const std::array pairs{ScaledFactors{{factor, factor}}};
+    const Tensor gradient(second_.bytes().data(), DType::float32, {kSide, kSide});
+    return 2.0 * kRows * kSide * kSide / best_s(3, [&] { rebuild(FactorKind::linear, pairs, gradient, false); });
+  }
+
+  double add_bytes_per_s() {
+    const std::array terms{Term{first_.bytes().data()}, Term{second_.bytes().data()}};
+    return kProbeBytes / best_s(2, [&] { combine(Operation::sum, DType::float32, terms, 1, second_.bytes()); });
+  }
+
+ private:
+  /// Starts together, and returns the slowest worker's best time.
+  template <class Action>
+  double best_s(int tries, Action action) {
+    collectives_.share(call_, {});
+    double mine_s = std::numeric_limits<double>::max();
+    for (int i = 0; i < tries; ++i) {
+      const auto start = Clock::now();
+      action();
+      mine_s = std::min(mine_s, seconds_since(start));
+    }
+    double slowest_s = 1e-9;
+    for (const Note& note : collectives_.share(call_, std::as_bytes(std::span(&mine_s, 1)))) {
+      slowest_s = std::max(slowest_s, NoteReader(note).read<double>());
+    }
+    return slowest_s;
+  }
+
+  void set_link_rate(double bytes_per_s) {
+    job_.engine().locked([&] {
+      Transport& transport = job_.engine().transport();
+      transport.set_link_rate(bytes_per_s);
+      if (job_.workers().me() != 0) return;
+      for (const int server : job_.servers().peers()) transport.send_link_rate(server);
+    });
+  }
+
+  Job& job_;
+  Collectives& collectives_;
+  const std::string call_ = "the planner's measurements";
+  Buffer first_;
+  Buffer second_;
+};
+
+}  // namespace
+
+Rates measure_rates(Job& job, Collectives& collectives) {
+  if (job.workers().size() == 1) return {};
+  Probe probe(job, collectives);
+  return {probe.latency_s(), probe.link_bytes_per_s(), probe.gemm_flops_per_s(), probe.add_bytes_per_s()};
+}
+
+}  // namespace poseidon

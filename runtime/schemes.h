@@ -1,0 +1,17 @@
+// The runtime's one door to the schemes.
+#pragma once
+
+#include <memory>
+
+#include "core/communicator.h"
+#include "core/config.h"
+#include "core/scheme.h"
+
+namespace poseidon {
+
+std::unique_ptr<Scheme> make_scheme(SchemeKind scheme, FactorKind factors, const Communicator& workers,
+                                    const Communicator& servers, const Config& config);
+
+void start_serving(const Communicator& workers, const Config& config);
+
+}  // namespace poseidon

@@ -1,0 +1,114 @@
+#include <poseidon/session.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <exception>
+
+#include "core/tensor_view.h"
+#include "runtime/agreement.h"
+#include "runtime/collectives.h"
+#include "runtime/log.h"
+#include "runtime/model_state.h"
+#include "runtime/probe.h"
+
+namespace poseidon {
+
+class __attribute__((visibility("hidden"))) Session::State {
+ public:
+  explicit State(const Settings& settings) : job(std::make_shared<Job>(settings)), collectives(*job) {}
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+
+  ~State() {
+    try {
+      if (std::uncaught_exceptions() > 0) job->engine().fail(Liveness::Fault::unexplained, "an exception ended it");
+      close();
+    } catch (const Error&) {
+      return;  // The cause has been printed, and a program that wants it calls `close` itself.
+    }
+  }
+
+  void close() const { job->engine().close(/*patient=*/job->is_server()); }
+
+  [[nodiscard]] const Communicator& my_kind() const { return job->is_server() ? job->servers() : job->workers(); }
+
+  /// How many of the first `members` of this rank's kind are on its host.
+  [[nodiscard]] int neighbours_among(int members) const {
+    const std::vector<int>& hosts = my_kind().hosts();
+    return static_cast<int>(std::count(hosts.begin(), hosts.begin() + members, hosts[my_kind().me()]));
+  }
+
+  std::shared_ptr<Job> job;
+  Collectives collectives;
+  std::optional<Rates> rates;
+};
+
+int run(const Settings& settings, const std::function<void(Session&)>& work) {
+  std::unique_ptr<Session::State> state;
+  try {
+    state = std::make_unique<Session::State>(settings);
+  } catch (const std::exception& error) {
+    log_line(std::string("error: ") + error.what());
+    return EXIT_FAILURE;
+  }
+  Session session(std::move(state));
+  Job& job = *session.state_->job;
+  try {
+    job.join();
+    if (!session.is_server()) work(session);
+    session.close();
+    return EXIT_SUCCESS;
+  } catch (const std::exception& error) {
+    if (!job.engine().fail(Liveness::Fault::error, error.what())) log_line(std::string("error: ") + error.what());
+    return EXIT_FAILURE;
+  }
+}
+
+Session::Session(std::unique_ptr<State> state) : state_(std::move(state)) {}
+
+Session::Session(const Settings& settings) : state_(std::make_unique<State>(settings)) {
+  try {
+    state_->job->join();
+  } catch (const Error& error) {
+    state_->job->engine().fail(Liveness::Fault::error, error.what());
+    throw;
+  }
+}
+
+Session::~Session() = default;
+
+bool Session::is_server() const { return state_->job->is_server(); }
+int Session::rank() const { return state_->my_kind().me(); }
+int Session::size() const { return state_->my_kind().size(); }
+int Session::local_rank() const { return state_->neighbours_among(rank()); }
+int Session::local_size() const { return state_->neighbours_among(size()); }
+bool Session::is_chief() const { return state_->job->workers().me() == 0; }
+int Session::server_count() const { return state_->job->servers().size(); }
+
+Model Session::add_model(std::vector<Parameter> parameters) {
+  Job& job = *state_->job;
+  const std::vector<Layer> layers = agree_on_model(job, state_->collectives, parameters);
+  if (!state_->rates) state_->rates = measure_rates(job, state_->collectives);
+  const CostModel costs({job.workers().hosts(), job.servers().hosts()}, *state_->rates);
+  const std::vector<Choice> choices = choose_schemes(layers, costs, job.config());
+  if (is_chief()) {
+    static_cast<void>(std::fputs(format_plan(layers, choices, costs).c_str(), stdout));
+    static_cast<void>(std::fflush(stdout));
+  }
+
+  std::vector<Bytes> weights;
+  for (const Parameter& parameter : parameters) {
+    if (parameter.weights.data != nullptr) weights.push_back(bytes_of(parameter.weights));
+  }
+  state_->collectives.copy_from(0, weights, "the chief's weights");
+  return Model(std::make_unique<Model::State>(state_->job, std::move(parameters), layers, choices));
+}
+
+void Session::allreduce(const Tensor& values, Reduction reduction) { state_->collectives.allreduce(values, reduction); }
+void Session::broadcast(const Tensor& values, int root) { state_->collectives.broadcast(values, root); }
+void Session::allgather(const ConstTensor& mine, const Tensor& all) { state_->collectives.allgather(mine, all); }
+void Session::barrier() { state_->collectives.barrier(); }
+void Session::close() { state_->close(); }
+
+}  // namespace poseidon
