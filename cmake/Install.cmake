@@ -4,18 +4,13 @@ include(CMakePackageConfigHelpers)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/Poseidon)
 
 install(TARGETS poseidon EXPORT PoseidonTargets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-foreach(program psd_worker ps_server)
-  if(TARGET ${program})
-    install(TARGETS ${program})
-    set_target_properties(${program} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
-  endif()
-endforeach()
+install(TARGETS psd_worker ps_server)
 foreach(folder IN LISTS public_headers)
   install(DIRECTORY ${folder}/poseidon TYPE INCLUDE)
 endforeach()
 
 # An MPI or a oneDNN from outside the system's folders is still found after the install.
-set_target_properties(poseidon PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+set_target_properties(poseidon psd_worker ps_server PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 
 configure_package_config_file(cmake/PoseidonConfig.cmake.in package/PoseidonConfig.cmake
   INSTALL_DESTINATION ${package_dir})

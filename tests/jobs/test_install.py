@@ -59,7 +59,9 @@ def test_example_trains(example, mpirun):
 
 def test_example_trains_through_ps_server(example, prefix, mpirun):
     settings = {"POSEIDON_ROLES": "worker,worker,worker,ps", "POSEIDON_SCHEME": "ps"}
-    assert_fitted(mpirun(3, example, ":", "-np", 1, prefix / "bin" / "ps_server", env=settings), workers=3)
+    # A shell picks each rank's program, because mpirun 5.0.7 crashes on "A : B".
+    pick = 'if [ "$OMPI_COMM_WORLD_RANK" = 3 ]; then exec "$1"; else exec "$0"; fi'
+    assert_fitted(mpirun(4, "sh", "-c", pick, example, prefix / "bin" / "ps_server", env=settings), workers=3)
 
 
 def test_psd_worker_trains_with_the_example_settings(prefix, mpirun, tmp_path):
