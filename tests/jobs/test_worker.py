@@ -232,10 +232,10 @@ def test_mlp_learns_fashion_mnist(trainer):
 
 def test_cifar_weights_work_in_numpy(trainer):
     test_samples = write_cifar(trainer.folder / "cifar")
-    report, weights = trainer("--data", "cifar", "--batch", 5, "--epochs", 3, "--lr", 0.003, ranks=3)
+    report, weights = trainer("--data", "cifar", "--batch", 5, "--epochs", 10, "--lr", 0.003, ranks=3)
     accuracy, loss = numpy_test_metrics(weights, *test_samples)
     assert weights["0.weight"].shape == (5, 3, 3, 3)
-    assert sum(report["trained_samples"]) == 300
+    assert sum(report["trained_samples"]) == 1000
     assert report["test_accuracy"] == accuracy > 0.5
     assert report["test_loss"] == pytest.approx(loss, abs=1e-5)
 
