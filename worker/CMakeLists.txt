@@ -15,4 +15,3 @@ set_source_files_properties(options.cc PROPERTIES COMPILE_DEFINITIONS PSD_WORKER
 
 add_executable(psd_worker main.cc)
 target_link_libraries(psd_worker PRIVATE trainer)
-install(TARGETS psd_worker)

@@ -1,0 +1,164 @@
+// `scenario NAME`: the ranks of a job that test_runtime.py watches from outside.
+#include <fmt/core.h>
+#include <poseidon/poseidon.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <csignal>
+#include <cstdlib>
+#include <ctime>
+#include <map>
+#include <random>
+#include <thread>
+
+namespace {
+
+using namespace poseidon;
+using namespace std::chrono_literals;
+using std::this_thread::sleep_for;
+
+/// A model of a large and a small parameter, whose gradients depend on the weights.
+class Trainer {
+ public:
+  explicit Trainer(Session& session)
+      : session_(session),
+        model_(session.add_model({{"fc.weight", {weights_.data(), {kSide, kSide}}, FactorKind::linear, 1},
+                                  {"fc.bias", {bias_.data(), {kSide}}}})) {}
+
+  void push_weight() {
+    for (std::int64_t i = 0; i < kSide; ++i) {
+      x_[i] = std::sin(weights_[i * kSide] + static_cast<float>(i * (session_.rank() + 1)));
+      dy_[i] = std::cos(bias_[i] + x_[i]);
+    }
+    model_.push(0, {{gradient_.data(), {kSide, kSide}}, false, {{{x_.data(), {1, kSide}}, {dy_.data(), {1, kSide}}}}});
+  }
+
+  void finish_step() {
+    model_.push(1, {{dy_.data(), {kSide}}});
+    model_.wait_all();
+    for (std::size_t i = 0; i < weights_.size(); ++i) weights_[i] -= 0.1F * gradient_[i];
+    for (std::size_t i = 0; i < bias_.size(); ++i) bias_[i] -= 0.1F * dy_[i];
+  }
+
+  void train(int steps) {
+    for (int step = 0; step < steps; ++step) {
+      push_weight();
+      finish_step();
+    }
+  }
+
+  void nudge() { bias_[0] += 1; }
+  [[nodiscard]] std::size_t hash() const {
+    return std::hash<std::string_view>()({reinterpret_cast<const char*>(weights_.data()), weights_.size() * sizeof(float)});
+  }
+
+ private:
+  static constexpr std::int64_t kSide = 600;
+  Session& session_;
+  std::vector<float> weights_ = std::vector<float>(kSide * kSide);
+  std::vector<float> gradient_ = weights_;
+  std::vector<float> bias_ = std::vector<float>(kSide);
+  std::vector<float> x_ = bias_;
+  std::vector<float> dy_ = bias_;
+  Model model_;
+};
+
+void print_place(Session& session) { fmt::print("worker {} of {}, {} servers\n", session.rank(), session.size(), session.server_count()); }
+
+void random_delays(Session& session) {
+  Trainer trainer(session);
+  std::random_device random;
+  for (int step = 0; step < 8; ++step) {
+    sleep_for(std::chrono::microseconds(random() % 10'000));
+    trainer.push_weight();
+    sleep_for(std::chrono::microseconds(random() % 10'000));
+    trainer.finish_step();
+  }
+  fmt::print("hash {}\n", trainer.hash());
+}
+
+/// More bytes than an int counts.
+void huge_tensor(Session& session) {
+  constexpr std::int64_t kCount = (std::int64_t{1} << 29) + 1;
+  std::vector<float> values(kCount);
+  for (std::int64_t i = 0; i < kCount; ++i) values[i] = static_cast<float>(i % 1009 + 2 * session.rank());
+  Model model = session.add_model({{"huge", {nullptr, DType::float32, {kCount}}}});
+  model.push(0, {{values.data(), {kCount}}});
+  model.wait(0);
+  std::int64_t right = 0;
+  for (std::int64_t i = 0; i < kCount; ++i) right += values[i] == static_cast<float>(i % 1009 + session.size() - 1) ? 1 : 0;
+  fmt::print("right {}\n", right);
+}
+
+/// Both workers sleep, and then one waits for the other. The chief says when each phase starts.
+void idle(Session& session) {
+  Trainer trainer(session);
+  trainer.train(2);
+  for (const char* phase : {"asleep", "waiting", "done"}) {
+    if (session.is_chief()) fmt::print("{}\n", phase);
+    std::fflush(stdout);
+    if (*phase == 'a' || (*phase == 'w' && !session.is_chief())) sleep_for(10s);
+    if (*phase == 'w') trainer.train(1);
+  }
+  sleep_for(1s);
+}
+
+void drift(Session& session) {
+  Trainer trainer(session);
+  if (session.rank() == 1) trainer.nudge();
+  trainer.train(3);
+  fmt::print("hash {}\n", trainer.hash());
+}
+
+/// Worker 1 meets its fate after two steps, while worker 0 goes on training, or sleeps.
+std::function<void(Session&)> mishap(const std::function<void(Trainer&)>& fate, bool chief_sleeps) {
+  return [=](Session& session) {
+    Trainer trainer(session);
+    trainer.train(2);
+    session.barrier();
+    if (session.rank() == 1) return fate(trainer);
+    if (chief_sleeps) sleep_for(1h);
+    trainer.train(1);
+  };
+}
+
+void throw_in_step(Trainer& trainer) {
+  trainer.push_weight();
+  throw std::runtime_error("the disk is on fire");
+}
+
+/// A program that does not use `run`, and that survives the failure of its job.
+int catch_failure() {
+  try {
+    Session session;
+    mishap(throw_in_step, false)(session);
+    session.close();
+    return 0;
+  } catch (const std::exception& error) {
+    fmt::print("caught: {}\n", error.what());
+    return 0;
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const std::string name = argc == 2 ? argv[1] : "";
+  if (name == "catch_failure") return catch_failure();
+  const std::map<std::string, std::function<void(Session&)>> scenarios{
+      {"place", print_place},
+      {"random_delays", random_delays},
+      {"huge_tensor", huge_tensor},
+      {"idle", idle},
+      {"drift", drift},
+      {"all_throw", [](Session&) { throw std::runtime_error("no such file"); }},
+      {"throw", mishap(throw_in_step, false)},
+      {"throw_while_chief_sleeps", mishap(throw_in_step, true)},
+      {"exit_while_chief_sleeps", mishap([](Trainer&) { std::exit(0); }, true)},
+      {"finish_early", mishap([](Trainer&) {}, false)},
+      {"stall", mishap([](Trainer&) { sleep_for(1h); }, false)},
+      {"slow", mishap([](Trainer& trainer) { sleep_for(5s), trainer.train(1); }, false)},
+      {"freeze", mishap([](Trainer&) { kill(getpid(), SIGSTOP); }, false)},
+  };
+  return run({}, scenarios.at(name));
+}

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <poseidon/poseidon.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "core/tensor_view.h"
+
+namespace poseidon::test {
+
+/// Opens a session on every rank, and runs the test's body on the workers.
+inline void on_workers(const Settings& settings, const std::function<void(Session&)>& body) {
+  Session session(settings);
+  if (!session.is_server()) body(session);
+  session.close();
+}
+
+inline void expect_equal_on_all_workers(Session& session, const ConstTensor& values) {
+  const auto mine = static_cast<std::int64_t>(std::hash<std::string_view>()(text_of(bytes_of(values))));
+  std::vector<std::int64_t> all(session.size());
+  session.allgather({&mine, {1}}, {all.data(), {session.size()}});
+  EXPECT_THAT(all, testing::Each(mine));
+}
+
+/// The text of the Error that the call throws.
+inline std::string error_of(const std::function<void()>& call) {
+  try {
+    call();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "no error";
+}
+
+class EveryScheme : public testing::TestWithParam<std::string> {
+ protected:
+  /// The blocks are so small that modest tensors fill the servers' pipeline.
+  static Settings settings() { return {{"scheme", GetParam()}, {"block_size", "6000"}}; }
+};
+
+}  // namespace poseidon::test

@@ -1,0 +1,280 @@
+// What every scheme owes its users: the reference's mean, with the same bits on every worker.
+#include <algorithm>
+#include <chrono>
+#include <numeric>
+#include <optional>
+#include <thread>
+
+#include "tests/mpi/on_workers.h"
+#include "tests/values.h"
+
+namespace poseidon::test {
+namespace {
+
+using testing::Each;
+
+INSTANTIATE_TEST_SUITE_P(Schemes, EveryScheme, testing::Values("ps", "allreduce", "sfb", "auto"),
+                         [](const auto& scheme) { return scheme.param; });
+
+std::mt19937_64 generator_for(std::initializer_list<std::size_t> keys) {
+  std::seed_seq seeds(keys);
+  return std::mt19937_64(seeds);
+}
+
+template <class T>
+T pick(std::mt19937_64& generator, std::initializer_list<T> options) {
+  return options.begin()[generator() % options.size()];
+}
+
+DType pick_type(std::mt19937_64& generator) {
+  return pick(generator, {DType::float32, DType::float32, DType::float64, DType::float16, DType::bfloat16});
+}
+
+/// What one worker has for one parameter in one step. Any rank can draw it again, to compute the reference.
+struct Contribution {
+  Contribution(const Parameter& parameter, std::mt19937_64 generator) {
+    const Shape& shape = parameter.weights.shape;
+    const bool is_linear = parameter.factors == FactorKind::linear;
+    if (generator() % 4 < (parameter.factors == FactorKind::none ? 3U : 1U)) {
+      dense = Values::random(parameter.weights.dtype, shape, generator);
+    }
+    const int count = parameter.factors == FactorKind::none ? 0 : pick(generator, {0, 1, 1, 1, 2, 3});
+    for (int pair = 0; pair < count; ++pair) {
+      const auto rows = pick<std::int64_t>(generator, {0, 1, 2, 7});
+      const DType dtype = generator() % 4 == 0 ? pick_type(generator) : parameter.weights.dtype;
+      inputs.push_back(is_linear ? Values::random(dtype, {rows, shape[1]}, generator)
+                                 : Values::indices(pick(generator, {DType::int32, DType::int64}), rows, shape[0], generator));
+      outputs.push_back(Values::random(dtype, {rows, shape[is_linear ? 0 : 1]}, generator));
+    }
+  }
+
+  [[nodiscard]] bool exists() const { return dense || !inputs.empty(); }
+
+  std::optional<Values> dense;
+  std::vector<Values> inputs;
+  std::vector<Values> outputs;
+};
+
+class RandomJob {
+ public:
+  RandomJob(Session& session, std::size_t seed) : session_(session), seed_(seed) {
+    std::mt19937_64 generator = generator_for({seed});
+    for (std::size_t count = 1 + generator() % 6; parameters_.size() < count;) {
+      const Shape shape{pick<std::int64_t>(generator, {1, 2, 5, 67, 331}), pick<std::int64_t>(generator, {0, 1, 3, 64, 257})};
+      const FactorKind kind = pick(generator, {FactorKind::none, FactorKind::linear, FactorKind::embedding});
+      parameters_.push_back({std::to_string(parameters_.size()), {nullptr, pick_type(generator), shape}, kind, 2});
+      buffers_.emplace_back(parameters_.back().weights.dtype, shape);
+    }
+    model_ = session.add_model(parameters_);
+  }
+
+  void run_step(std::size_t step) {
+    std::mt19937_64 own = generator_for({seed_, step, static_cast<std::size_t>(session_.rank())});
+    std::vector<std::size_t> order(parameters_.size());
+    std::iota(order.begin(), order.end(), 0);
+    model_->set_samples(samples(step, session_.rank()));
+    std::ranges::shuffle(order, own);
+    for (const std::size_t index : order) push(step, index, own);
+    std::ranges::shuffle(order, own);
+    for (const std::size_t index : order) check(step, index, model_->wait(index));
+    for (const Values& buffer : buffers_) expect_equal_on_all_workers(session_, buffer.view());
+  }
+
+ private:
+  [[nodiscard]] std::int64_t samples(std::size_t step, int worker) const {
+    std::mt19937_64 generator = generator_for({seed_, step, static_cast<std::size_t>(worker), 1000});
+    return step == 0 ? 8 : pick<std::int64_t>(generator, {0, 1, 3, 64});
+  }
+
+  [[nodiscard]] Contribution contribution(std::size_t step, std::size_t index, int worker) const {
+    return {parameters_[index], generator_for({seed_, step, static_cast<std::size_t>(worker), index})};
+  }
+
+  void push(std::size_t step, std::size_t index, std::mt19937_64& own) {
+    const Tensor& weights = parameters_[index].weights;
+    Contribution mine = contribution(step, index, session_.rank());
+    // What is sent ahead may be any of the step's inputs, or one that is never used.
+    const Contribution hinted = own() % 4 == 0 ? contribution(step + 100, index, session_.rank()) : mine;
+    if (!hinted.inputs.empty() && own() % 3 != 0) {
+      model_->push_input(index, hinted.inputs[own() % hinted.inputs.size()].view());
+    }
+    if (own() % 8 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(2));
+
+    buffers_[index] = mine.dense ? *mine.dense : Values::filled(weights.dtype, weights.shape, NAN);
+    Gradient gradient{buffers_[index].view(), mine.dense.has_value()};
+    for (std::size_t pair = 0; pair < mine.inputs.size(); ++pair) {
+      gradient.factors.push_back({mine.inputs[pair].view(), mine.outputs[pair].view()});
+    }
+    model_->push(index, gradient);
+  }
+
+  void check(std::size_t step, std::size_t index, bool has_gradient) {
+    const Parameter& parameter = parameters_[index];
+    SCOPED_TRACE(testing::Message() << "seed " << seed_ << ", step " << step << ", parameter " << parameter.name << " "
+                                    << describe(parameter.weights) << " by " << model_->plan()[index].scheme);
+    std::int64_t total = 0;
+    for (int worker = 0; worker < session_.size(); ++worker) total += samples(step, worker);
+    Reference reference(parameter.weights.count());
+    bool expected = false;
+    for (int worker = 0; worker < session_.size(); ++worker) {
+      const Contribution theirs = contribution(step, index, worker);
+      if (samples(step, worker) == 0 || !theirs.exists()) continue;
+      expected = true;
+      const double share = static_cast<double>(samples(step, worker)) / static_cast<double>(total);
+      if (theirs.dense) reference.add_dense(*theirs.dense, share);
+      for (std::size_t pair = 0; pair < theirs.inputs.size(); ++pair) {
+        reference.add_factors(parameter.factors, parameter.weights.shape, theirs.inputs[pair], theirs.outputs[pair], share);
+      }
+    }
+    EXPECT_EQ(has_gradient, expected);
+    if (expected) {
+      EXPECT_LE(reference.error_of(buffers_[index]), 1);
+    } else {
+      buffers_[index] = Values::filled(parameter.weights.dtype, parameter.weights.shape, 0);
+    }
+  }
+
+  Session& session_;
+  std::size_t seed_;
+  std::vector<Parameter> parameters_;
+  std::vector<Values> buffers_;
+  std::optional<Model> model_;
+};
+
+TEST_P(EveryScheme, RandomModelsGiveTheReference) {
+  on_workers(settings(), [](Session& session) {
+    for (std::size_t seed = 0; seed < 16; ++seed) {
+      RandomJob job(session, seed);
+      for (std::size_t step = 0; step < 3; ++step) job.run_step(step);
+    }
+  });
+}
+
+TEST_P(EveryScheme, TensorsLargerThanEveryWindowGiveTheReference) {
+  on_workers({{"scheme", GetParam()}, {"block_size", "700001"}, {"num_push_threads", "1"}}, [](Session& session) {
+    const Shape shape{1201, 4099};
+    for (const DType dtype : {DType::float32, DType::bfloat16}) {
+      // Small whole numbers, so that the sum is exact, in a pattern that does not repeat with any block size.
+      std::vector<double> mine(Tensor(nullptr, dtype, shape).count());
+      std::vector<double> mean(mine.size());
+      for (std::size_t i = 0; i < mine.size(); ++i) {
+        mine[i] = static_cast<double>(i % 101) + 2 * session.rank();
+        mean[i] = static_cast<double>(i % 101) + session.size() - 1;
+      }
+      Values buffer(dtype, shape, mine);
+      Model model = session.add_model({{"large", {nullptr, dtype, shape}, FactorKind::linear, 4}});
+      model.push(0, {buffer.view()});
+      EXPECT_TRUE(model.wait(0));
+      EXPECT_TRUE(buffer.doubles() == mean) << name_of(dtype);
+    }
+  });
+}
+
+TEST_P(EveryScheme, TensorsOfOneShapePushedInOppositeOrdersDoNotMix) {
+  on_workers(settings(), [](Session& session) {
+    for (const std::int64_t count : {10, 100'000}) {
+      std::vector buffers{Values::filled(DType::float32, {count}, 1), Values::filled(DType::float32, {count}, 100)};
+      const Tensor weights(nullptr, DType::float32, {count});
+      Model model = session.add_model({{"one", weights}, {"hundred", weights}});
+      const std::size_t first = session.rank() % 2;
+      model.push(first, {buffers[first].view()});
+      model.push(1 - first, {buffers[1 - first].view()});
+      model.wait_all();
+      EXPECT_THAT(buffers[0].doubles(), Each(1));
+      EXPECT_THAT(buffers[1].doubles(), Each(100));
+    }
+  });
+}
+
+TEST_P(EveryScheme, SampleCountsWeightTheMean) {
+  on_workers(settings(), [](Session& session) {
+    Values buffer(DType::float32, {200, 200});
+    Model model = session.add_model({{"w", {nullptr, DType::float32, {200, 200}}, FactorKind::linear, 1}});
+    const auto step = [&](std::int64_t samples, double value) {
+      const Values x = Values::filled(DType::float32, {1, 200}, 1);
+      const Values dy = Values::filled(DType::float32, {1, 200}, value);
+      model.set_samples(samples);
+      model.push(0, {buffer.view(), false, {{x.view(), dy.view()}}});
+      return model.wait(0);
+    };
+    const int rank = session.rank();
+    EXPECT_TRUE(rank == 0 ? step(3, 1) : rank == 1 ? step(1, 5) : step(0, NAN));
+    EXPECT_THAT(buffer.doubles(), Each(session.size() == 1 ? 1 : 2));
+
+    buffer = Values::filled(DType::float32, {200, 200}, NAN);
+    model.set_samples(0);
+    model.push(0, {buffer.view()});
+    EXPECT_FALSE(model.wait(0));
+    EXPECT_THAT(buffer.doubles(), Each(0));
+  });
+}
+
+TEST_P(EveryScheme, HalfPrecisionIsSummedInFloat32) {
+  on_workers(settings(), [](Session& session) {
+    for (const std::int64_t count : {3, 100'001}) {
+      Values large = Values::filled(DType::float16, {count}, 30000);
+      // In bfloat16, 256 + 1 is 256: a sum that is rounded on the way loses every 1 that comes after the 256.
+      Values uneven = Values::filled(DType::bfloat16, {count}, session.rank() == 0 ? 256 : 1);
+      Model model = session.add_model({{"large", {nullptr, DType::float16, {count}}}, {"uneven", {nullptr, DType::bfloat16, {count}}}});
+      model.push(0, {large.view()});
+      model.push(1, {uneven.view()});
+      model.wait_all();
+      EXPECT_THAT(large.doubles(), Each(30000));
+      const double mean = (255.0 + session.size()) / session.size();
+      EXPECT_THAT(uneven.doubles(), Each(Values::filled(DType::bfloat16, {1}, mean).doubles()[0]));
+    }
+  });
+}
+
+TEST_P(EveryScheme, OneSessionServesSeveralModelsInAnyOrder) {
+  on_workers(settings(), [](Session& session) {
+    const Tensor weights(nullptr, DType::float32, {50'000});
+    std::vector buffers{Values(DType::float32, weights.shape), Values(DType::float32, weights.shape)};
+    std::vector<Model> models;
+    models.push_back(session.add_model({{"w", weights}}));
+    models.push_back(session.add_model({{"w", weights}}));
+    for (int step = 0; step < 4; ++step) {
+      const std::size_t first = (session.rank() + step) % 2;
+      for (const std::size_t index : {first, 1 - first}) {
+        buffers[index] = Values::filled(DType::float32, weights.shape, index == 0 ? 2 * session.rank() : step);
+        models[index].push(0, {buffers[index].view()});
+      }
+      session.barrier();
+      for (const std::size_t index : {first, 1 - first}) models[index].wait(0);
+      EXPECT_THAT(buffers[0].doubles(), Each(session.size() - 1));
+      EXPECT_THAT(buffers[1].doubles(), Each(step));
+    }
+  });
+}
+
+TEST_P(EveryScheme, ThreadsMayPushAndWaitSideBySide) {
+  on_workers(settings(), [](Session& session) {
+    std::vector<Parameter> parameters;
+    std::vector<Values> buffers;
+    for (const std::int64_t side : {3, 200, 4, 300}) {
+      parameters.push_back({std::to_string(side), {nullptr, DType::float32, {side, side}}, FactorKind::linear, 1});
+      buffers.emplace_back(DType::float32, Shape{side, side});
+    }
+    Model model = session.add_model(parameters);
+    const auto each_on_a_thread = [&](const std::function<void(std::size_t)>& call) {
+      std::vector<std::jthread> threads;
+      for (std::size_t index = 0; index < parameters.size(); ++index) threads.emplace_back(call, index);
+    };
+    for (int step = 0; step < 10; ++step) {
+      each_on_a_thread([&](std::size_t index) {
+        const Shape row{1, parameters[index].weights.shape[0]};
+        const Values x = Values::filled(DType::float32, row, step);
+        const Values dy = Values::filled(DType::float32, row, 2);
+        model.push_input(index, x.view());
+        model.push(index, {buffers[index].view(), false, {{x.view(), dy.view()}}});
+      });
+      each_on_a_thread([&](std::size_t index) {
+        model.wait(index);
+        EXPECT_THAT(buffers[index].doubles(), Each(testing::DoubleNear(2 * step, 1e-5)));
+      });
+    }
+  });
+}
+
+}  // namespace
+}  // namespace poseidon::test

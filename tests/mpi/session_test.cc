@@ -1,0 +1,230 @@
+// The collectives, the start of a model, and what a caller's mistakes are answered with.
+#include <algorithm>
+#include <chrono>
+#include <numeric>
+#include <thread>
+
+#include "tests/mpi/on_workers.h"
+#include "tests/values.h"
+
+namespace poseidon::test {
+namespace {
+
+using testing::AllOf;
+using testing::Each;
+using testing::HasSubstr;
+
+/// Empty, fewer values than workers, few enough for the roll call, and many fragments.
+constexpr std::array<std::int64_t, 5> kCounts{0, 1, 3, 1000, 700'001};
+
+template <class T>
+void check_allreduce(Session& session, std::int64_t count, Reduction reduction) {
+  const auto value = [](int rank, std::int64_t i) { return static_cast<T>((i + 7 * rank) % 23); };
+  std::vector<T> values(count);
+  std::vector<T> expected(count);
+  for (std::int64_t i = 0; i < count; ++i) {
+    values[i] = value(session.rank(), i);
+    expected[i] = value(0, i);
+    for (int rank = 1; rank < session.size(); ++rank) {
+      const T next = value(rank, i);
+      expected[i] = reduction == Reduction::min   ? std::min(expected[i], next)
+                    : reduction == Reduction::max ? std::max(expected[i], next)
+                                                  : static_cast<T>(expected[i] + next);
+    }
+    if (reduction == Reduction::mean) expected[i] = static_cast<T>(expected[i] / static_cast<T>(session.size()));
+  }
+  session.allreduce({values.data(), {count}}, reduction);
+  EXPECT_TRUE(values == expected) << name_of(dtype_of<T>()) << " " << count << " " << static_cast<int>(reduction);
+}
+
+TEST(Collectives, AllreduceTakesEveryTypeAndReduction) {
+  on_workers({}, [](Session& session) {
+    for (const std::int64_t count : kCounts) {
+      for (const Reduction reduction : {Reduction::sum, Reduction::min, Reduction::max}) {
+        check_allreduce<float>(session, count, reduction);
+        check_allreduce<std::int8_t>(session, count, reduction);
+        check_allreduce<std::int32_t>(session, count, reduction);
+      }
+      check_allreduce<double>(session, count, Reduction::mean);
+      check_allreduce<std::uint8_t>(session, count, Reduction::sum);
+      check_allreduce<std::int16_t>(session, count, Reduction::max);
+      Values halves = Values::filled(DType::float16, {count}, session.rank());
+      session.allreduce(halves.view(), Reduction::max);
+      EXPECT_THAT(halves.doubles(), Each(session.size() - 1));
+    }
+    std::int64_t beyond_float64 = (std::int64_t{1} << 60) + 1;
+    session.allreduce({&beyond_float64, {}});
+    EXPECT_EQ(beyond_float64, session.size() * ((std::int64_t{1} << 60) + 1));
+  });
+}
+
+TEST(Collectives, BroadcastComesFromAnyRoot) {
+  on_workers({}, [](Session& session) {
+    for (const std::int64_t count : kCounts) {
+      for (int root = 0; root < session.size(); ++root) {
+        std::vector<std::int32_t> values(count);
+        std::vector<std::int32_t> expected(count);
+        std::iota(values.begin(), values.end(), session.rank());
+        std::iota(expected.begin(), expected.end(), root);
+        session.broadcast({values.data(), {count}}, root);
+        EXPECT_TRUE(values == expected) << count << " from " << root;
+      }
+    }
+  });
+}
+
+TEST(Collectives, AllgatherIsInRankOrder) {
+  on_workers({}, [](Session& session) {
+    for (const std::int64_t count : kCounts) {
+      std::vector<std::int64_t> mine(count);
+      std::vector<std::int64_t> all(count * session.size());
+      std::vector<std::int64_t> expected(all.size());
+      std::iota(mine.begin(), mine.end(), count * session.rank());
+      std::iota(expected.begin(), expected.end(), 0);
+      session.allgather({mine.data(), {count}}, {all.data(), {session.size(), count}});
+      EXPECT_TRUE(all == expected) << count;
+    }
+  });
+}
+
+TEST(Collectives, NobodyLeavesABarrierBeforeAllHaveCome) {
+  on_workers({}, [](Session& session) {
+    const auto now = [] { return std::chrono::steady_clock::now().time_since_epoch().count(); };
+    if (session.rank() == session.size() - 1) std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    std::int64_t last_arrival = now();
+    session.barrier();
+    const std::int64_t departure = now();
+    session.allreduce({&last_arrival, {}}, Reduction::max);
+    EXPECT_GE(departure, last_arrival);
+  });
+}
+
+TEST(Collectives, CallsThatDifferShowBothSidesAndLeaveTheSessionUsable) {
+  on_workers({}, [](Session& session) {
+    std::vector<float> values(4, 1);
+    const bool is_odd_one = session.rank() == session.size() - 1;
+    if (session.size() > 1) {
+      EXPECT_THAT(error_of([&] { session.allreduce({values.data(), {is_odd_one ? 4 : 3}}); }),
+                  AllOf(HasSubstr("worker 0 on"), HasSubstr("allreduce(float32 [3], sum)"), HasSubstr("[4]")));
+      EXPECT_THAT(error_of([&] { is_odd_one ? session.barrier() : session.broadcast({values.data(), {4}}); }),
+                  AllOf(HasSubstr("barrier()"), HasSubstr("broadcast(float32 [4], root 0)")));
+    }
+    std::int32_t number = 1;
+    EXPECT_THAT(error_of([&] { session.allreduce({&number, {}}, Reduction::mean); }), HasSubstr("mean of int32"));
+    EXPECT_THAT(error_of([&] { session.broadcast({&number, {}}, session.size()); }), HasSubstr("but there are"));
+    EXPECT_THAT(error_of([&] { session.allgather({&number, {}}, {values.data(), {4}}); }), HasSubstr("does not fit"));
+    EXPECT_THAT(error_of([&] { session.allreduce({values.data(), {-1}}); }), HasSubstr("impossible shape [-1]"));
+    session.allreduce({values.data(), {4}});
+    EXPECT_THAT(values, Each(session.size()));
+  });
+}
+
+TEST(Models, StartFromTheChiefsWeights) {
+  on_workers({}, [](Session& session) {
+    Values small = Values::filled(DType::bfloat16, {3}, 5 + session.rank());
+    Values large = Values::filled(DType::float32, {700, 500}, 9 + session.rank());
+    const Model model = session.add_model({{"small", small.view()}, {"large", large.view()}});
+    EXPECT_THAT(small.doubles(), Each(5));
+    EXPECT_THAT(large.doubles(), Each(9));
+    EXPECT_EQ(session.local_rank(), session.rank());
+    EXPECT_EQ(session.local_size(), session.size());
+  });
+}
+
+TEST(Models, ThatDifferFailOnEveryWorkerWithBothSides) {
+  on_workers({}, [](Session& session) {
+    const bool is_odd_one = session.rank() == session.size() - 1;
+    const auto error_for = [&](const std::vector<Parameter>& parameters) {
+      return error_of([&] { static_cast<void>(session.add_model(parameters)); });
+    };
+    const Parameter usual{"fc.weight", {nullptr, DType::float32, {100, 500}}};
+    if (session.size() > 1) {
+      EXPECT_THAT(error_for({is_odd_one ? Parameter{"fc.weight", {nullptr, DType::float32, {10000, 500}}} : usual}),
+                  AllOf(HasSubstr("'fc.weight' float32 [100, 500]"), HasSubstr("for worker 0"), HasSubstr("[10000, 500]")));
+      EXPECT_THAT(error_for(is_odd_one ? std::vector<Parameter>{} : std::vector{usual}), HasSubstr("missing for worker"));
+    }
+    EXPECT_THAT(error_for({usual, usual}), HasSubstr("two parameters are named 'fc.weight'"));
+    EXPECT_THAT(error_for({{"ids", {nullptr, DType::int32, {4}}}}), HasSubstr("has no gradient"));
+    EXPECT_THAT(error_for({{"bias", {nullptr, DType::float32, {4}}, FactorKind::linear}}), HasSubstr("only a matrix"));
+    EXPECT_EQ(error_for({usual}), "no error");
+  });
+}
+
+TEST(Models, RefuseMistakesAndGoOn) {
+  on_workers({{"scheme", "sfb"}}, [](Session& session) {
+    Values table = Values::filled(DType::float32, {4, 2}, 0);
+    Values bias = Values::filled(DType::float32, {2}, 3);
+    Model model = session.add_model({{"table", {nullptr, DType::float32, {4, 2}}, FactorKind::embedding, 1},
+                                     {"bias", {nullptr, DType::float32, {2}}}});
+    const std::int64_t outside = 4;
+    const std::int64_t inside = 3;
+    const Values row = Values::filled(DType::float32, {1, 2}, 2);
+    const auto push_row = [&](const std::int64_t& index, const ConstTensor& dy) {
+      model.push(0, {table.view(), false, {{{&index, {1}}, dy}}});
+    };
+    EXPECT_THAT(error_of([&] { model.wait(0); }), HasSubstr("'table' has not been pushed in step 1"));
+    EXPECT_THAT(error_of([&] { model.push(2, {bias.view()}); }), HasSubstr("no parameter 2"));
+    EXPECT_THAT(error_of([&] { model.push(0, {bias.view()}); }), HasSubstr("is float32 [2], but the parameter is"));
+    EXPECT_THAT(error_of([&] { push_row(outside, row.view()); }), HasSubstr("index 4, but the table has 4 rows"));
+    EXPECT_THAT(error_of([&] { push_row(inside, table.view()); }), HasSubstr("need floating-point [1, 2]"));
+    EXPECT_THAT(error_of([&] { model.push_input(1, row.view()); }), HasSubstr("declared without"));
+    EXPECT_THAT(error_of([&] { model.set_samples(-1); }), HasSubstr("-1 samples"));
+    push_row(inside, row.view());
+    EXPECT_THAT(error_of([&] { push_row(inside, row.view()); }), HasSubstr("already been pushed in step 1"));
+    EXPECT_THAT(error_of([&] { model.wait(0); }), HasSubstr("'bias' has not been pushed in step 1"));
+    EXPECT_THAT(error_of([&] { model.set_samples(2); }), HasSubstr("before the step's first push"));
+    model.push(1, {bias.view()});
+    EXPECT_THAT(error_of([&] { model.push(1, {bias.view()}); }), HasSubstr("must be waited for in step 1"));
+    model.wait_all();
+    EXPECT_THAT(table.doubles(), testing::Pointwise(testing::DoubleNear(1e-6), {0, 0, 0, 0, 0, 0, 2, 2}));
+    EXPECT_THAT(bias.doubles(), Each(3));
+  });
+}
+
+TEST(Models, EmbeddingTrafficFollowsTheTouchedRows) {
+  on_workers({}, [](Session& session) {
+    Values table(DType::float32, {1'000'000, 16});
+    Model model = session.add_model({{"table", {nullptr, DType::float32, {1'000'000, 16}}, FactorKind::embedding, 100}});
+    const std::int64_t rows = session.rank() == 1 ? 0 : 100;
+    std::mt19937_64 generator(session.rank());
+    const Values indices = Values::indices(DType::int64, rows, 1'000'000, generator);
+    const Values dy = Values::random(DType::float32, {rows, 16}, generator);
+    model.push_input(0, indices.view());
+    model.push(0, {table.view(), false, {{indices.view(), dy.view()}}});
+    model.wait(0);
+    EXPECT_EQ(model.bytes_sent(0), rows * (8 + 16 * 4) * (session.size() - 1));
+  });
+}
+
+TEST(Models, MayEndWithWorkUnderWay) {
+  on_workers({{"scheme", "sfb"}}, [](Session& session) {
+    const Parameter parameter{"w", {nullptr, DType::float32, {300, 300}}, FactorKind::linear, 1};
+    Values buffer = Values::filled(DType::float32, {300, 300}, 1);
+    const Values x = Values::filled(DType::float32, {200, 300}, 1);
+    session.add_model({parameter}).push(0, {buffer.view()});
+    // A forward pass that no backward follows, on the chief alone.
+    Model model = session.add_model({parameter});
+    if (session.is_chief()) model.push_input(0, x.view());
+    session.allreduce(buffer.view());
+    EXPECT_THAT(buffer.doubles(), Each(session.size()));
+  });
+}
+
+TEST(Models, ReplicasThatDriftTakeTheChiefsWeights) {
+  on_workers({}, [](Session& session) {
+    std::vector<float> weights(100'000, 1);
+    std::vector<float> gradient(weights.size());
+    const Shape shape{std::ssize(weights)};
+    Model model = session.add_model({{"w", {weights.data(), shape}}});
+    for (int step = 0; step < 102; ++step) {
+      model.push(0, {{gradient.data(), shape}});
+      model.wait(0);
+      const bool drifts = session.rank() % 2 == 1;
+      EXPECT_EQ(weights[77'777] != 1, drifts && step > 50 && step < 101) << step;
+      if (drifts && (step == 0 || step == 50)) weights[77'777] = std::nextafter(1.0F, 2.0F);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace poseidon::test

@@ -1,0 +1,116 @@
+#include "runtime/plan.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <numeric>
+
+namespace poseidon {
+namespace {
+
+using testing::DoubleNear;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+Rates rates_at(double gigabits_per_s) { return {100e-6, gigabits_per_s * 125e6, 200e9, 20e9}; }
+
+std::vector<int> hosts_from(int first, int count) {
+  std::vector<int> hosts(count);
+  std::iota(hosts.begin(), hosts.end(), first);
+  return hosts;
+}
+
+Layer layer(Shape shape, FactorKind factors = FactorKind::none, std::int64_t rows = 0, int workers = 2) {
+  return {"layer", {nullptr, DType::float32, std::move(shape)}, factors, rows, rows * workers};
+}
+
+Choice choose(const Layer& only, const Placement& placement, double gigabits_per_s, const Config& config = {}) {
+  return choose_schemes({&only, 1}, CostModel(placement, rates_at(gigabits_per_s)), config).front();
+}
+
+const Placement kTwoHosts{{0, 1}, {0, 1}};
+
+TEST(Cost, BytesFollowTheSchemesFormulas) {
+  const CostModel costs({hosts_from(0, 4), hosts_from(0, 4)}, rates_at(1));
+  const Layer wide = layer({1000, 500}, FactorKind::linear, 32, 4);
+  EXPECT_EQ(costs.estimate(SchemeKind::ps, wide).bytes_sent, 4 * 1000 * 500);
+  EXPECT_EQ(costs.estimate(SchemeKind::allreduce, wide).bytes_sent, 4 * 2 * 1000 * 500 * 3 / 4);
+  EXPECT_EQ(costs.estimate(SchemeKind::sfb, wide).bytes_sent, 4 * 32 * (1000 + 500) * 3);
+  EXPECT_THAT(costs.estimate(SchemeKind::ps, wide).worker_link_s, DoubleNear(1.5 * 2e6 / 125e6, 1e-9));
+}
+
+TEST(Plan, FactorsWinOnSlowLinksWithFewRowsAndFewWorkers) {
+  const auto scheme = [](std::int64_t rows, int workers, double gigabits_per_s) {
+    const Layer wide = layer({4096, 4096}, FactorKind::linear, rows, workers);
+    return choose(wide, {hosts_from(0, workers), {}}, gigabits_per_s).scheme;
+  };
+  EXPECT_EQ(scheme(64, 2, 1), SchemeKind::sfb);
+  EXPECT_EQ(scheme(4096, 2, 1), SchemeKind::allreduce);
+  EXPECT_EQ(scheme(64, 1024, 1), SchemeKind::allreduce);
+  // Factors are a quarter of the bytes in both, so only a choice by time tells these apart.
+  EXPECT_EQ(scheme(512, 2, 1), SchemeKind::sfb);
+  EXPECT_EQ(scheme(512, 2, 10), SchemeKind::allreduce);
+}
+
+TEST(Plan, SaysWhyFactorsWereNotConsidered) {
+  Layer wide = layer({4096, 4096}, FactorKind::linear, 64);
+  Config no_sfb;
+  no_sfb.use_sfb = false;
+  EXPECT_THAT(choose(wide, kTwoHosts, 1, no_sfb).why, HasSubstr("'use_sfb' is off"));
+  EXPECT_NE(choose(wide, kTwoHosts, 1, no_sfb).scheme, SchemeKind::sfb);
+  EXPECT_THAT(choose(layer({4096, 4096}), kTwoHosts, 1).why, HasSubstr("no factors"));
+  EXPECT_THAT(choose(layer({4096, 4096}, FactorKind::linear), kTwoHosts, 1).why, HasSubstr("row count not given"));
+  EXPECT_THAT(choose(layer({4096, 4096}, FactorKind::linear, 1800), kTwoHosts, 0.01).why, HasSubstr("too large"));
+  wide.weights.dtype = DType::float64;
+  EXPECT_THAT(choose(wide, kTwoHosts, 1).why, HasSubstr("float64"));
+}
+
+TEST(Plan, AForcedSfbAppliesToLayersWithFactors) {
+  Config config;
+  config.scheme = SchemeKind::sfb;
+  EXPECT_EQ(choose(layer({4, 4}, FactorKind::linear, 4096), kTwoHosts, 1, config).scheme, SchemeKind::sfb);
+  EXPECT_EQ(choose(layer({4096, 4096}), kTwoHosts, 1, config).scheme, SchemeKind::allreduce);
+}
+
+TEST(Plan, GivesServersWithHostsOfTheirOwnAsMuchAsTheirLinksTake) {
+  const std::vector layers(20, layer({1024, 1024}));
+  const auto through_servers = [&](int servers) {
+    const CostModel costs({hosts_from(0, 4), hosts_from(4, servers)}, rates_at(1));
+    return std::ranges::count(choose_schemes(layers, costs, {}), SchemeKind::ps, &Choice::scheme);
+  };
+  EXPECT_EQ(through_servers(4), 20);
+  // With k layers on one server, its link carries 4k and a worker's k + 1.5(20 - k). They meet at k = 6.7.
+  EXPECT_THAT(through_servers(1), testing::AnyOf(6, 7));
+}
+
+TEST(Plan, FusesSmallNeighboursOfOneTypeAndScheme) {
+  std::vector layers{layer({10}), layer({1024, 1024}), layer({10}), layer({10}), layer({10}), layer({10})};
+  layers[3].weights.dtype = DType::float16;
+  std::vector<Choice> choices(layers.size());
+  choices[4].scheme = SchemeKind::sfb;
+  EXPECT_THAT(form_buckets(layers, choices),
+              ElementsAre(ElementsAre(0, 2, 5), ElementsAre(1), ElementsAre(3), ElementsAre(4)));
+  EXPECT_EQ(form_buckets(std::vector(2000, layer({1024})), std::vector<Choice>(2000)).size(), 16);
+}
+
+TEST(Plan, PrintsAsATable) {
+  const std::vector layers{layer({4096, 4096}, FactorKind::linear, 64), layer({4096})};
+  const CostModel costs({{0, 1}, {}}, rates_at(1));
+  EXPECT_EQ(format_plan(layers, choose_schemes(layers, costs, {}), costs),
+            "Plan for 2 workers and 0 servers (link 1.00 Gbit/s, latency 0.100 ms, GEMM 200 GFLOP/s)\n"
+            "  layer  shape         scheme       bytes  why\n"
+            "  layer  [4096, 4096]  sfb         2.1 MB  sfb 38.7 ms, allreduce 550 ms\n"
+            "  layer  [4096]        allreduce  16.4 kB  allreduce 0.144 ms; no factors\n");
+}
+
+TEST(ShardShares, AreEqualUnlessALinkWouldSuffer) {
+  const auto near = [](double share) { return DoubleNear(share, 1e-9); };
+  EXPECT_THAT(shard_shares({{0, 0}, {0, 0, 0, 0}}), testing::Each(near(0.25)));
+  EXPECT_THAT(shard_shares({{0, 1}, {0, 1}}), testing::Each(near(0.5)));
+  EXPECT_THAT(shard_shares({hosts_from(0, 1024), hosts_from(0, 1024)}), testing::Each(near(1.0 / 1024)));
+  EXPECT_THAT(shard_shares({{0, 1, 2}, {3, 3, 4}}), ElementsAre(near(0.25), near(0.25), near(0.5)));
+  EXPECT_THAT(shard_shares({{0, 1, 2}, {0, 3, 4, 5}}), ElementsAre(near(0), near(1.0 / 3), near(1.0 / 3), near(1.0 / 3)));
+}
+
+}  // namespace
+}  // namespace poseidon
