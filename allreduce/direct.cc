@@ -29,9 +29,9 @@ Task run_lane(const Communicator& workers, const Round& round, const Tensor& val
         exchange_block(workers.transport(), workers.peer(owner), id, round.priority, block, contributes, done);
         bytes_sent += contributes ? block.size() : 0;
       } else if (!block.empty()) {
-        workers.transport().executor().spawn(
-            sum_block(workers.transport(), workers.peers(), round, {id, values.dtype, block.size(), block.data()}, pool),
-            done);
+        workers.transport().executor().spawn(sum_block(workers.transport(), workers.peers(), round,
+                                                       {id, values.dtype, block.size(), block.data()}, pool),
+                                             done);
         bytes_sent += block.size() * (workers.size() - 1);
       }
     }

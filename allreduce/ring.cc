@@ -1,9 +1,9 @@
 // The values are cut into P *chunks*. Chunk c starts at ring position c and makes 2(P-1) *hops* to the right. In the
 // first P-1, the receiver adds its own values, and the last to do so divides. In the others the result is copied.
 //
-// So in hop h the worker at position p sends chunk p-h, and receives chunk p-h-1, which it sends on in hop h+1. All hops
-// are posted at once, and each fragment that comes releases the same stretch of the next hop: the pipeline is as fine
-// as the fragments, and needs no memory of its own.
+// So in hop h the worker at position p sends chunk p-h, and receives chunk p-h-1, which it sends on in hop h+1. All
+// hops are posted at once, and each fragment that comes releases the same stretch of the next hop: the pipeline is as
+// fine as the fragments, and needs no memory of its own.
 #include <array>
 
 #include "allreduce/algorithms.h"
@@ -42,8 +42,8 @@ Task ring_allreduce(const Communicator& workers, const Round& round, Tensor valu
       }
       if (hop + 1 < hops) transport.release(right_peer, round.id.plus(hop + 1), offset + fragment.size());
     };
-    transport.receive({workers.peer(left), round.id.plus(hop), chunk.size(), adds ? nullptr : chunk.data(), on_fragment},
-                      done);
+    transport.receive(
+        {workers.peer(left), round.id.plus(hop), chunk.size(), adds ? nullptr : chunk.data(), on_fragment}, done);
   }
   co_await done;
 }

@@ -1,21 +1,27 @@
 #include "core/buffer.h"
 
 #include <fmt/core.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 
 namespace poseidon {
 
 Bytes Buffer::resize(std::size_t size_bytes) {
-  constexpr std::size_t kAlignment = 64;
+  constexpr std::size_t kCacheLineBytes = 64;
+  constexpr std::size_t kHugePageBytes = 2 * kMiB;
   const bool wasteful = capacity_bytes_ > std::max(4 * size_bytes, 4 * kMiB);
   if (size_bytes > capacity_bytes_ || wasteful) {
     data_.reset();
     size_bytes_ = capacity_bytes_ = 0;
-    const std::size_t rounded_bytes = (size_bytes / kAlignment + 1) * kAlignment;
-    data_.reset(static_cast<std::byte*>(std::aligned_alloc(kAlignment, rounded_bytes)));
-    if (!data_) throw Error(fmt::format("out of memory for a buffer of {} bytes", size_bytes));
-    capacity_bytes_ = rounded_bytes;
+    void* data = nullptr;
+    const bool is_huge = size_bytes >= kHugePageBytes;
+    if (posix_memalign(&data, is_huge ? kHugePageBytes : kCacheLineBytes, size_bytes) != 0) {
+      throw Error(fmt::format("out of memory for a buffer of {} bytes", size_bytes));
+    }
+    if (is_huge) madvise(data, size_bytes, MADV_HUGEPAGE);
+    data_.reset(static_cast<std::byte*>(data));
+    capacity_bytes_ = size_bytes;
   }
   size_bytes_ = size_bytes;
   return bytes();

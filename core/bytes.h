@@ -21,7 +21,9 @@ constexpr std::size_t kKiB = std::size_t{1} << 10;
 constexpr std::size_t kMiB = std::size_t{1} << 20;
 
 inline ConstBytes bytes_of(std::string_view text) { return std::as_bytes(std::span(text)); }
-inline std::string_view text_of(ConstBytes bytes) { return {reinterpret_cast<const char*>(bytes.data()), bytes.size()}; }
+inline std::string_view text_of(ConstBytes bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
 
 /// Appends a value as it lies in memory: the ranks of a job run one version, on hosts of one byte order.
 template <class T>

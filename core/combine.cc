@@ -99,6 +99,20 @@ void fold_terms(std::span<const Term> terms, double divisor, T* out, std::size_t
   }
 }
 
+/// The same for the usual two terms of float32 or float64, in one pass.
+template <class T, class Fold>
+void fold_pair(const Term& first, const Term& second, double divisor, T* out, std::size_t count, Fold fold) {
+  const auto* a = reinterpret_cast<const T*>(first.values);
+  const auto* b = reinterpret_cast<const T*>(second.values);
+  const auto a_weight = static_cast<T>(first.weight);
+  const auto b_weight = static_cast<T>(second.weight);
+  const auto pass = [&](auto finish) {
+#pragma omp simd
+    for (std::size_t i = 0; i < count; ++i) out[i] = finish(fold(a_weight * a[i], b_weight * b[i]));
+  };
+  divisor == 1 ? pass([](T sum) { return sum; }) : pass([by = static_cast<T>(divisor)](T sum) { return sum / by; });
+}
+
 }  // namespace
 
 POSEIDON_VECTORISED
@@ -106,7 +120,13 @@ void combine(Operation operation, DType dtype, std::span<const Term> terms, doub
   with_type(dtype, [&]<class T>(T /*type*/) {
     using W = Wide<T>;
     const auto fold = [&](auto how) {
-      fold_terms(terms, divisor, reinterpret_cast<T*>(out.data()), out.size() / sizeof(T), how);
+      auto* values = reinterpret_cast<T*>(out.data());
+      const std::size_t count = out.size() / sizeof(T);
+      if constexpr (std::is_floating_point_v<T>) {
+        const bool is_pair = terms.size() == 2 && terms[0].weight != 0 && terms[1].weight != 0;
+        if (is_pair) return fold_pair(terms[0], terms[1], divisor, values, count, how);
+      }
+      fold_terms(terms, divisor, values, count, how);
     };
     // NOLINTBEGIN(misc-redundant-expression): only NaN differs from itself.
     if (operation == Operation::sum) fold([](W a, W b) { return plus(a, b); });

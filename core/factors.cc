@@ -89,9 +89,10 @@ class TileProduct {
                 double scale) {
     const auto dim = [](std::size_t size) { return static_cast<dnnl_dim_t>(size); };
     const dnnl_status_t status =
-        dnnl_sgemm('T', 'N', dim(tile_.rows.size()), dim(tile_.columns.size()), dim(rows), static_cast<float>(scale), dy,
-                   dim(dy_stride), x, dim(x_stride), started_ ? 1.0F : 0.0F, out_, dim(out_stride_));
-    if (status != dnnl_success) throw Error(fmt::format("oneDNN's GEMM failed with status {}", static_cast<int>(status)));
+        dnnl_sgemm('T', 'N', dim(tile_.rows.size()), dim(tile_.columns.size()), dim(rows), static_cast<float>(scale),
+                   dy, dim(dy_stride), x, dim(x_stride), started_ ? 1.0F : 0.0F, out_, dim(out_stride_));
+    if (status != dnnl_success)
+      throw Error(fmt::format("oneDNN's GEMM failed with status {}", static_cast<int>(status)));
     started_ = true;
   }
 

@@ -15,22 +15,9 @@ int Inbox::add(Incoming message, Latch& done) {
   const int tag = peer.free_tags.back();
   peer.free_tags.pop_back();
   done.add();
+  if (!peer.is_local) due_network_bytes_ += message.size_bytes;
   peer.slots[tag - 1] = {std::move(message), &done};
   return tag;
-}
-
-Inbox::Traffic Inbox::drain() {
-  constexpr std::size_t kTurnBytes = 256 * kKiB;
-  Traffic traffic;
-  for (std::size_t taken_bytes = 0; taken_bytes < kTurnBytes;) {
-    const std::optional<Wire::Packet> packet = wire_.probe();
-    if (!packet) return traffic;
-    traffic.any_fragment |= packet->tag != kNotesTag;
-    taken_bytes += packet->size_bytes;
-    accept(*packet);
-  }
-  traffic.more_may_wait = true;
-  return traffic;
 }
 
 void Inbox::accept(const Wire::Packet& packet) {
@@ -42,6 +29,7 @@ void Inbox::accept(const Wire::Packet& packet) {
     Slot& slot = peer.slots.at(packet.tag - 1);
     arrival.offset = slot.accepted_bytes;
     slot.accepted_bytes += packet.size_bytes;
+    if (!peer.is_local) due_network_bytes_ -= packet.size_bytes;
     if (slot.message.into != nullptr) arrival.bytes = {slot.message.into + arrival.offset, packet.size_bytes};
   }
   if (arrival.bytes.empty()) {
@@ -78,9 +66,8 @@ void Inbox::deliver_fragment(Peer& peer, const Arrival& arrival) {
 }
 
 bool Inbox::has_message(int peer, Channel channel) const {
-  return std::ranges::any_of(peers_[peer].slots, [&](const Slot& slot) {
-    return slot.done != nullptr && slot.message.id.channel == channel;
-  });
+  return std::ranges::any_of(
+      peers_[peer].slots, [&](const Slot& slot) { return slot.done != nullptr && slot.message.id.channel == channel; });
 }
 
 }  // namespace poseidon

@@ -1,7 +1,6 @@
 // Takes packets off the wire, and hands them on in the order in which each peer sent them.
 #pragma once
 
-#include <chrono>
 #include <deque>
 #include <functional>
 #include <vector>
@@ -20,21 +19,21 @@ class Inbox {
  public:
   using NotesHandler = std::function<void(int peer, ConstBytes packet)>;
 
-  struct Traffic {
-    bool any_fragment = false;
-    bool more_may_wait = false;
-  };
-
   Inbox(Wire& wire, NotesHandler on_notes);
+
+  void set_local(int peer) { peers_[peer].is_local = true; }
+  [[nodiscard]] bool is_local(int peer) const { return peers_[peer].is_local; }
 
   /// Returns the tag to grant.
   int add(Incoming message, Latch& done);
 
-  /// Takes a bounded number of packets, so that sending gets its turn.
-  Traffic drain();
+  /// Takes the packet that the wire has just probed.
+  void accept(const Wire::Packet& packet);
 
   /// Counts up whenever something comes from the peer.
   [[nodiscard]] std::uint64_t packets_from(int peer) const { return peers_[peer].packets; }
+  /// What has been granted to other hosts and has not come yet.
+  [[nodiscard]] std::size_t due_network_bytes() const { return due_network_bytes_; }
   [[nodiscard]] bool has_message(int peer, Channel channel) const;
   /// From now on fragments are dropped, without telling those who wait. Notes still come through.
   void cancel() { cancelled_ = true; }
@@ -59,9 +58,9 @@ class Inbox {
     std::vector<int> free_tags;
     std::deque<Arrival> arrivals;
     std::uint64_t packets = 0;
+    bool is_local = false;
   };
 
-  void accept(const Wire::Packet& packet);
   void deliver_complete(int rank);
   void deliver_fragment(Peer& peer, const Arrival& arrival);
 
@@ -69,6 +68,7 @@ class Inbox {
   NotesHandler on_notes_;
   std::vector<Peer> peers_;
   BufferPool scratch_;
+  std::size_t due_network_bytes_ = 0;
   bool cancelled_ = false;
 };
 

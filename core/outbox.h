@@ -31,7 +31,6 @@ class Outbox {
 
   /// Ranks on this host have a window of their own, since they do not use the link.
   void set_local(int peer) { peers_[peer].link = &memory_; }
-  [[nodiscard]] bool is_local(int peer) const { return peers_[peer].link == &memory_; }
   void set_network_pacing(const Pacing& pacing) { network_.pacing = pacing; }
   [[nodiscard]] const Pacing& network_pacing() const { return network_.pacing; }
 
@@ -42,8 +41,7 @@ class Outbox {
   /// Puts fragments on the wire until the windows are full. Returns whether there were any.
   bool pump();
 
-  /// Whether the link has a burst or more to carry.
-  [[nodiscard]] bool network_busy() const { return network_.unconfirmed_bytes > 0; }
+  [[nodiscard]] std::size_t unconfirmed_network_bytes() const { return network_.unconfirmed_bytes; }
   [[nodiscard]] bool has_message(int peer, Channel channel) const;
   /// Drops every message, without telling those who wait. Fragments on the wire stay there.
   void cancel();

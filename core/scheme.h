@@ -47,7 +47,8 @@ class Scheme {
 
   /// Offers an input factor ahead of the gradient. If the scheme can use it, it returns the task that sends it, which
   /// must have ended before `finish`. `id` is the one that the step's round will have.
-  virtual std::optional<Task> stage_input(const ConstTensor& /*input*/, const MessageId& /*id*/, Priority /*priority*/) {
+  virtual std::optional<Task> stage_input(const ConstTensor& /*input*/, const MessageId& /*id*/,
+                                          Priority /*priority*/) {
     return std::nullopt;
   }
 

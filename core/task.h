@@ -17,7 +17,8 @@ class Executor;
 /// A coroutine that has not started. Await it, or give it to `Executor::spawn`.
 class [[nodiscard]] Task {
  public:
-  // NOLINTBEGIN(readability-identifier-naming, readability-convert-member-functions-to-static): the language's protocol.
+  // NOLINTBEGIN(readability-identifier-naming, readability-convert-member-functions-to-static): the language's
+  // protocol.
   struct promise_type;
   using Handle = std::coroutine_handle<promise_type>;
 

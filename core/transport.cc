@@ -1,31 +1,25 @@
 #include "core/transport.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <memory>
 
 namespace poseidon {
 namespace {
 
-double tune(const char* name, double fallback) {
-  const char* v = std::getenv(name);
-  return v ? std::atof(v) : fallback;
-}
-
 /// Until the link has been measured.
 constexpr double kGigabitBytesPerS = 125e6;
 
 /// Through shared memory the receiver copies a fragment in one call, and adds it while it is still in its cache.
-const std::size_t kMemFrag = static_cast<std::size_t>(tune("T_MFRAG", 256)) * kKiB;
-const Pacing kMemoryPacing{.fragment_bytes = kMemFrag, .burst_bytes = kMemFrag, .window_bytes = static_cast<std::size_t>(tune("T_MWIN", 4096)) * kKiB};
+constexpr Pacing kMemoryPacing{.fragment_bytes = 512 * kKiB, .burst_bytes = 512 * kKiB, .window_bytes = 4 * kMiB};
 
 Pacing network_pacing(double bytes_per_s) {
   // Open MPI sends up to 64 KiB over TCP at once. A larger packet waits for an answer, behind the peer's own traffic.
-  const std::size_t kEagerBytes = static_cast<std::size_t>(tune("T_FRAG", 60)) * kKiB;
+  constexpr std::size_t kEagerBytes = 60 * kKiB;
   // A few of the scheduler's time slices, for which the progress thread may have to wait on a busy core.
-  const double kWindowS = tune("T_WIN", 12) * 1e-3;
+  constexpr double kWindowS = 0.016;
+  constexpr std::size_t kBurstsPerWindow = 8;
   const auto window_bytes = std::clamp(static_cast<std::size_t>(bytes_per_s * kWindowS), 256 * kKiB, 16 * kMiB);
-  return {.fragment_bytes = kEagerBytes, .burst_bytes = window_bytes / static_cast<std::size_t>(tune("T_BURSTS", 8)), .window_bytes = window_bytes};
+  return {.fragment_bytes = kEagerBytes, .burst_bytes = window_bytes / kBurstsPerWindow, .window_bytes = window_bytes};
 }
 
 struct Grant {
@@ -93,18 +87,32 @@ void Transport::flush_notes() {
   }
 }
 
+bool Transport::run_and_send() {
+  const bool ran = !cancelled_ && executor_.run();
+  flush_notes();
+  return outbox_.pump() || ran;
+}
+
 Transport::Activity Transport::poll() {
-  const auto run_and_send = [this] {
-    const bool ran = !cancelled_ && executor_.run();
-    flush_notes();
-    return outbox_.pump() || ran;
-  };
+  constexpr std::size_t kTurnBytes = 256 * kKiB;
   bool active = run_and_send();
-  const Inbox::Traffic traffic = inbox_.drain();
+  std::size_t taken_bytes = 0;
+  while (taken_bytes < kTurnBytes) {
+    const std::optional<Wire::Packet> packet = wire_.probe();
+    if (!packet) break;
+    inbox_.accept(*packet);
+    taken_bytes += packet->size_bytes;
+    active |= packet->tag != kNotesTag;
+    // A neighbour copies with its own core. It would stand idle while this rank took the next packet.
+    if (inbox_.is_local(packet->peer)) active |= run_and_send();
+  }
   wire_.complete();
-  active |= run_and_send();
-  if (traffic.more_may_wait) return Activity::backlog;
-  return active || traffic.any_fragment ? Activity::some : Activity::none;
+  if (run_and_send()) {
+    active = true;
+    wire_.complete();  // Small packets have left at once, and nobody should be woken to find that out.
+  }
+  if (taken_bytes >= kTurnBytes) return Activity::backlog;
+  return active ? Activity::some : Activity::none;
 }
 
 void Transport::set_link_rate(double bytes_per_s) {
@@ -117,10 +125,10 @@ void Transport::send_link_rate(int peer) {
 }
 
 std::chrono::nanoseconds Transport::link_reserve() const {
-  if (!outbox_.network_busy()) return {};
-  static const double part = tune("T_NAP", 0.33);
-  const double burst_s = static_cast<double>(outbox_.network_pacing().burst_bytes) / link_bytes_per_s_ * part;
-  return std::chrono::duration_cast<std::chrono::nanoseconds>(std::chrono::duration<double>(burst_s));
+  // Some of what is counted here has crossed already, so only a part of it is safe to sleep through.
+  const std::size_t ahead_bytes = std::max(outbox_.unconfirmed_network_bytes(), inbox_.due_network_bytes()) / 4;
+  const auto safe_bytes = static_cast<double>(std::min(ahead_bytes, outbox_.network_pacing().burst_bytes));
+  return std::chrono::nanoseconds(static_cast<std::int64_t>(1e9 * safe_bytes / link_bytes_per_s_));
 }
 
 std::vector<int> Transport::expected_peers(Channel channel) const {

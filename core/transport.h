@@ -44,7 +44,11 @@ class Transport {
 
   Activity poll();
 
-  void set_local(int peer) { outbox_.set_local(peer); }
+  /// Says that the peer is on this host. No message may be under way.
+  void set_local(int peer) {
+    outbox_.set_local(peer);
+    inbox_.set_local(peer);
+  }
   /// Sizes the window for the link that was measured.
   void set_link_rate(double bytes_per_s);
   /// The same on a peer that has measured nothing itself.
@@ -72,6 +76,7 @@ class Transport {
 
   void take_notes(int peer, ConstBytes packet);
   void flush_notes();
+  bool run_and_send();
 
   Wire& wire_;
   Outbox outbox_;

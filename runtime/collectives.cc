@@ -118,8 +118,8 @@ void Collectives::allgather(const ConstTensor& mine, const Tensor& all) {
   check_tensor(all, "the output of allgather");
   const Communicator& workers = job_.workers();
   if (all.dtype != mine.dtype || all.count() != mine.count() * workers.size()) {
-    throw Error(fmt::format("allgather of {} from {} workers does not fit {}", describe(mine), workers.size(),
-                            describe(all)));
+    throw Error(
+        fmt::format("allgather of {} from {} workers does not fit {}", describe(mine), workers.size(), describe(all)));
   }
   const std::string call = fmt::format("allgather({})", describe(mine));
   share(call, {});

@@ -72,9 +72,9 @@ Cost CostModel::estimate_dense(SchemeKind scheme, const Layer& layer) const {
 Cost CostModel::estimate_factors(const Layer& layer) const {
   const Shape& shape = layer.weights.shape;
   const std::size_t value_bytes = size_of(layer.weights.dtype);
-  const auto row_bytes = static_cast<double>(layer.factors == FactorKind::linear
-                                                 ? (shape[0] + shape[1]) * value_bytes
-                                                 : sizeof(std::int64_t) + shape[1] * value_bytes);
+  const auto row_bytes =
+      static_cast<double>(layer.factors == FactorKind::linear ? (shape[0] + shape[1]) * value_bytes
+                                                              : sizeof(std::int64_t) + shape[1] * value_bytes);
   const double own_bytes = static_cast<double>(layer.most_rows) * row_bytes;
   return {.worker_link_s = crossings_ * own_bytes / rates_.link_bytes_per_s,
           .other_s = rebuild_s(layer, layer.total_rows) + own_bytes / rates_.add_bytes_per_s +

@@ -16,7 +16,8 @@ namespace {
 using namespace std::chrono_literals;
 using Phase = Liveness::Phase;
 
-/// A waiting caller polls without a break for this long after something has happened.
+/// After something has happened, a waiting caller polls without a break, and then offers its core between polls.
+constexpr auto kTightSpin = 30us;
 constexpr auto kSpin = 200us;
 /// After that, a nap lasts for a fraction of the quiet so far, so a late answer is never noticed much later.
 constexpr int kQuietPerNap = 16;
@@ -145,7 +146,7 @@ Transport::Activity Engine::step() {
 std::chrono::nanoseconds Engine::nap_after(Transport::Activity activity, bool may_spin) const {
   const auto quiet = Clock::now() - last_activity_;
   const auto reserve = transport_.link_reserve();
-  if (activity == Transport::Activity::backlog || (may_spin && reserve == 0ns && quiet < kSpin)) return 0ns;
+  if (activity == Transport::Activity::backlog || (may_spin && reserve < kShortestNap && quiet < kSpin)) return 0ns;
   return std::clamp<std::chrono::nanoseconds>(std::max(quiet / kQuietPerNap, reserve), kShortestNap, kLongestNap);
 }
 
@@ -153,7 +154,8 @@ void Engine::drive_until(Driver& driver, const std::function<bool()>& done) {
   while (!done()) {
     const Transport::Activity activity = step();
     if (done()) return;
-    if (activity != Transport::Activity::backlog) driver.nap(nap_after(activity, /*may_spin=*/true));
+    const auto nap = nap_after(activity, /*may_spin=*/true);
+    if (nap > 0ns || Clock::now() - last_activity_ > kTightSpin) driver.nap(nap);
   }
 }
 
@@ -210,7 +212,8 @@ void Engine::check_stall(Stall& stall, const Awaited& awaited) {
   std::string who = peers.empty() ? "another rank" : name(peers.front());
   if (peers.size() > 1) who += fmt::format(" (and {} more)", peers.size() - 1);
   const double waited_s = std::min(stall.next_warning_s, stall_timeout_s_);
-  const std::string text = fmt::format("{} has kept {} waiting for {:g} s, for {}", who, me, waited_s, awaited.describe());
+  const std::string text =
+      fmt::format("{} has kept {} waiting for {:g} s, for {}", who, me, waited_s, awaited.describe());
   if (stall.stalled_s >= stall_timeout_s_) return liveness_.fail(Liveness::Fault::error, text + " ('stall_timeout')");
   log_line("warning: " + text);
   stall.next_warning_s += kWarningIntervalS;
@@ -245,7 +248,8 @@ void Engine::close(bool patient) {
   const auto parted = [&] { return liveness_.wire_usable() && liveness_.all_left() && transport_.drained(); };
   drive_until(driver, [&] {
     if (liveness_.phase() == Phase::failing) return false;
-    return parted() || !liveness_.wire_usable() || (liveness_.phase() == Phase::failed && seconds_since(start) > kLeaveS);
+    return parted() || !liveness_.wire_usable() ||
+           (liveness_.phase() == Phase::failed && seconds_since(start) > kLeaveS);
   });
   closed_ = true;
   transport_.executor().clear();

@@ -1,5 +1,6 @@
 // Makes progress: on a thread of its own while the caller computes, and on the caller's thread while that waits, which
-// saves two wake-ups in every wait. MPI cannot sleep until a packet comes, so whoever drives polls, and naps in between.
+// saves two wake-ups in every wait. MPI cannot sleep until a packet comes, so whoever drives polls, and naps in
+// between.
 #pragma once
 
 #include <atomic>
@@ -49,7 +50,8 @@ class Engine {
   /// Returns false if the job has ended well before, so that nobody will print this fault.
   bool fail(Liveness::Fault fault, const std::string& what);
 
-  /// Waits for all ranks to finish, for as long as it takes if `patient`, and closes the wire. Throws if the job failed.
+  /// Waits for all ranks to finish, for as long as it takes if `patient`, and closes the wire. Throws if the job
+  /// failed.
   void close(bool patient);
 
  private:

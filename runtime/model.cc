@@ -17,7 +17,8 @@ void check_gradient(const Parameter& parameter, const Gradient& gradient) {
                             describe(parameter.weights)));
   }
   check_tensor(buffer, fmt::format("the gradient of '{}'", parameter.name));
-  for (const Factors& factors : gradient.factors) check_factors(parameter.factors, buffer.shape, factors, parameter.name);
+  for (const Factors& factors : gradient.factors)
+    check_factors(parameter.factors, buffer.shape, factors, parameter.name);
 }
 
 }  // namespace
@@ -78,8 +79,8 @@ void Model::State::check_may_push(std::size_t index) {
     throw Error(fmt::format("'{}' has already been pushed in step {}", parameters_[index].name, route.pushes));
   }
   if (route.awaits_wait) {
-    throw Error(fmt::format("'{}' must be waited for in step {} before its next push", parameters_[index].name,
-                            route.pushes));
+    throw Error(
+        fmt::format("'{}' must be waited for in step {} before its next push", parameters_[index].name, route.pushes));
   }
 }
 
@@ -114,9 +115,10 @@ void Model::State::check_step_is_whole(std::size_t index) const {
   const std::uint64_t step = std::max<std::uint64_t>(routes_[index].pushes, 1);
   if (step <= whole_steps_) return;
   const auto missing = std::ranges::find_if(routes_, [&](const Route& route) { return route.pushes < step; });
-  throw Error(fmt::format("cannot wait for '{}': '{}' has not been pushed in step {}. Push a parameter that was not "
-                          "used with has_dense = false",
-                          parameters_[index].name, parameters_[missing - routes_.begin()].name, step));
+  throw Error(
+      fmt::format("cannot wait for '{}': '{}' has not been pushed in step {}. Push a parameter that was not "
+                  "used with has_dense = false",
+                  parameters_[index].name, parameters_[missing - routes_.begin()].name, step));
 }
 
 Awaited Model::State::awaited(std::size_t index) const {

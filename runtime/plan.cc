@@ -88,8 +88,11 @@ class Planner {
 };
 
 std::string format_heading(const CostModel& costs) {
-  const auto counted = [](int count, const char* noun) { return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s"); };
-  std::string heading = fmt::format("Plan for {} and {}", counted(costs.workers(), "worker"), counted(costs.servers(), "server"));
+  const auto counted = [](int count, const char* noun) {
+    return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+  };
+  std::string heading =
+      fmt::format("Plan for {} and {}", counted(costs.workers(), "worker"), counted(costs.servers(), "server"));
   if (costs.workers() == 1) return heading;
   const Rates& rates = costs.rates();
   return heading + fmt::format(" ({} {:.2f} Gbit/s, latency {}, GEMM {:.0f} GFLOP/s)",

@@ -27,10 +27,12 @@ class Probe {
   /// Sends more and more round the ring, until it takes long enough to hide the latency and a switch's buffers.
   double link_bytes_per_s() {
     constexpr double kLongEnoughS = 0.025;
-    const bool crosses_link = std::ranges::count(job_.workers().hosts(), job_.workers().hosts().front()) <
-                              job_.workers().size();
+    const bool crosses_link =
+        std::ranges::count(job_.workers().hosts(), job_.workers().hosts().front()) < job_.workers().size();
     for (std::size_t size_bytes = 64 * kKiB;; size_bytes *= 4) {
-      const auto shift = [&] { collectives_.shift(first_.bytes().first(size_bytes), second_.bytes().first(size_bytes), call_); };
+      const auto shift = [&] {
+        collectives_.shift(first_.bytes().first(size_bytes), second_.bytes().first(size_bytes), call_);
+      };
       double seconds = best_s(1, shift);
       const bool is_last = seconds > kLongEnoughS || size_bytes == kProbeBytes;
       // Once more, so that one hiccup does not decide the plan.

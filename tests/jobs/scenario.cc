@@ -49,7 +49,8 @@ class Trainer {
 
   void nudge() { bias_[0] += 1; }
   [[nodiscard]] std::size_t hash() const {
-    return std::hash<std::string_view>()({reinterpret_cast<const char*>(weights_.data()), weights_.size() * sizeof(float)});
+    return std::hash<std::string_view>()(
+        {reinterpret_cast<const char*>(weights_.data()), weights_.size() * sizeof(float)});
   }
 
  private:
@@ -63,7 +64,9 @@ class Trainer {
   Model model_;
 };
 
-void print_place(Session& session) { fmt::print("worker {} of {}, {} servers\n", session.rank(), session.size(), session.server_count()); }
+void print_place(Session& session) {
+  fmt::print("worker {} of {}, {} servers\n", session.rank(), session.size(), session.server_count());
+}
 
 void random_delays(Session& session) {
   Trainer trainer(session);
@@ -86,7 +89,8 @@ void huge_tensor(Session& session) {
   model.push(0, {{values.data(), {kCount}}});
   model.wait(0);
   std::int64_t right = 0;
-  for (std::int64_t i = 0; i < kCount; ++i) right += values[i] == static_cast<float>(i % 1009 + session.size() - 1) ? 1 : 0;
+  for (std::int64_t i = 0; i < kCount; ++i)
+    right += values[i] == static_cast<float>(i % 1009 + session.size() - 1) ? 1 : 0;
   fmt::print("right {}\n", right);
 }
 

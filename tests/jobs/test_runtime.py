@@ -55,7 +55,9 @@ def test_distributed_false_trains_each_copy_alone(mpirun, scenario):
 
 @pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "WORLD_SIZE"])
 def test_a_launcher_that_mpi_does_not_confirm_is_an_error(scenario, variable):
-    assert f"started 8 ranks ({variable}), but MPI sees 1" in only_error(run_without_launcher(scenario, **{variable: "8"}))
+    assert f"started 8 ranks ({variable}), but MPI sees 1" in only_error(
+        run_without_launcher(scenario, **{variable: "8"})
+    )
 
 
 def test_settings_that_differ_show_both_sides(mpirun, scenario):

@@ -42,8 +42,9 @@ struct Contribution {
     for (int pair = 0; pair < count; ++pair) {
       const auto rows = pick<std::int64_t>(generator, {0, 1, 2, 7});
       const DType dtype = generator() % 4 == 0 ? pick_type(generator) : parameter.weights.dtype;
-      inputs.push_back(is_linear ? Values::random(dtype, {rows, shape[1]}, generator)
-                                 : Values::indices(pick(generator, {DType::int32, DType::int64}), rows, shape[0], generator));
+      inputs.push_back(is_linear
+                           ? Values::random(dtype, {rows, shape[1]}, generator)
+                           : Values::indices(pick(generator, {DType::int32, DType::int64}), rows, shape[0], generator));
       outputs.push_back(Values::random(dtype, {rows, shape[is_linear ? 0 : 1]}, generator));
     }
   }
@@ -60,7 +61,8 @@ class RandomJob {
   RandomJob(Session& session, std::size_t seed) : session_(session), seed_(seed) {
     std::mt19937_64 generator = generator_for({seed});
     for (std::size_t count = 1 + generator() % 6; parameters_.size() < count;) {
-      const Shape shape{pick<std::int64_t>(generator, {1, 2, 5, 67, 331}), pick<std::int64_t>(generator, {0, 1, 3, 64, 257})};
+      const Shape shape{pick<std::int64_t>(generator, {1, 2, 5, 67, 331}),
+                        pick<std::int64_t>(generator, {0, 1, 3, 64, 257})};
       const FactorKind kind = pick(generator, {FactorKind::none, FactorKind::linear, FactorKind::embedding});
       parameters_.push_back({std::to_string(parameters_.size()), {nullptr, pick_type(generator), shape}, kind, 2});
       buffers_.emplace_back(parameters_.back().weights.dtype, shape);
@@ -123,7 +125,8 @@ class RandomJob {
       const double share = static_cast<double>(samples(step, worker)) / static_cast<double>(total);
       if (theirs.dense) reference.add_dense(*theirs.dense, share);
       for (std::size_t pair = 0; pair < theirs.inputs.size(); ++pair) {
-        reference.add_factors(parameter.factors, parameter.weights.shape, theirs.inputs[pair], theirs.outputs[pair], share);
+        reference.add_factors(parameter.factors, parameter.weights.shape, theirs.inputs[pair], theirs.outputs[pair],
+                              share);
       }
     }
     EXPECT_EQ(has_gradient, expected);
@@ -215,7 +218,8 @@ TEST_P(EveryScheme, HalfPrecisionIsSummedInFloat32) {
       Values large = Values::filled(DType::float16, {count}, 30000);
       // In bfloat16, 256 + 1 is 256: a sum that is rounded on the way loses every 1 that comes after the 256.
       Values uneven = Values::filled(DType::bfloat16, {count}, session.rank() == 0 ? 256 : 1);
-      Model model = session.add_model({{"large", {nullptr, DType::float16, {count}}}, {"uneven", {nullptr, DType::bfloat16, {count}}}});
+      Model model = session.add_model(
+          {{"large", {nullptr, DType::float16, {count}}}, {"uneven", {nullptr, DType::bfloat16, {count}}}});
       model.push(0, {large.view()});
       model.push(1, {uneven.view()});
       model.wait_all();

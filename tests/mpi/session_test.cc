@@ -104,9 +104,13 @@ TEST(Collectives, CallsThatDifferShowBothSidesAndLeaveTheSessionUsable) {
     std::vector<float> values(4, 1);
     const bool is_odd_one = session.rank() == session.size() - 1;
     if (session.size() > 1) {
-      EXPECT_THAT(error_of([&] { session.allreduce({values.data(), {is_odd_one ? 4 : 3}}); }),
+      EXPECT_THAT(error_of([&] {
+                    session.allreduce({values.data(), {is_odd_one ? 4 : 3}});
+                  }),
                   AllOf(HasSubstr("worker 0 on"), HasSubstr("allreduce(float32 [3], sum)"), HasSubstr("[4]")));
-      EXPECT_THAT(error_of([&] { is_odd_one ? session.barrier() : session.broadcast({values.data(), {4}}); }),
+      EXPECT_THAT(error_of([&] {
+                    is_odd_one ? session.barrier() : session.broadcast({values.data(), {4}});
+                  }),
                   AllOf(HasSubstr("barrier()"), HasSubstr("broadcast(float32 [4], root 0)")));
     }
     std::int32_t number = 1;
@@ -139,9 +143,11 @@ TEST(Models, ThatDifferFailOnEveryWorkerWithBothSides) {
     };
     const Parameter usual{"fc.weight", {nullptr, DType::float32, {100, 500}}};
     if (session.size() > 1) {
-      EXPECT_THAT(error_for({is_odd_one ? Parameter{"fc.weight", {nullptr, DType::float32, {10000, 500}}} : usual}),
-                  AllOf(HasSubstr("'fc.weight' float32 [100, 500]"), HasSubstr("for worker 0"), HasSubstr("[10000, 500]")));
-      EXPECT_THAT(error_for(is_odd_one ? std::vector<Parameter>{} : std::vector{usual}), HasSubstr("missing for worker"));
+      EXPECT_THAT(
+          error_for({is_odd_one ? Parameter{"fc.weight", {nullptr, DType::float32, {10000, 500}}} : usual}),
+          AllOf(HasSubstr("'fc.weight' float32 [100, 500]"), HasSubstr("for worker 0"), HasSubstr("[10000, 500]")));
+      EXPECT_THAT(error_for(is_odd_one ? std::vector<Parameter>{} : std::vector{usual}),
+                  HasSubstr("missing for worker"));
     }
     EXPECT_THAT(error_for({usual, usual}), HasSubstr("two parameters are named 'fc.weight'"));
     EXPECT_THAT(error_for({{"ids", {nullptr, DType::int32, {4}}}}), HasSubstr("has no gradient"));
@@ -184,7 +190,8 @@ TEST(Models, RefuseMistakesAndGoOn) {
 TEST(Models, EmbeddingTrafficFollowsTheTouchedRows) {
   on_workers({}, [](Session& session) {
     Values table(DType::float32, {1'000'000, 16});
-    Model model = session.add_model({{"table", {nullptr, DType::float32, {1'000'000, 16}}, FactorKind::embedding, 100}});
+    Model model =
+        session.add_model({{"table", {nullptr, DType::float32, {1'000'000, 16}}, FactorKind::embedding, 100}});
     const std::int64_t rows = session.rank() == 1 ? 0 : 100;
     std::mt19937_64 generator(session.rank());
     const Values indices = Values::indices(DType::int64, rows, 1'000'000, generator);

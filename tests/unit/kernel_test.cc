@@ -59,7 +59,8 @@ template <class T>
 std::vector<T> combined(Operation operation, const std::vector<std::vector<T>>& inputs, std::vector<double> weights,
                         double divisor = 1) {
   std::vector<Term> terms;
-  for (std::size_t i = 0; i < inputs.size(); ++i) terms.push_back({std::as_bytes(std::span(inputs[i])).data(), weights[i]});
+  for (std::size_t i = 0; i < inputs.size(); ++i)
+    terms.push_back({std::as_bytes(std::span(inputs[i])).data(), weights[i]});
   std::vector<T> out(inputs[0].size(), T{42});
   combine(operation, dtype_of<T>(), terms, divisor, std::as_writable_bytes(std::span(out)));
   return out;
@@ -72,7 +73,8 @@ TEST(Combine, RoundsAsPlainCodeDoesFromLeftToRight) {
     for (float& value : input) value = std::normal_distribution<float>()(generator);
   }
   std::vector<float> expected(1031);
-  for (std::size_t i = 0; i < expected.size(); ++i) expected[i] = ((3 * inputs[0][i] + inputs[1][i]) + 7 * inputs[2][i]) / 11;
+  for (std::size_t i = 0; i < expected.size(); ++i)
+    expected[i] = ((3 * inputs[0][i] + inputs[1][i]) + 7 * inputs[2][i]) / 11;
   EXPECT_EQ(combined(Operation::sum, inputs, {3, 1, 7}, 11), expected);
 }
 
@@ -96,8 +98,9 @@ TEST(Rebuild, GivesTheReferenceWithAnyNumberOfThreads) {
     std::vector<std::int64_t> rows;
   };
   const int usual_threads = omp_get_max_threads();
-  for (const Case& test : {Case{DType::float32, {1030, 1100}, {3, 0, 2}}, Case{DType::float32, {37, 1030}, {150, 150, 150, 400, 1}},
-                           Case{DType::bfloat16, {1030, 9}, {500}}, Case{DType::float64, {1030, 1030}, {2}}}) {
+  for (const Case& test :
+       {Case{DType::float32, {1030, 1100}, {3, 0, 2}}, Case{DType::float32, {37, 1030}, {150, 150, 150, 400, 1}},
+        Case{DType::bfloat16, {1030, 9}, {500}}, Case{DType::float64, {1030, 1030}, {2}}}) {
     std::mt19937_64 generator(2);
     const Values start = Values::random(test.dtype, test.weight, generator);
     Reference reference(start.view().count());

@@ -109,7 +109,8 @@ TEST(ShardShares, AreEqualUnlessALinkWouldSuffer) {
   EXPECT_THAT(shard_shares({{0, 1}, {0, 1}}), testing::Each(near(0.5)));
   EXPECT_THAT(shard_shares({hosts_from(0, 1024), hosts_from(0, 1024)}), testing::Each(near(1.0 / 1024)));
   EXPECT_THAT(shard_shares({{0, 1, 2}, {3, 3, 4}}), ElementsAre(near(0.25), near(0.25), near(0.5)));
-  EXPECT_THAT(shard_shares({{0, 1, 2}, {0, 3, 4, 5}}), ElementsAre(near(0), near(1.0 / 3), near(1.0 / 3), near(1.0 / 3)));
+  EXPECT_THAT(shard_shares({{0, 1, 2}, {0, 3, 4, 5}}),
+              ElementsAre(near(0), near(1.0 / 3), near(1.0 / 3), near(1.0 / 3)));
 }
 
 }  // namespace

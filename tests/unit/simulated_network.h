@@ -32,7 +32,8 @@ class SimulatedNetwork {
     return done();
   }
   bool run_tasks() {
-    return run_until([&] { return std::ranges::all_of(transports_, [](auto& each) { return each->executor().idle(); }); });
+    return run_until(
+        [&] { return std::ranges::all_of(transports_, [](auto& each) { return each->executor().idle(); }); });
   }
 
   /// The fragments so far, in the order in which they were sent.

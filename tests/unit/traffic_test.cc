@@ -18,7 +18,8 @@ using testing::ElementsAre;
 
 /// A message from rank 0, whose receiver counts what has come.
 struct Stream {
-  Stream(int to, Channel channel, std::size_t size_bytes) : peer(to), id{kFirstModelChannel + channel}, bytes(size_bytes) {}
+  Stream(int to, Channel channel, std::size_t size_bytes)
+      : peer(to), id{kFirstModelChannel + channel}, bytes(size_bytes) {}
 
   void send(SimulatedNetwork& network, Priority priority) { network[0].send({peer, id, bytes, priority}, sent); }
   void receive(SimulatedNetwork& network) {

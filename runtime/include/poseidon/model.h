@@ -26,7 +26,7 @@ struct Parameter {
 /// How one parameter's gradient travels.
 struct LayerPlan {
   std::string name;
-  std::string scheme;  ///< "ps", "allreduce" or "sfb".
+  std::string scheme;                ///< "ps", "allreduce" or "sfb".
   std::uint64_t bytes_per_step = 0;  ///< What a worker is expected to send to other ranks.
   std::string why;
 };

@@ -1,0 +1,1 @@
+"""Poseidon's benchmarks. Run them with `./dev bench`."""

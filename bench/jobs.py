@@ -1,0 +1,47 @@
+"""Starts the benchmarks' jobs, on this machine or on test hosts."""
+
+import json
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench.lab import SUBNET, Lab
+
+BIN = Path(os.environ.get("POSEIDON_BUILD_DIR", "build")).resolve() / "bin"
+GIGABIT = 1e9
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Job:
+    """On a lab, every host has one worker, and one server too if the job has servers."""
+
+    workers: int
+    lab: Lab | None = None
+    scheme: str = "auto"
+    with_servers: bool = False
+
+    def command(self, argv: Sequence[object]) -> list[str]:
+        servers = self.workers if self.with_servers else 0
+        ranks = self.workers + servers
+        mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--timeout", "900"]
+        mpirun += ["-np", str(ranks)]
+        for setting in (f"POSEIDON_SCHEME={self.scheme}", f"POSEIDON_SERVERS={servers}", "OMP_NUM_THREADS=1"):
+            mpirun += ["-x", setting]
+        network = f"{SUBNET}.0/24" if self.lab else "lo"
+        mpirun += ["--mca", "btl_tcp_if_include", network, "--mca", "oob_tcp_if_include", network]
+        if self.lab:
+            hosts = ",".join(f"{name}:{ranks // self.workers}" for name in self.lab.names[: self.workers])
+            mpirun = [*self.lab.enter(0, self.lab.folder), *mpirun, "--host", hosts]
+        return [*mpirun, str(BIN / str(argv[0])), *map(str, argv[1:])]
+
+    def run(self, *argv: object) -> Iterator[dict[str, Any]]:
+        """Runs one of the build's programs, and yields each JSON line of its output as it comes."""
+        with subprocess.Popen(self.command(argv), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True) as job:
+            assert job.stdout is not None
+            yield from (json.loads(line) for line in job.stdout if line.startswith("{"))
+        if job.returncode != 0:
+            raise subprocess.CalledProcessError(job.returncode, job.args)

@@ -1,0 +1,128 @@
+"""Test hosts on one machine: network namespaces on a private switch, from which no route leads out.
+
+Each host has its own name, /dev/shm and sshd, and a link that can be shaped both ways. It takes root to make them.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+SUBNET = "10.77.0"
+MTU = "9000"
+
+# Ranks with one host name would take each other for neighbours, and bypass the link through shared memory.
+START_HOST = """
+hostname "$2"
+mount -t tmpfs tmpfs /dev/shm
+mount --bind "$1/hosts" /etc/hosts
+mount --bind "$1/ssh_config" /etc/ssh/ssh_config
+exec /usr/sbin/sshd -D -f "$1/sshd_config" -o "PidFile=$1/$2.pid"
+"""
+
+
+def _run(*argv: str | Path) -> str:
+    return subprocess.run(argv, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+class Lab:
+    """Hosts node0, node1 and so on. Make one with `make_lab`."""
+
+    def __init__(self, size: int, folder: Path, cleanup: contextlib.ExitStack) -> None:
+        self.names = [f"node{host}" for host in range(size)]
+        self.addresses = [f"{SUBNET}.{10 + host}" for host in range(size)]
+        self.folder = folder
+        self._cleanup = cleanup
+        self._write_ssh_files()
+        self._switch = self._add_namespace("switch")
+        _run("ip", "-n", self._switch, "link", "add", "br0", "up", "mtu", MTU, "type", "bridge")
+        self._namespaces = [self._add_namespace(name) for name in self.names]
+        self._daemons = [self._start_host(host) for host in range(size)]
+
+    def set_rate(self, bits_per_s: float) -> None:
+        shape = ["root", "tbf", "rate", f"{bits_per_s:.0f}bit", "burst", "256kb", "limit", "32mb"]
+        for host, namespace in enumerate(self._namespaces):
+            _run("tc", "-n", namespace, "qdisc", "replace", "dev", "eth0", *shape)
+            _run("tc", "-n", self._switch, "qdisc", "replace", "dev", f"port{host}", *shape)
+
+    def enter(self, host: int, folder: Path) -> list[str]:
+        """What to put before a command to run it on the host, in that folder."""
+        return ["nsenter", "--target", str(self._daemons[host].pid), "--net", "--uts", "--mount", f"--wd={folder}"]
+
+    def sent_bytes(self, host: int) -> int:
+        """The counter of the host's interface."""
+        lines = Path(f"/proc/{self._daemons[host].pid}/net/dev").read_text().splitlines()
+        return next(int(line.split()[9]) for line in lines if line.split()[0] == "eth0:")
+
+    def processes(self, host: int) -> list[int]:
+        return _processes_in(self._namespaces[host])
+
+    def _write_ssh_files(self) -> None:
+        folder = self.folder
+        for key in ("key.pem", "host_key"):
+            _run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key)
+        hosts = [f"{address} {name}" for address, name in zip(self.addresses, self.names, strict=True)]
+        files = {
+            "hosts": ["127.0.0.1 localhost", *hosts],
+            "known_hosts": ["* " + (folder / "host_key.pub").read_text()],
+            "ssh_config": [f'IdentityFile "{folder}/key.pem"', f'UserKnownHostsFile "{folder}/known_hosts"'],
+            "sshd_config": [
+                f'HostKey "{folder}/host_key"',
+                f'AuthorizedKeysFile "{folder}/key.pem.pub"',
+                "StrictModes no",
+                "PasswordAuthentication no",
+                "MaxStartups 200",
+            ],
+        }
+        for name, lines in files.items():
+            (folder / name).write_text("\n".join(lines) + "\n")
+        Path("/run/sshd").mkdir(exist_ok=True)
+
+    def _add_namespace(self, name: str) -> str:
+        namespace = f"{self.folder.name}-{name}"
+        _run("ip", "netns", "add", namespace)
+        self._cleanup.callback(_remove_namespace, namespace)
+        return namespace
+
+    def _start_host(self, host: int) -> subprocess.Popen[bytes]:
+        namespace, name, port = self._namespaces[host], self.names[host], f"port{host}"
+        far_end = ["peer", "name", port, "netns", self._switch, "mtu", MTU]
+        _run("ip", "link", "add", "eth0", "netns", namespace, "mtu", MTU, "type", "veth", *far_end)
+        _run("ip", "-n", self._switch, "link", "set", port, "master", "br0", "up")
+        _run("ip", "-n", namespace, "address", "add", f"{self.addresses[host]}/24", "dev", "eth0")
+        for interface in ("eth0", "lo"):
+            _run("ip", "-n", namespace, "link", "set", interface, "up")
+
+        isolate = ["ip", "netns", "exec", namespace, "unshare", "--uts", "--mount"]
+        daemon = subprocess.Popen([*isolate, "sh", "-ec", START_HOST, "sh", str(self.folder), name])
+        self._cleanup.enter_context(daemon)
+        self._cleanup.callback(daemon.kill)
+        deadline = time.monotonic() + 30
+        while not (self.folder / f"{name}.pid").exists():
+            if daemon.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"sshd did not start on {name}")
+            time.sleep(0.02)
+        return daemon
+
+
+def _processes_in(namespace: str) -> list[int]:
+    return [int(pid) for pid in _run("ip", "netns", "pids", namespace).split()]
+
+
+def _remove_namespace(namespace: str) -> None:
+    for pid in _processes_in(namespace):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    _run("ip", "netns", "delete", namespace)
+
+
+@contextlib.contextmanager
+def make_lab(size: int) -> Iterator[Lab]:
+    """At the end, the hosts and whatever runs on them are gone."""
+    with contextlib.ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="poseidon-lab-")))
+        yield Lab(size, folder, cleanup)

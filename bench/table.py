@@ -1,0 +1,25 @@
+"""Results as Markdown."""
+
+from collections.abc import Mapping, Sequence
+
+Cell = str | int | float | None
+Row = Mapping[str, Cell]
+
+
+def format_cell(cell: Cell) -> str:
+    if isinstance(cell, float):
+        return f"{cell:.0f}" if abs(cell) >= 100 else f"{cell:#.3g}"
+    return "" if cell is None else str(cell)
+
+
+def format_table(rows: Sequence[Row]) -> str:
+    """Leaves out the columns that are empty in every row."""
+    columns = [
+        [name, *(format_cell(row[name]) for row in rows)]
+        for name in rows[0]
+        if any(row[name] is not None for row in rows)
+    ]
+    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+    lines = [" | ".join(cells) for cells in zip(*padded, strict=True)]
+    lines.insert(1, " | ".join("-" * len(column[0]) for column in padded))
+    return "\n".join(f"| {line} |" for line in lines)

@@ -1,0 +1,44 @@
+"""The benchmarks run, and their traffic crosses the test hosts' links. No time is asserted."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from conftest import ROOT
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make test hosts")
+
+
+@pytest.fixture
+def bench(bin_dir, tmp_path):
+    def run(suite):
+        command = [sys.executable, "-m", "bench", suite, "--quick", "--json", tmp_path / "results.json"]
+        subprocess.run(command, cwd=ROOT, env=os.environ | {"POSEIDON_BUILD_DIR": str(bin_dir.parent)}, check=True)
+        return json.loads((tmp_path / "results.json").read_text())[suite]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("suite", "column"), [("kernels", "GB/s"), ("shared", "times as fast"), ("memory", "peak MiB")]
+)
+def test_a_suite_gives_figures(bench, suite, column):
+    assert min(row[column] for row in bench(suite)) > 0
+
+
+@needs_root
+def test_an_exchange_sends_the_bytes_that_it_needs_over_the_link(bench):
+    rows = [row for row in bench("link") if row["method"] != "MPI_Allreduce"]
+    assert [(row["hosts"], row["method"]) for row in rows] == [(2, "allreduce"), (2, "ps"), (4, "allreduce"), (4, "ps")]
+    for row in rows:
+        assert 0.5 < row["counted / needed bytes"] < 1.5
+
+
+@needs_root
+def test_training_on_two_hosts_sends_what_it_reports(bench):
+    rows = {row["scheme"]: row for row in bench("steps_link")}
+    for scheme in ("allreduce", "ps"):
+        assert rows[scheme]["counted MB"] == pytest.approx(rows[scheme]["reported MB"], rel=0.3)
+    assert rows["sfb"]["reported MB"] < rows["allreduce"]["reported MB"] / 50
