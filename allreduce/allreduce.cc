@@ -38,7 +38,7 @@ class AllreduceScheme final : public Scheme {
  private:
   /// So few values cost latency alone, and the roll call has already paid for that.
   [[nodiscard]] bool rides_in_roll_call() const {
-    return workers_.size() > 1 && values_.size_bytes() * (workers_.size() - 1) <= kRollCallBytes;
+    return workers_.size() > 1 && values_.size_bytes() * (workers_.size() - 1) <= roll_call_bytes;
   }
 
   void sum_notes(const Round& round) const {

@@ -7,17 +7,17 @@
 namespace poseidon {
 namespace {
 
-/// A *slice* is a run of the values that is cut into one block for each worker. Each *lane* takes every kLanes-th
-/// slice, so that the link has work while another lane waits, and the memory in use stays under kLanes slices.
-constexpr std::size_t kSliceBytes = 2 * kMiB;
-constexpr std::size_t kLanes = 4;
+/// A *slice* is a run of the values that is cut into one block for each worker. Each *lane* takes every lane_count-th
+/// slice, so that the link has work while another lane waits, and the memory in use stays under lane_count slices.
+constexpr std::size_t slice_bytes = 2 * mebibyte;
+constexpr std::size_t lane_count = 4;
 
 Task run_lane(const Communicator& workers, const Round& round, const Tensor& values, std::size_t lane,
               std::uint64_t& bytes_sent) {
-  const std::size_t slice_values = kSliceBytes / size_of(values.dtype);
+  const std::size_t slice_values = slice_bytes / size_of(values.dtype);
   const bool contributes = round.weights[workers.me()] != 0;
   BufferPool pool;
-  for (std::size_t slice = lane; slice * slice_values < values.count(); slice += kLanes) {
+  for (std::size_t slice = lane; slice * slice_values < values.count(); slice += lane_count) {
     const std::size_t start = slice * slice_values;
     Latch done;
     for (int owner = 0; owner < workers.size(); ++owner) {
@@ -43,7 +43,7 @@ Task run_lane(const Communicator& workers, const Round& round, const Tensor& val
 
 Task direct_allreduce(const Communicator& workers, const Round& round, Tensor values, std::uint64_t& bytes_sent) {
   Latch done;
-  for (std::size_t lane = 0; lane < kLanes; ++lane) {
+  for (std::size_t lane = 0; lane < lane_count; ++lane) {
     workers.transport().executor().spawn(run_lane(workers, round, values, lane, bytes_sent), done);
   }
   co_await done;

@@ -61,7 +61,7 @@ void measure_between_marks(const Contender& contender, int repeats, std::vector<
     contender.barrier();
     if (contender.rank == 0) fmt::print("{}\n", json);
     std::fflush(stdout);
-    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    std::this_thread::sleep_for(std::chrono::milliseconds(500));
   };
   warm_up(contender, values);
   mark("{}");
@@ -69,8 +69,8 @@ void measure_between_marks(const Contender& contender, int repeats, std::vector<
 }
 
 void take_turns(int repeats, std::vector<float>& values) {
-  constexpr int kTurns = 15;
-  for (int turn = 0; turn < kTurns; ++turn) {
+  constexpr int turn_count = 15;
+  for (int turn = 0; turn < turn_count; ++turn) {
     const Contender theirs = mpi_allreduce(values);
     warm_up(theirs, values);
     const std::string theirs_ms = time_ms(theirs, repeats);

@@ -19,7 +19,9 @@ Buffer filled(std::size_t size_bytes) {
   return buffer;
 }
 
-void count_flops(benchmark::State& state, std::int64_t rows, std::int64_t side) {
+constexpr std::int64_t side = 4096;
+
+void count_flops(benchmark::State& state, std::int64_t rows) {
   state.counters["FLOP/s"] = {static_cast<double>(2 * rows * side * side),
                               benchmark::Counter::kIsIterationInvariantRate};
 }
@@ -41,33 +43,31 @@ BENCHMARK_CAPTURE(mean, float32, DType::float32)->Apply(mean_sizes);
 BENCHMARK_CAPTURE(mean, float16, DType::float16)->Apply(mean_sizes);
 BENCHMARK_CAPTURE(mean, bfloat16, DType::bfloat16)->Apply(mean_sizes);
 
-constexpr std::int64_t kSide = 4096;
-
 /// Arguments: the workers, and the rows of each.
 void rebuild_linear(benchmark::State& state) {
   const std::int64_t rows = state.range(1);
-  const Buffer factor = filled(rows * kSide * sizeof(float));
-  const Buffer gradient = filled(kSide * kSide * sizeof(float));
-  const ConstTensor view(factor.bytes().data(), DType::float32, {rows, kSide});
+  const Buffer factor = filled(rows * side * sizeof(float));
+  const Buffer gradient = filled(side * side * sizeof(float));
+  const ConstTensor view(factor.bytes().data(), DType::float32, {rows, side});
   const std::vector<ScaledFactors> pairs(state.range(0), {{view, view}, 0.5});
   for ([[maybe_unused]] const auto iteration : state) {
-    rebuild(FactorKind::linear, pairs, {gradient.bytes().data(), DType::float32, {kSide, kSide}}, /*add=*/false);
+    rebuild(FactorKind::linear, pairs, {gradient.bytes().data(), DType::float32, {side, side}}, /*add=*/false);
   }
-  count_flops(state, state.range(0) * rows, kSide);
+  count_flops(state, state.range(0) * rows);
 }
 BENCHMARK(rebuild_linear)->Args({1, 64})->Args({2, 16})->Args({2, 64})->Args({2, 1024})->Unit(benchmark::kMillisecond);
 
 /// The same product as one call of oneDNN, on rows that are already side by side.
 void one_gemm(benchmark::State& state) {
   const std::int64_t rows = state.range(0);
-  const Buffer factor = filled(rows * kSide * sizeof(float));
-  const Buffer gradient = filled(kSide * kSide * sizeof(float));
+  const Buffer factor = filled(rows * side * sizeof(float));
+  const Buffer gradient = filled(side * side * sizeof(float));
   const auto* values = reinterpret_cast<const float*>(factor.bytes().data());
   auto* out = reinterpret_cast<float*>(gradient.bytes().data());
   for ([[maybe_unused]] const auto iteration : state) {
-    dnnl_sgemm('T', 'N', kSide, kSide, rows, 0.5F, values, kSide, values, kSide, 0, out, kSide);
+    dnnl_sgemm('T', 'N', side, side, rows, 0.5F, values, side, values, side, 0, out, side);
   }
-  count_flops(state, rows, kSide);
+  count_flops(state, rows);
 }
 BENCHMARK(one_gemm)->Arg(32)->Arg(64)->Arg(128)->Arg(2048)->Unit(benchmark::kMillisecond);
 

@@ -8,15 +8,15 @@
 namespace poseidon {
 
 Bytes Buffer::resize(std::size_t size_bytes) {
-  constexpr std::size_t kCacheLineBytes = 64;
-  constexpr std::size_t kHugePageBytes = 2 * kMiB;
-  const bool wasteful = capacity_bytes_ > std::max(4 * size_bytes, 4 * kMiB);
+  constexpr std::size_t cache_line_bytes = 64;
+  constexpr std::size_t huge_page_bytes = 2 * mebibyte;
+  const bool wasteful = capacity_bytes_ > std::max(4 * size_bytes, 4 * mebibyte);
   if (size_bytes > capacity_bytes_ || wasteful) {
     data_.reset();
     size_bytes_ = capacity_bytes_ = 0;
     void* data = nullptr;
-    const bool is_huge = size_bytes >= kHugePageBytes;
-    if (posix_memalign(&data, is_huge ? kHugePageBytes : kCacheLineBytes, size_bytes) != 0) {
+    const bool is_huge = size_bytes >= huge_page_bytes;
+    if (posix_memalign(&data, is_huge ? huge_page_bytes : cache_line_bytes, size_bytes) != 0) {
       throw Error(fmt::format("out of memory for a buffer of {} bytes", size_bytes));
     }
     if (is_huge) madvise(data, size_bytes, MADV_HUGEPAGE);

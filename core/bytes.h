@@ -17,8 +17,8 @@ using Bytes = std::span<std::byte>;
 using ConstBytes = std::span<const std::byte>;
 using Note = std::vector<std::byte>;
 
-constexpr std::size_t kKiB = std::size_t{1} << 10;
-constexpr std::size_t kMiB = std::size_t{1} << 20;
+constexpr std::size_t kibibyte = std::size_t{1} << 10;
+constexpr std::size_t mebibyte = std::size_t{1} << 20;
 
 inline ConstBytes bytes_of(std::string_view text) { return std::as_bytes(std::span(text)); }
 inline std::string_view text_of(ConstBytes bytes) {

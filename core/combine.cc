@@ -68,14 +68,23 @@ W plus(W left, W right) {
   }
 }
 
+template <class T>
+void store(const Wide<T>* running, double divisor, T* out, std::size_t count) {
+  if (std::is_floating_point_v<Wide<T>> && divisor != 1) {
+    for (std::size_t i = 0; i < count; ++i) out[i] = T(running[i] / static_cast<Wide<T>>(divisor));
+  } else {
+    for (std::size_t i = 0; i < count; ++i) out[i] = T(running[i]);
+  }
+}
+
 /// Folds the terms over one tile at a time, so that the running values stay in the first-level cache.
 template <class T, class Fold>
 void fold_terms(std::span<const Term> terms, double divisor, T* out, std::size_t count, Fold fold) {
   using W = Wide<T>;
-  constexpr std::size_t kTile = 256;
-  alignas(64) std::array<W, kTile> running;
-  for (std::size_t begin = 0; begin < count; begin += kTile) {
-    const std::size_t size = std::min(kTile, count - begin);
+  constexpr std::size_t tile_values = 256;
+  alignas(64) std::array<W, tile_values> running;
+  for (std::size_t begin = 0; begin < count; begin += tile_values) {
+    const std::size_t size = std::min(tile_values, count - begin);
     bool started = false;
     for (const Term& term : terms) {
       if (term.weight == 0) continue;
@@ -89,13 +98,7 @@ void fold_terms(std::span<const Term> terms, double divisor, T* out, std::size_t
       started = true;
     }
     if (!started) running.fill(0);
-    if constexpr (std::is_floating_point_v<W>) {
-      if (divisor != 1) {
-        for (std::size_t i = 0; i < size; ++i) out[begin + i] = T(running[i] / static_cast<W>(divisor));
-        continue;
-      }
-    }
-    for (std::size_t i = 0; i < size; ++i) out[begin + i] = T(running[i]);
+    store(running.data(), divisor, out + begin, size);
   }
 }
 
@@ -128,11 +131,10 @@ void combine(Operation operation, DType dtype, std::span<const Term> terms, doub
       }
       fold_terms(terms, divisor, values, count, how);
     };
-    // NOLINTBEGIN(misc-redundant-expression): only NaN differs from itself.
+    // Only NaN differs from itself.
     if (operation == Operation::sum) fold([](W a, W b) { return plus(a, b); });
     if (operation == Operation::min) fold([](W a, W b) { return b < a || b != b ? b : a; });
     if (operation == Operation::max) fold([](W a, W b) { return b > a || b != b ? b : a; });
-    // NOLINTEND(misc-redundant-expression)
   });
 }
 

@@ -30,10 +30,10 @@ std::int64_t index_at(const ConstTensor& indices, std::size_t position) {
   return static_cast<const std::int64_t*>(indices.data)[position];
 }
 
-/// A rectangle of a linear layer's gradient. One thread computes it, and its size is fixed, so that hosts with
-/// different core counts still round alike.
+/// A rectangle of a linear layer's gradient. One thread computes it, and its size follows from the shape alone, so that
+/// hosts with different core counts still round alike.
 struct Tile {
-  static constexpr std::size_t kSide = 1024;
+  static constexpr std::size_t max_side = 1024;
   Range rows;
   Range columns;
 };
@@ -49,18 +49,18 @@ class TileProduct {
     const auto& [x, dy] = pair.factors;
     const std::size_t rows = extent(x, 0);
     const bool is_float32 = x.dtype == DType::float32 && dy.dtype == DType::float32;
-    if (is_float32 && rows > 0 && (is_only_pair || rows >= kPanelRows / 2)) {
+    if (is_float32 && rows > 0 && (is_only_pair || rows >= panel_rows / 2)) {
       flush();
       multiply(reinterpret_cast<const float*>(element(dy, 0, tile_.rows.begin)), extent(dy, 1),
                reinterpret_cast<const float*>(element(x, 0, tile_.columns.begin)), extent(x, 1), rows, pair.scale);
       return;
     }
     for (std::size_t row = 0; row < rows; ++row) {
-      convert(dy.dtype, element(dy, row, tile_.rows.begin), DType::float32, dy_panel_ + stacked_ * kPanelStride,
+      convert(dy.dtype, element(dy, row, tile_.rows.begin), DType::float32, dy_panel_ + stacked_ * panel_stride,
               tile_.rows.size(), pair.scale);
-      convert(x.dtype, element(x, row, tile_.columns.begin), DType::float32, x_panel_ + stacked_ * kPanelStride,
+      convert(x.dtype, element(x, row, tile_.columns.begin), DType::float32, x_panel_ + stacked_ * panel_stride,
               tile_.columns.size());
-      if (++stacked_ == kPanelRows) flush();
+      if (++stacked_ == panel_rows) flush();
     }
   }
 
@@ -73,16 +73,17 @@ class TileProduct {
   }
 
  private:
-  static constexpr std::size_t kPanelRows = 384;
-  static constexpr std::size_t kPanelStride = Tile::kSide + 16;  // A power of two would map a column to one cache set.
+  static constexpr std::size_t panel_rows = 384;
+  static constexpr std::size_t panel_stride =
+      Tile::max_side + 16;  // A power of two would map a column to one cache set.
 
   static float* panels() {
     thread_local Buffer memory;
-    return memory.resize_for<float>(2 * kPanelRows * kPanelStride);
+    return memory.resize_for<float>(2 * panel_rows * panel_stride);
   }
 
   void flush() {
-    if (stacked_ > 0) multiply(dy_panel_, kPanelStride, x_panel_, kPanelStride, std::exchange(stacked_, 0), 1);
+    if (stacked_ > 0) multiply(dy_panel_, panel_stride, x_panel_, panel_stride, std::exchange(stacked_, 0), 1);
   }
 
   void multiply(const float* dy, std::size_t dy_stride, const float* x, std::size_t x_stride, std::size_t rows,
@@ -101,7 +102,7 @@ class TileProduct {
   std::size_t out_stride_;
   bool started_;
   float* dy_panel_ = panels();
-  float* x_panel_ = dy_panel_ + kPanelRows * kPanelStride;
+  float* x_panel_ = dy_panel_ + panel_rows * panel_stride;
   std::size_t stacked_ = 0;
 };
 
@@ -132,7 +133,7 @@ void rebuild_tile(const Tile& tile, std::span<const ScaledFactors> pairs, const 
   if (gradient.dtype == DType::float32) return sum_into(reinterpret_cast<float*>(row_start(0)), extent(gradient, 1));
 
   thread_local Buffer memory;
-  auto* wide = memory.resize_for<float>(Tile::kSide * Tile::kSide);
+  auto* wide = memory.resize_for<float>(Tile::max_side * Tile::max_side);
   const std::size_t width = tile.columns.size();
   for (std::size_t row = 0; add && row < tile.rows.size(); ++row) {
     convert(gradient.dtype, row_start(row), DType::float32, wide + row * width, width);
@@ -146,8 +147,11 @@ void rebuild_tile(const Tile& tile, std::span<const ScaledFactors> pairs, const 
 void rebuild_linear(std::span<const ScaledFactors> pairs, const Tensor& gradient, bool add) {
   const std::size_t height = extent(gradient, 0);
   const std::size_t width = extent(gradient, 1);
-  const std::size_t down = (height + Tile::kSide - 1) / Tile::kSide;
-  const std::size_t across = (width + Tile::kSide - 1) / Tile::kSide;
+  // Large tiles are a little faster, but a small weight needs small ones to keep several cores busy.
+  std::size_t side = Tile::max_side;
+  while (side > Tile::max_side / 4 && height * width < 12 * side * side) side /= 2;
+  const std::size_t down = (height + side - 1) / side;
+  const std::size_t across = (width + side - 1) / side;
   std::exception_ptr failure;
   // Inside a parallel region oneDNN stays on the calling thread.
 #pragma omp parallel for schedule(dynamic)

@@ -21,7 +21,7 @@ class Float16 {
   explicit Float16(float value) {
     const auto bits = std::bit_cast<std::uint32_t>(value);
     const std::uint32_t magnitude = bits & 0x7fffffffU;
-    const std::uint32_t normal = (magnitude - kRebias + 0xfffU + ((magnitude >> 13) & 1U)) >> 13;
+    const std::uint32_t normal = (magnitude - rebias + 0xfffU + ((magnitude >> 13) & 1U)) >> 13;
     // The last place of a float32 near 0.5 is worth 2^-24, as a subnormal's is here, so the addition does the rounding.
     const std::uint32_t subnormal =
         std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) - std::bit_cast<std::uint32_t>(0.5F);
@@ -34,14 +34,14 @@ class Float16 {
   explicit operator float() const {
     const std::uint32_t magnitude = bits_ & 0x7fffU;
     const float subnormal = static_cast<float>(static_cast<std::int32_t>(magnitude)) * 0x1p-24F;
-    std::uint32_t result = (magnitude << 13) + kRebias;
+    std::uint32_t result = (magnitude << 13) + rebias;
     result = blend(magnitude < 0x400U, std::bit_cast<std::uint32_t>(subnormal), result);
     result |= mask_if(magnitude >= 0x7c00U) & 0x7f800000U;
     return std::bit_cast<float>(result | ((bits_ & 0x8000U) << 16));
   }
 
  private:
-  static constexpr std::uint32_t kRebias = (127U - 15U) << 23;
+  static constexpr std::uint32_t rebias = (127U - 15U) << 23;
   std::uint16_t bits_;
 };
 

@@ -25,7 +25,7 @@ void Inbox::accept(const Wire::Packet& packet) {
   ++peer.packets;
   Arrival& arrival = peer.arrivals.emplace_back();
   arrival.tag = packet.tag;
-  if (packet.tag != kNotesTag && !cancelled_) {
+  if (packet.tag != notes_tag && !cancelled_) {
     Slot& slot = peer.slots.at(packet.tag - 1);
     arrival.offset = slot.accepted_bytes;
     slot.accepted_bytes += packet.size_bytes;
@@ -47,7 +47,7 @@ void Inbox::deliver_complete(int rank) {
   while (!peer.arrivals.empty() && peer.arrivals.front().complete) {
     Arrival arrival = std::move(peer.arrivals.front());
     peer.arrivals.pop_front();
-    if (arrival.tag == kNotesTag) {
+    if (arrival.tag == notes_tag) {
       on_notes_(rank, arrival.bytes);
     } else if (!cancelled_) {
       deliver_fragment(peer, arrival);

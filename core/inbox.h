@@ -13,7 +13,7 @@
 namespace poseidon {
 
 /// The tag of a packet of notes. Any other tag is one that the receiver has granted to a message.
-constexpr int kNotesTag = 0;
+constexpr int notes_tag = 0;
 
 class Inbox {
  public:
@@ -46,7 +46,7 @@ class Inbox {
   };
 
   struct Arrival {
-    int tag = kNotesTag;
+    int tag = notes_tag;
     std::size_t offset = 0;
     Bytes bytes;
     Buffer scratch;

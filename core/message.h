@@ -19,13 +19,13 @@ namespace poseidon {
 /// A line of talk, such as one bucket of one model. Every rank numbers the channels alike.
 using Channel = std::uint64_t;
 
-constexpr Channel kGrantChannel = 0;
-constexpr Channel kLinkRateChannel = 1;
-constexpr Channel kLivenessChannel = 2;
-constexpr Channel kOrderChannel = 3;
-constexpr Channel kJoinChannel = 4;
-constexpr Channel kCollectiveChannel = 5;
-constexpr Channel kFirstModelChannel = 6;
+constexpr Channel grant_channel = 0;
+constexpr Channel link_rate_channel = 1;
+constexpr Channel liveness_channel = 2;
+constexpr Channel order_channel = 3;
+constexpr Channel join_channel = 4;
+constexpr Channel collective_channel = 5;
+constexpr Channel first_model_channel = 6;
 
 struct MessageId {
   Channel channel = 0;
@@ -40,13 +40,13 @@ struct MessageId {
 using Priority = std::int64_t;
 
 struct Outgoing {
-  static constexpr std::size_t kAll = std::numeric_limits<std::size_t>::max();
+  static constexpr std::size_t all_bytes = std::numeric_limits<std::size_t>::max();
 
   int peer = 0;
   MessageId id;
   ConstBytes bytes;
   Priority priority = 0;
-  std::size_t released_bytes = kAll;
+  std::size_t released_bytes = all_bytes;
 };
 
 struct Incoming {

@@ -18,7 +18,7 @@
 namespace poseidon {
 
 /// The most of its values that a worker may send in a roll call, to all the others together.
-constexpr std::size_t kRollCallBytes = 32 * kKiB;
+constexpr std::size_t roll_call_bytes = 32 * kibibyte;
 
 /// One exchange, as all workers see it after the roll call: the result is Σ weight · gradient / divisor.
 struct Round {

@@ -17,7 +17,6 @@ class Executor;
 /// A coroutine that has not started. Await it, or give it to `Executor::spawn`.
 class [[nodiscard]] Task {
  public:
-  // NOLINTBEGIN(readability-identifier-naming, readability-convert-member-functions-to-static): the language's
   // protocol.
   struct promise_type;
   using Handle = std::coroutine_handle<promise_type>;
@@ -36,7 +35,6 @@ class [[nodiscard]] Task {
   [[nodiscard]] bool await_ready() const noexcept { return false; }
   void await_suspend(Handle parent) const;
   void await_resume() const noexcept {}
-  // NOLINTEND(readability-identifier-naming, readability-convert-member-functions-to-static)
 
   Task(Task&& other) noexcept : handle_(std::exchange(other.handle_, {})) {}
   Task& operator=(Task&&) = delete;

@@ -15,18 +15,18 @@ struct TypeFacts {
 };
 
 const TypeFacts& facts_of(DType dtype) {
-  static constexpr std::array<TypeFacts, 9> kTypes{{{"float32", 4},
-                                                    {"float64", 8},
-                                                    {"float16", 2},
-                                                    {"bfloat16", 2},
-                                                    {"int8", 1},
-                                                    {"uint8", 1},
-                                                    {"int16", 2},
-                                                    {"int32", 4},
-                                                    {"int64", 8}}};
+  static constexpr std::array<TypeFacts, 9> all_types{{{"float32", 4},
+                                                       {"float64", 8},
+                                                       {"float16", 2},
+                                                       {"bfloat16", 2},
+                                                       {"int8", 1},
+                                                       {"uint8", 1},
+                                                       {"int16", 2},
+                                                       {"int32", 4},
+                                                       {"int64", 8}}};
   const auto index = static_cast<std::size_t>(dtype);
-  if (index >= kTypes.size()) throw Error(fmt::format("{} is not a DType", index));
-  return kTypes[index];
+  if (index >= all_types.size()) throw Error(fmt::format("{} is not a DType", index));
+  return all_types[index];
 }
 
 }  // namespace

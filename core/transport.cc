@@ -7,19 +7,20 @@ namespace poseidon {
 namespace {
 
 /// Until the link has been measured.
-constexpr double kGigabitBytesPerS = 125e6;
+constexpr double gigabit_bytes_per_s = 125e6;
 
 /// Through shared memory the receiver copies a fragment in one call, and adds it while it is still in its cache.
-constexpr Pacing kMemoryPacing{.fragment_bytes = 512 * kKiB, .burst_bytes = 512 * kKiB, .window_bytes = 4 * kMiB};
+constexpr Pacing memory_pacing{
+    .fragment_bytes = 512 * kibibyte, .burst_bytes = 512 * kibibyte, .window_bytes = 4 * mebibyte};
 
 Pacing network_pacing(double bytes_per_s) {
   // Open MPI sends up to 64 KiB over TCP at once. A larger packet waits for an answer, behind the peer's own traffic.
-  constexpr std::size_t kEagerBytes = 60 * kKiB;
+  constexpr std::size_t eager_bytes = 60 * kibibyte;
   // A few of the scheduler's time slices, for which the progress thread may have to wait on a busy core.
-  constexpr double kWindowS = 0.016;
-  constexpr std::size_t kBurstsPerWindow = 8;
-  const auto window_bytes = std::clamp(static_cast<std::size_t>(bytes_per_s * kWindowS), 256 * kKiB, 16 * kMiB);
-  return {.fragment_bytes = kEagerBytes, .burst_bytes = window_bytes / kBurstsPerWindow, .window_bytes = window_bytes};
+  constexpr double window_s = 0.016;
+  constexpr std::size_t bursts_per_window = 8;
+  const auto window_bytes = std::clamp(static_cast<std::size_t>(bytes_per_s * window_s), 256 * kibibyte, 16 * mebibyte);
+  return {.fragment_bytes = eager_bytes, .burst_bytes = window_bytes / bursts_per_window, .window_bytes = window_bytes};
 }
 
 struct Grant {
@@ -32,14 +33,14 @@ struct Grant {
 
 Transport::Transport(Wire& wire)
     : wire_(wire),
-      outbox_(wire, network_pacing(kGigabitBytesPerS), kMemoryPacing),
+      outbox_(wire, network_pacing(gigabit_bytes_per_s), memory_pacing),
       inbox_(wire, [this](int peer, ConstBytes packet) { take_notes(peer, packet); }),
-      link_bytes_per_s_(kGigabitBytesPerS) {
-  listen(kGrantChannel, [this](int peer, ConstBytes note) {
+      link_bytes_per_s_(gigabit_bytes_per_s) {
+  listen(grant_channel, [this](int peer, ConstBytes note) {
     const auto grant = NoteReader(note).read<Grant>();
     outbox_.grant(peer, grant.id, static_cast<int>(grant.tag), grant.size_bytes);
   });
-  listen(kLinkRateChannel, [this](int /*peer*/, ConstBytes note) { set_link_rate(NoteReader(note).read<double>()); });
+  listen(link_rate_channel, [this](int /*peer*/, ConstBytes note) { set_link_rate(NoteReader(note).read<double>()); });
 }
 
 void Transport::receive(Incoming message, Latch& done) {
@@ -47,7 +48,7 @@ void Transport::receive(Incoming message, Latch& done) {
   const int peer = message.peer;
   Grant grant{.size_bytes = message.size_bytes, .tag = 0, .id = message.id};
   grant.tag = inbox_.add(std::move(message), done);
-  post(peer, {kGrantChannel}, std::as_bytes(std::span(&grant, 1)));
+  post(peer, {grant_channel}, std::as_bytes(std::span(&grant, 1)));
 }
 
 void Transport::post(int peer, const MessageId& id, ConstBytes note) {
@@ -83,7 +84,7 @@ void Transport::take_notes(int peer, ConstBytes packet) {
 void Transport::flush_notes() {
   for (auto& [peer, notes] : std::exchange(unsent_notes_, {})) {
     auto packet = std::make_shared<Note>(std::move(notes));
-    wire_.send(peer, kNotesTag, *packet, /*confirm=*/false, [packet] {});
+    wire_.send(peer, notes_tag, *packet, /*confirm=*/false, [packet] {});
   }
 }
 
@@ -94,15 +95,15 @@ bool Transport::run_and_send() {
 }
 
 Transport::Activity Transport::poll() {
-  constexpr std::size_t kTurnBytes = 256 * kKiB;
+  constexpr std::size_t turn_bytes = 256 * kibibyte;
   bool active = run_and_send();
   std::size_t taken_bytes = 0;
-  while (taken_bytes < kTurnBytes) {
+  while (taken_bytes < turn_bytes) {
     const std::optional<Wire::Packet> packet = wire_.probe();
     if (!packet) break;
     inbox_.accept(*packet);
     taken_bytes += packet->size_bytes;
-    active |= packet->tag != kNotesTag;
+    active |= packet->tag != notes_tag;
     // A neighbour copies with its own core. It would stand idle while this rank took the next packet.
     if (inbox_.is_local(packet->peer)) active |= run_and_send();
   }
@@ -111,7 +112,7 @@ Transport::Activity Transport::poll() {
     active = true;
     wire_.complete();  // Small packets have left at once, and nobody should be woken to find that out.
   }
-  if (taken_bytes >= kTurnBytes) return Activity::backlog;
+  if (taken_bytes >= turn_bytes) return Activity::backlog;
   return active ? Activity::some : Activity::none;
 }
 
@@ -121,7 +122,7 @@ void Transport::set_link_rate(double bytes_per_s) {
 }
 
 void Transport::send_link_rate(int peer) {
-  post(peer, {kLinkRateChannel}, std::as_bytes(std::span(&link_bytes_per_s_, 1)));
+  post(peer, {link_rate_channel}, std::as_bytes(std::span(&link_bytes_per_s_, 1)));
 }
 
 std::chrono::nanoseconds Transport::link_reserve() const {

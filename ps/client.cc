@@ -34,7 +34,7 @@ class PsScheme final : public Scheme {
       const Shard shard(ranges[server], size_of(values_.dtype), config_.block_size);
       if (shard.block_count() == 0) continue;
       if (server % workers_.size() == workers_.me()) {
-        workers_.transport().post(servers_.peer(server), {kOrderChannel},
+        workers_.transport().post(servers_.peer(server), {order_channel},
                                   encode({round, values_.dtype, shard.values()}));
       }
       // The server decides which blocks travel. This side only has to offer as many as it may ask for.

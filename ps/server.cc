@@ -63,7 +63,7 @@ class Server {
 }  // namespace
 
 void start_server(const Communicator& workers, const Config& config) {
-  workers.transport().listen(kOrderChannel, [server = std::make_shared<Server>(workers, config)](
+  workers.transport().listen(order_channel, [server = std::make_shared<Server>(workers, config)](
                                                 int /*peer*/, ConstBytes note) { server->take(decode_order(note)); });
 }
 

@@ -10,7 +10,7 @@
 namespace poseidon {
 namespace {
 
-constexpr std::int64_t kMostRows = std::int64_t{1} << 40;
+constexpr std::int64_t row_limit = std::int64_t{1} << 40;
 
 void check_parameter(const Parameter& parameter) {
   const std::string what = fmt::format("the parameter '{}'", parameter.name);
@@ -20,7 +20,7 @@ void check_parameter(const Parameter& parameter) {
   if (parameter.factors != FactorKind::none && weights.shape.size() != 2) {
     throw Error(fmt::format("{} is {}, but only a matrix has factors", what, describe(weights)));
   }
-  if (parameter.rows < 0 || parameter.rows > kMostRows) {
+  if (parameter.rows < 0 || parameter.rows > row_limit) {
     throw Error(fmt::format("{} cannot have {} rows", what, parameter.rows));
   }
 }

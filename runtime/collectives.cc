@@ -12,7 +12,7 @@ namespace poseidon {
 namespace {
 
 /// The caller is waiting, so these go ahead of every gradient.
-constexpr Priority kUrgent = -1;
+constexpr Priority urgent_priority = -1;
 
 Task relay(const Communicator& workers, MessageId id, int root, std::span<const Bytes> buffers) {
   Transport& transport = workers.transport();
@@ -23,7 +23,7 @@ Task relay(const Communicator& workers, MessageId id, int root, std::span<const 
   const bool is_last = workers.ring_member(position + 1) == root;
   Latch done;
   for (const Bytes bytes : buffers) {
-    if (!is_last) transport.send({right_peer, id, bytes, kUrgent, is_first ? bytes.size() : 0}, done);
+    if (!is_last) transport.send({right_peer, id, bytes, urgent_priority, is_first ? bytes.size() : 0}, done);
     const auto pass_on = [&, id](std::size_t offset, ConstBytes fragment) {
       if (!is_last) transport.release(right_peer, id, offset + fragment.size());
     };
@@ -39,7 +39,7 @@ Task gather(const Communicator& workers, MessageId id, Bytes all) {
   for (int worker = 0; worker < workers.size(); ++worker) {
     if (worker == workers.me()) continue;
     const int peer = workers.peer(worker);
-    workers.transport().send({peer, id, all.subspan(workers.me() * size_bytes, size_bytes), kUrgent}, done);
+    workers.transport().send({peer, id, all.subspan(workers.me() * size_bytes, size_bytes), urgent_priority}, done);
     workers.transport().receive({peer, id, size_bytes, all.data() + worker * size_bytes}, done);
   }
   co_await done;
@@ -48,7 +48,7 @@ Task gather(const Communicator& workers, MessageId id, Bytes all) {
 Task shift_along_ring(const Communicator& workers, MessageId id, ConstBytes out, Bytes in) {
   const int position = workers.ring_position(workers.me());
   Latch done;
-  workers.transport().send({workers.peer(workers.ring_member(position + 1)), id, out, kUrgent}, done);
+  workers.transport().send({workers.peer(workers.ring_member(position + 1)), id, out, urgent_priority}, done);
   workers.transport().receive({workers.peer(workers.ring_member(position - 1)), id, in.size(), in.data()}, done);
   co_await done;
 }
@@ -56,7 +56,7 @@ Task shift_along_ring(const Communicator& workers, MessageId id, ConstBytes out,
 }  // namespace
 
 void Collectives::run(Task task, const std::string& call) {
-  job_.engine().run(std::move(task), {kCollectiveChannel, [&] { return call; }});
+  job_.engine().run(std::move(task), {collective_channel, [&] { return call; }});
 }
 
 std::vector<Note> Collectives::share(const std::string& call, ConstBytes mine) {
@@ -85,20 +85,20 @@ void Collectives::allreduce(const Tensor& values, Reduction reduction) {
   if (reduction == Reduction::mean && !is_floating(values.dtype)) {
     throw Error(fmt::format("the mean of {0} values is no {0}: take their sum and divide it", name_of(values.dtype)));
   }
-  constexpr std::array kNames{"sum", "mean", "min", "max"};
-  constexpr std::array kOperations{Operation::sum, Operation::sum, Operation::min, Operation::max};
+  constexpr std::array reduction_names{"sum", "mean", "min", "max"};
+  constexpr std::array operations{Operation::sum, Operation::sum, Operation::min, Operation::max};
   const auto index = static_cast<std::size_t>(reduction);
-  const std::string call = fmt::format("allreduce({}, {})", describe(values), kNames.at(index));
+  const std::string call = fmt::format("allreduce({}, {})", describe(values), reduction_names.at(index));
 
   const Communicator& workers = job_.workers();
   const auto scheme = make_scheme(SchemeKind::allreduce, FactorKind::none, workers, job_.servers(), job_.config());
   const std::vector<Note> notes = share(call, scheme->stage({values}));
   const Round round{.id = next_id(),
-                    .priority = kUrgent,
+                    .priority = urgent_priority,
                     .weights = std::vector<double>(workers.size(), 1),
                     .divisor = reduction == Reduction::mean ? workers.size() : 1.0,
                     .notes = {notes.begin(), notes.end()},
-                    .operation = kOperations.at(index)};
+                    .operation = operations.at(index)};
   run(scheme->exchange(round), call);
   scheme->finish(round);
 }

@@ -29,7 +29,7 @@ class Collectives {
   void shift(ConstBytes out, Bytes in, const std::string& call);
 
  private:
-  MessageId next_id() { return {kCollectiveChannel, rounds_++}; }
+  MessageId next_id() { return {collective_channel, rounds_++}; }
   void run(Task task, const std::string& call);
 
   Job& job_;

@@ -7,9 +7,9 @@ namespace poseidon {
 namespace {
 
 /// One-way trips before the first byte of a result is back, beyond those of the data itself: the roll call and a grant.
-constexpr double kOpeningTrips = 2;
+constexpr double opening_trips = 2;
 /// The order, the block and its result. A server that was idle also has to wake.
-constexpr double kServerTrips = 5;
+constexpr double server_trips = 5;
 
 }  // namespace
 
@@ -51,20 +51,20 @@ Cost CostModel::estimate_dense(SchemeKind scheme, const Layer& layer) const {
   const auto bytes = static_cast<double>(layer.weights.size_bytes());
   const double link_s = bytes / rates_.link_bytes_per_s;
   const double add_s = bytes / rates_.add_bytes_per_s;
-  const bool fused = layer.weights.size_bytes() < kFusedTensorBytes;
-  const double latency_s = rates_.latency_s * (fused ? bytes / kFusedBucketBytes : 1);
+  const bool fused = layer.weights.size_bytes() < fused_tensor_bytes;
+  const double latency_s = rates_.latency_s * (fused ? bytes / fused_bucket_bytes : 1);
   Cost cost{.other_s = rebuild_s(layer, layer.most_rows), .memory_bytes = fused ? bytes : 0};
   if (scheme == SchemeKind::allreduce) {
     const double others = static_cast<double>(workers_ - 1) / workers_;
     cost.bytes_sent = 2 * others * bytes;
     cost.worker_link_s = 2 * others * link_s;
-    cost.other_s += others * add_s + (kOpeningTrips + 2 * (workers_ - 1)) * latency_s;
+    cost.other_s += others * add_s + (opening_trips + 2 * (workers_ - 1)) * latency_s;
   } else {
     cost.bytes_sent = bytes;
     cost.worker_link_s = shard_loads_.worker_hosts * link_s;
     cost.server_link_s = shard_loads_.server_hosts * link_s;
     // A server beside a worker takes that host's time: it reads every worker's copy, and copies to and from its own.
-    cost.other_s += nearby_share_ * (workers_ + 2) * add_s + (kOpeningTrips + kServerTrips) * latency_s;
+    cost.other_s += nearby_share_ * (workers_ + 2) * add_s + (opening_trips + server_trips) * latency_s;
   }
   return cost;
 }
@@ -78,7 +78,7 @@ Cost CostModel::estimate_factors(const Layer& layer) const {
   const double own_bytes = static_cast<double>(layer.most_rows) * row_bytes;
   return {.worker_link_s = crossings_ * own_bytes / rates_.link_bytes_per_s,
           .other_s = rebuild_s(layer, layer.total_rows) + own_bytes / rates_.add_bytes_per_s +
-                     (kOpeningTrips + 1) * rates_.latency_s,
+                     (opening_trips + 1) * rates_.latency_s,
           .bytes_sent = own_bytes * (workers_ - 1),
           .memory_bytes = static_cast<double>(layer.total_rows) * row_bytes};
 }

@@ -12,8 +12,8 @@
 namespace poseidon {
 
 /// Dense tensors under this size are fused, into buckets of at most the second size.
-constexpr std::size_t kFusedTensorBytes = std::size_t{128} << 10;
-constexpr std::size_t kFusedBucketBytes = std::size_t{512} << 10;
+constexpr std::size_t fused_tensor_bytes = std::size_t{128} << 10;
+constexpr std::size_t fused_bucket_bytes = std::size_t{512} << 10;
 
 /// The slowest of the workers' figures.
 struct Rates {

@@ -17,20 +17,20 @@ using namespace std::chrono_literals;
 using Phase = Liveness::Phase;
 
 /// After something has happened, a waiting caller polls without a break, and then offers its core between polls.
-constexpr auto kTightSpin = 30us;
-constexpr auto kSpin = 200us;
+constexpr auto tight_spin_time = 30us;
+constexpr auto spin_time = 200us;
 /// After that, a nap lasts for a fraction of the quiet so far, so a late answer is never noticed much later.
-constexpr int kQuietPerNap = 16;
-constexpr auto kShortestNap = 20us;
-constexpr auto kLongestNap = 2ms;
+constexpr int quiet_per_nap = 16;
+constexpr auto shortest_nap = 20us;
+constexpr auto longest_nap = 2ms;
 /// With no task at all, only heartbeats and notices can come.
-constexpr auto kIdleNap = 25ms;
+constexpr auto idle_nap = 25ms;
 
-constexpr double kWarningIntervalS = 60;
+constexpr double warning_interval_s = 60;
 /// How long the ranks of a failed job wait for each other to leave.
-constexpr double kLeaveS = 2;
+constexpr double leave_s = 2;
 /// How long a program may go on after its job has failed without closing the session.
-constexpr double kGraceS = 6;
+constexpr double grace_s = 6;
 
 Task set_when_done(Task task, bool& done) {
   co_await task;
@@ -83,7 +83,7 @@ class Engine::Driver {
 struct Engine::Stall {
   Clock::time_point last_check = Clock::now();
   double stalled_s = 0;
-  double next_warning_s = kWarningIntervalS;
+  double next_warning_s = warning_interval_s;
 };
 
 Engine::Engine(std::unique_ptr<Wire> wire)
@@ -146,8 +146,8 @@ Transport::Activity Engine::step() {
 std::chrono::nanoseconds Engine::nap_after(Transport::Activity activity, bool may_spin) const {
   const auto quiet = Clock::now() - last_activity_;
   const auto reserve = transport_.link_reserve();
-  if (activity == Transport::Activity::backlog || (may_spin && reserve < kShortestNap && quiet < kSpin)) return 0ns;
-  return std::clamp<std::chrono::nanoseconds>(std::max(quiet / kQuietPerNap, reserve), kShortestNap, kLongestNap);
+  if (activity == Transport::Activity::backlog || (may_spin && reserve < shortest_nap && quiet < spin_time)) return 0ns;
+  return std::clamp<std::chrono::nanoseconds>(std::max(quiet / quiet_per_nap, reserve), shortest_nap, longest_nap);
 }
 
 void Engine::drive_until(Driver& driver, const std::function<bool()>& done) {
@@ -155,7 +155,7 @@ void Engine::drive_until(Driver& driver, const std::function<bool()>& done) {
     const Transport::Activity activity = step();
     if (done()) return;
     const auto nap = nap_after(activity, /*may_spin=*/true);
-    if (nap > 0ns || Clock::now() - last_activity_ > kTightSpin) driver.nap(nap);
+    if (nap > 0ns || Clock::now() - last_activity_ > tight_spin_time) driver.nap(nap);
   }
 }
 
@@ -187,16 +187,16 @@ void Engine::run(Task task, const Awaited& awaited) {
 }
 
 void Engine::check_stall(Stall& stall, const Awaited& awaited) {
-  constexpr double kCheckIntervalS = 0.05;
+  constexpr double check_interval_s = 0.05;
   const auto now = Clock::now();
   const double elapsed_s = seconds_between(stall.last_check, now);
-  if (elapsed_s < kCheckIntervalS) return;
+  if (elapsed_s < check_interval_s) return;
   const bool moved = last_activity_ > std::exchange(stall.last_check, now);
   // As with silence, the time for which this process stood still does not count.
   stall.stalled_s = moved ? 0 : stall.stalled_s + std::min(elapsed_s, 1.0);
-  if (moved) stall.next_warning_s = kWarningIntervalS;
+  if (moved) stall.next_warning_s = warning_interval_s;
 
-  const bool closing = awaited.channel == kLivenessChannel;
+  const bool closing = awaited.channel == liveness_channel;
   std::vector<int> peers = closing ? liveness_.unfinished_peers() : transport_.expected_peers(awaited.channel);
   const std::string& me = name(transport_.rank());
   for (const int peer : peers) {
@@ -216,7 +216,7 @@ void Engine::check_stall(Stall& stall, const Awaited& awaited) {
       fmt::format("{} has kept {} waiting for {:g} s, for {}", who, me, waited_s, awaited.describe());
   if (stall.stalled_s >= stall_timeout_s_) return liveness_.fail(Liveness::Fault::error, text + " ('stall_timeout')");
   log_line("warning: " + text);
-  stall.next_warning_s += kWarningIntervalS;
+  stall.next_warning_s += warning_interval_s;
 }
 
 bool Engine::fail(Liveness::Fault fault, const std::string& what) {
@@ -233,7 +233,7 @@ void Engine::close(bool patient) {
   if (closed_) return;
   if (liveness_.phase() == Phase::running) liveness_.finish();
   Stall stall;
-  const Awaited the_end{kLivenessChannel, [] { return "the end of the job"; }};
+  const Awaited the_end{liveness_channel, [] { return "the end of the job"; }};
   drive_until(driver, [&] {
     if (liveness_.phase() != Phase::running) return liveness_.phase() == Phase::failed;
     if (liveness_.unfinished_peers().empty()) return true;
@@ -249,7 +249,7 @@ void Engine::close(bool patient) {
   drive_until(driver, [&] {
     if (liveness_.phase() == Phase::failing) return false;
     return parted() || !liveness_.wire_usable() ||
-           (liveness_.phase() == Phase::failed && seconds_since(start) > kLeaveS);
+           (liveness_.phase() == Phase::failed && seconds_since(start) > leave_s);
   });
   closed_ = true;
   transport_.executor().clear();
@@ -258,7 +258,7 @@ void Engine::close(bool patient) {
 }
 
 void Engine::progress_loop() {
-  std::chrono::nanoseconds nap = kIdleNap;
+  std::chrono::nanoseconds nap = idle_nap;
   while (true) {
     {
       std::unique_lock lock(queue_mutex_);
@@ -266,13 +266,13 @@ void Engine::progress_loop() {
       if (stopping_) return;
       poll_now_ = false;
     }
-    nap = kIdleNap;
+    nap = idle_nap;
     if (drivers_ > 0) continue;
     const std::lock_guard lock(drive_mutex_);
     const Transport::Activity activity = step();
     if (liveness_.phase() == Phase::failed) {
       // The program is computing or asleep, and nobody else may be able to end it.
-      if (seconds_since(liveness_.failed_at()) < kGraceS) continue;
+      if (seconds_since(liveness_.failed_at()) < grace_s) continue;
       liveness_.report();
       std::_Exit(EXIT_FAILURE);
     }

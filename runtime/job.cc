@@ -100,8 +100,8 @@ std::vector<Note> Job::share_with_all(std::uint64_t round, Note mine) {
   std::iota(ranks.begin(), ranks.end(), 0);
   const Communicator world(engine_.transport(), ranks, ranks);
   std::vector<Note> notes;
-  engine_.run(world.share({kJoinChannel, round}, std::move(mine), notes),
-              {kJoinChannel, [] { return "the start of the job"; }});
+  engine_.run(world.share({join_channel, round}, std::move(mine), notes),
+              {join_channel, [] { return "the start of the job"; }});
   return notes;
 }
 

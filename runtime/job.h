@@ -37,7 +37,7 @@ class Job {
   std::optional<Error> config_error_;
   std::unique_ptr<Communicator> workers_;
   std::unique_ptr<Communicator> servers_;
-  Channel next_channel_ = kFirstModelChannel;
+  Channel next_channel_ = first_model_channel;
   Engine engine_;
 };
 

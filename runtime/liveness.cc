@@ -10,16 +10,16 @@
 namespace poseidon {
 namespace {
 
-constexpr double kSettleS = 2;
-constexpr double kLongestBeatS = 1;
-constexpr double kBeatsPerTimeout = 6;
+constexpr double settle_s = 2;
+constexpr double longest_beat_s = 1;
+constexpr double beats_per_timeout = 6;
 
 }  // namespace
 
 Liveness::Liveness(Transport& transport, std::function<std::string()> activity)
     : transport_(transport), activity_(std::move(activity)), peers_(transport.size()), timeout_s_(Config().timeout_s) {
   for (int rank = 0; rank < transport.size(); ++rank) names_.push_back(fmt::format("rank {}", rank));
-  transport.listen(kLivenessChannel, [this](int rank, ConstBytes note) { hear(rank, note); });
+  transport.listen(liveness_channel, [this](int rank, ConstBytes note) { hear(rank, note); });
 }
 
 void Liveness::tell_all(Word word, const Notice* notice) {
@@ -32,7 +32,7 @@ void Liveness::tell_all(Word word, const Notice* notice) {
     write_bytes(note, bytes_of(notice->activity));
   }
   for (int rank = 0; rank < transport_.size(); ++rank) {
-    if (rank != transport_.rank()) transport_.post(rank, {kLivenessChannel}, note);
+    if (rank != transport_.rank()) transport_.post(rank, {liveness_channel}, note);
   }
 }
 
@@ -50,7 +50,7 @@ void Liveness::hear(int rank, ConstBytes note) {
 
 void Liveness::tick(Clock::time_point now) {
   if (phase_ == Phase::running) {
-    const double interval_s = std::min(kLongestBeatS, timeout_s_ / kBeatsPerTimeout);
+    const double interval_s = std::min(longest_beat_s, timeout_s_ / beats_per_timeout);
     const double elapsed_s = seconds_between(last_beat_, now);
     if (elapsed_s < interval_s) return;
     last_beat_ = now;
@@ -59,7 +59,7 @@ void Liveness::tick(Clock::time_point now) {
   } else if (phase_ == Phase::failing) {
     const bool all_know = std::ranges::all_of(peers_, [](const Peer& peer) { return peer.notice || peer.left; });
     const bool quiet = all_know && transport_.drained();
-    if (quiet || seconds_between(failed_at_, now) > kSettleS) settle(quiet);
+    if (quiet || seconds_between(failed_at_, now) > settle_s) settle(quiet);
   }
 }
 

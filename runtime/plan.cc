@@ -14,7 +14,7 @@ namespace poseidon {
 namespace {
 
 /// The factors that `auto` keeps may exceed the size of the gradients by this much.
-constexpr double kSpareMemoryBytes = 32 * kMiB;
+constexpr double spare_memory_bytes = 32 * mebibyte;
 
 std::string format_time(double seconds) {
   const double ms = seconds * 1e3;
@@ -23,7 +23,7 @@ std::string format_time(double seconds) {
 
 std::string format_bytes(double bytes) {
   if (bytes < 1e3) return fmt::format("{:.0f} B", bytes);
-  if (bytes < 1e6) return fmt::format("{:.1f} kB", bytes / 1e3);
+  if (bytes < 1e6) return fmt::format("{:.1f} b", bytes / 1e3);
   return bytes < 1e9 ? fmt::format("{:.1f} MB", bytes / 1e6) : fmt::format("{:.1f} GB", bytes / 1e9);
 }
 
@@ -111,7 +111,7 @@ std::vector<Choice> choose_schemes(std::span<const Layer> layers, const CostMode
     return layers[a].weights.size_bytes() > layers[b].weights.size_bytes();
   });
 
-  Planner planner(costs, config, gradient_bytes + kSpareMemoryBytes);
+  Planner planner(costs, config, gradient_bytes + spare_memory_bytes);
   std::vector<Choice> choices(layers.size());
   for (const std::size_t index : largest_first) choices[index] = planner.choose(layers[index]);
   return choices;
@@ -120,18 +120,18 @@ std::vector<Choice> choose_schemes(std::span<const Layer> layers, const CostMode
 std::vector<std::vector<std::size_t>> form_buckets(std::span<const Layer> layers, std::span<const Choice> choices) {
   struct Open {
     std::size_t bucket = 0;
-    std::size_t size_bytes = kFusedBucketBytes + 1;
+    std::size_t size_bytes = fused_bucket_bytes + 1;
   };
   std::map<std::pair<SchemeKind, DType>, Open> open;
   std::vector<std::vector<std::size_t>> buckets;
   for (std::size_t index = 0; index < layers.size(); ++index) {
     const std::size_t size_bytes = layers[index].weights.size_bytes();
-    if (choices[index].scheme == SchemeKind::sfb || size_bytes >= kFusedTensorBytes) {
+    if (choices[index].scheme == SchemeKind::sfb || size_bytes >= fused_tensor_bytes) {
       buckets.push_back({index});
       continue;
     }
     Open& current = open[{choices[index].scheme, layers[index].weights.dtype}];
-    if (current.size_bytes + size_bytes > kFusedBucketBytes) {
+    if (current.size_bytes + size_bytes > fused_bucket_bytes) {
       current = {buckets.size(), 0};
       buckets.emplace_back();
     }

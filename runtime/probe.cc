@@ -11,13 +11,13 @@
 namespace poseidon {
 namespace {
 
-constexpr std::size_t kProbeBytes = 16 * kMiB;
+constexpr std::size_t probe_bytes = 16 * mebibyte;
 
 class Probe {
  public:
   Probe(Job& job, Collectives& collectives) : job_(job), collectives_(collectives) {
-    std::ranges::fill(first_.resize(kProbeBytes), std::byte{0});
-    std::ranges::fill(second_.resize(kProbeBytes), std::byte{0});
+    std::ranges::fill(first_.resize(probe_bytes), std::byte{0});
+    std::ranges::fill(second_.resize(probe_bytes), std::byte{0});
   }
 
   double latency_s() {
@@ -26,18 +26,18 @@ class Probe {
 
   /// Sends more and more round the ring, until it takes long enough to hide the latency and a switch's buffers.
   double link_bytes_per_s() {
-    constexpr double kLongEnoughS = 0.025;
+    constexpr double long_enough_s = 0.025;
     const bool crosses_link =
         std::ranges::count(job_.workers().hosts(), job_.workers().hosts().front()) < job_.workers().size();
-    for (std::size_t size_bytes = 64 * kKiB;; size_bytes *= 4) {
+    for (std::size_t size_bytes = 64 * kibibyte;; size_bytes *= 4) {
       const auto shift = [&] {
         collectives_.shift(first_.bytes().first(size_bytes), second_.bytes().first(size_bytes), call_);
       };
       double seconds = best_s(1, shift);
-      const bool is_last = seconds > kLongEnoughS || size_bytes == kProbeBytes;
+      const bool is_last = seconds > long_enough_s || size_bytes == probe_bytes;
       // Once more, so that one hiccup does not decide the plan.
-      if (is_last && seconds < 8 * kLongEnoughS) seconds = std::min(seconds, best_s(1, shift));
-      if (seconds <= kLongEnoughS && size_bytes < kProbeBytes) continue;
+      if (is_last && seconds < 8 * long_enough_s) seconds = std::min(seconds, best_s(1, shift));
+      if (seconds <= long_enough_s && size_bytes < probe_bytes) continue;
       const double rate = static_cast<double>(size_bytes) / seconds;
       if (crosses_link) set_link_rate(rate);
       return rate;
@@ -45,18 +45,18 @@ class Probe {
   }
 
   double gemm_flops_per_s() {
-    constexpr std::int64_t kSide = 2048;
-    constexpr std::int64_t kRows = 128;
-    static_assert(kSide * kSide * sizeof(float) <= kProbeBytes);
-    const ConstTensor factor(first_.bytes().data(), DType::float32, {kRows, kSide});
+    constexpr std::int64_t side = 2048;
+    constexpr std::int64_t row_count = 128;
+    static_assert(side * side * sizeof(float) <= probe_bytes);
+    const ConstTensor factor(first_.bytes().data(), DType::float32, {row_count, side});
     const std::array pairs{ScaledFactors{{factor, factor}}};
-    const Tensor gradient(second_.bytes().data(), DType::float32, {kSide, kSide});
-    return 2.0 * kRows * kSide * kSide / best_s(3, [&] { rebuild(FactorKind::linear, pairs, gradient, false); });
+    const Tensor gradient(second_.bytes().data(), DType::float32, {side, side});
+    return 2.0 * row_count * side * side / best_s(3, [&] { rebuild(FactorKind::linear, pairs, gradient, false); });
   }
 
   double add_bytes_per_s() {
     const std::array terms{Term{first_.bytes().data()}, Term{second_.bytes().data()}};
-    return kProbeBytes / best_s(2, [&] { combine(Operation::sum, DType::float32, terms, 1, second_.bytes()); });
+    return probe_bytes / best_s(2, [&] { combine(Operation::sum, DType::float32, terms, 1, second_.bytes()); });
   }
 
  private:

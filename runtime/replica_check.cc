@@ -13,8 +13,8 @@ namespace {
 
 /// The first check follows the first update, which is when most mistakes show.
 bool is_due(std::uint64_t step) {
-  constexpr std::uint64_t kPeriodSteps = 100;
-  return step % kPeriodSteps == 1;
+  constexpr std::uint64_t period_steps = 100;
+  return step % period_steps == 1;
 }
 
 }  // namespace

@@ -13,15 +13,15 @@ namespace poseidon {
 namespace {
 
 /// The parts of a round.
-enum Part : std::uint8_t { kEarly, kLate, kDense };
+enum Part : std::uint8_t { early_part, late_part, dense_part };
 
 /// What a worker says in the roll call.
 struct Manifest {
-  static constexpr std::int64_t kNoPair = -1;
+  static constexpr std::int64_t no_pair = -1;
 
   bool has_dense = false;
   /// The pair whose input is in the early parcel.
-  std::int64_t early_pair = kNoPair;
+  std::int64_t early_pair = no_pair;
   ConstBytes late_label;
   ConstBytes dense_note;
 
@@ -62,7 +62,7 @@ class SfbScheme final : public Scheme {
     std::vector<ConstTensor> tensors;
     for (std::size_t pair = 0; pair < gradient.factors.size(); ++pair) {
       const auto& [x, dy] = gradient.factors[pair];
-      if (has_early_input_ && manifest.early_pair == Manifest::kNoPair &&
+      if (has_early_input_ && manifest.early_pair == Manifest::no_pair &&
           same_contents(x, early_[workers_.me()].tensors().front())) {
         manifest.early_pair = static_cast<std::int64_t>(pair);
       } else {
@@ -86,14 +86,14 @@ class SfbScheme final : public Scheme {
     Latch done;
     if (!has_early_input_) executor.spawn(exchange_early(round.id, round.priority), done);
     dense_round_ = round;
-    dense_round_.id = round.id.plus(kDense);
+    dense_round_.id = round.id.plus(dense_part);
     for (int worker = 0; worker < workers_.size(); ++worker) {
       const Manifest manifest = Manifest::decode(round.notes[worker]);
       if (!manifest.has_dense) dense_round_.weights[worker] = 0;
       dense_round_.notes[worker] = manifest.dense_note;
       if (worker == workers_.me()) continue;
-      send(late_, worker, round.id.plus(kLate), round.priority, done);
-      receive(late_, worker, round.id.plus(kLate), manifest.late_label, done);
+      send(late_, worker, round.id.plus(late_part), round.priority, done);
+      receive(late_, worker, round.id.plus(late_part), manifest.late_label, done);
     }
     executor.spawn(dense_->exchange(dense_round_), done);
     co_await done;
@@ -136,7 +136,7 @@ class SfbScheme final : public Scheme {
     Latch done;
     for (int worker = 0; worker < workers_.size(); ++worker) {
       if (worker == workers_.me()) continue;
-      workers_.transport().executor().spawn(swap_early(worker, id.plus(kEarly), priority), done);
+      workers_.transport().executor().spawn(swap_early(worker, id.plus(early_part), priority), done);
     }
     co_await done;
   }

@@ -22,19 +22,19 @@ class Trainer {
  public:
   explicit Trainer(Session& session)
       : session_(session),
-        model_(session.add_model({{"fc.weight", {weights_.data(), {kSide, kSide}}, FactorKind::linear, 1},
-                                  {"fc.bias", {bias_.data(), {kSide}}}})) {}
+        model_(session.add_model({{"fc.weight", {weights_.data(), {side, side}}, FactorKind::linear, 1},
+                                  {"fc.bias", {bias_.data(), {side}}}})) {}
 
   void push_weight() {
-    for (std::int64_t i = 0; i < kSide; ++i) {
-      x_[i] = std::sin(weights_[i * kSide] + static_cast<float>(i * (session_.rank() + 1)));
+    for (std::int64_t i = 0; i < side; ++i) {
+      x_[i] = std::sin(weights_[i * side] + static_cast<float>(i * (session_.rank() + 1)));
       dy_[i] = std::cos(bias_[i] + x_[i]);
     }
-    model_.push(0, {{gradient_.data(), {kSide, kSide}}, false, {{{x_.data(), {1, kSide}}, {dy_.data(), {1, kSide}}}}});
+    model_.push(0, {{gradient_.data(), {side, side}}, false, {{{x_.data(), {1, side}}, {dy_.data(), {1, side}}}}});
   }
 
   void finish_step() {
-    model_.push(1, {{dy_.data(), {kSide}}});
+    model_.push(1, {{dy_.data(), {side}}});
     model_.wait_all();
     for (std::size_t i = 0; i < weights_.size(); ++i) weights_[i] -= 0.1F * gradient_[i];
     for (std::size_t i = 0; i < bias_.size(); ++i) bias_[i] -= 0.1F * dy_[i];
@@ -54,11 +54,11 @@ class Trainer {
   }
 
  private:
-  static constexpr std::int64_t kSide = 600;
+  static constexpr std::int64_t side = 600;
   Session& session_;
-  std::vector<float> weights_ = std::vector<float>(kSide * kSide);
+  std::vector<float> weights_ = std::vector<float>(side * side);
   std::vector<float> gradient_ = weights_;
-  std::vector<float> bias_ = std::vector<float>(kSide);
+  std::vector<float> bias_ = std::vector<float>(side);
   std::vector<float> x_ = bias_;
   std::vector<float> dy_ = bias_;
   Model model_;
@@ -82,14 +82,14 @@ void random_delays(Session& session) {
 
 /// More bytes than an int counts.
 void huge_tensor(Session& session) {
-  constexpr std::int64_t kCount = (std::int64_t{1} << 29) + 1;
-  std::vector<float> values(kCount);
-  for (std::int64_t i = 0; i < kCount; ++i) values[i] = static_cast<float>(i % 1009 + 2 * session.rank());
-  Model model = session.add_model({{"huge", {nullptr, DType::float32, {kCount}}}});
-  model.push(0, {{values.data(), {kCount}}});
+  constexpr std::int64_t value_count = (std::int64_t{1} << 29) + 1;
+  std::vector<float> values(value_count);
+  for (std::int64_t i = 0; i < value_count; ++i) values[i] = static_cast<float>(i % 1009 + 2 * session.rank());
+  Model model = session.add_model({{"huge", {nullptr, DType::float32, {value_count}}}});
+  model.push(0, {{values.data(), {value_count}}});
   model.wait(0);
   std::int64_t right = 0;
-  for (std::int64_t i = 0; i < kCount; ++i)
+  for (std::int64_t i = 0; i < value_count; ++i)
     right += values[i] == static_cast<float>(i % 1009 + session.size() - 1) ? 1 : 0;
   fmt::print("right {}\n", right);
 }

@@ -33,7 +33,7 @@ def test_an_exchange_sends_the_bytes_that_it_needs_over_the_link(bench):
     rows = [row for row in bench("link") if row["method"] != "MPI_Allreduce"]
     assert [(row["hosts"], row["method"]) for row in rows] == [(2, "allreduce"), (2, "ps"), (4, "allreduce"), (4, "ps")]
     for row in rows:
-        assert 0.5 < row["counted / needed bytes"] < 1.5
+        assert row["counted / needed bytes"] == pytest.approx(1, abs=0.1)
 
 
 @needs_root

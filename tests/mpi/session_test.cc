@@ -15,7 +15,7 @@ using testing::Each;
 using testing::HasSubstr;
 
 /// Empty, fewer values than workers, few enough for the roll call, and many fragments.
-constexpr std::array<std::int64_t, 5> kCounts{0, 1, 3, 1000, 700'001};
+constexpr std::array<std::int64_t, 5> value_counts{0, 1, 3, 1000, 700'001};
 
 template <class T>
 void check_allreduce(Session& session, std::int64_t count, Reduction reduction) {
@@ -39,7 +39,7 @@ void check_allreduce(Session& session, std::int64_t count, Reduction reduction) 
 
 TEST(Collectives, AllreduceTakesEveryTypeAndReduction) {
   on_workers({}, [](Session& session) {
-    for (const std::int64_t count : kCounts) {
+    for (const std::int64_t count : value_counts) {
       for (const Reduction reduction : {Reduction::sum, Reduction::min, Reduction::max}) {
         check_allreduce<float>(session, count, reduction);
         check_allreduce<std::int8_t>(session, count, reduction);
@@ -60,7 +60,7 @@ TEST(Collectives, AllreduceTakesEveryTypeAndReduction) {
 
 TEST(Collectives, BroadcastComesFromAnyRoot) {
   on_workers({}, [](Session& session) {
-    for (const std::int64_t count : kCounts) {
+    for (const std::int64_t count : value_counts) {
       for (int root = 0; root < session.size(); ++root) {
         std::vector<std::int32_t> values(count);
         std::vector<std::int32_t> expected(count);
@@ -75,7 +75,7 @@ TEST(Collectives, BroadcastComesFromAnyRoot) {
 
 TEST(Collectives, AllgatherIsInRankOrder) {
   on_workers({}, [](Session& session) {
-    for (const std::int64_t count : kCounts) {
+    for (const std::int64_t count : value_counts) {
       std::vector<std::int64_t> mine(count);
       std::vector<std::int64_t> all(count * session.size());
       std::vector<std::int64_t> expected(all.size());

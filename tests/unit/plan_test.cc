@@ -28,7 +28,7 @@ Choice choose(const Layer& only, const Placement& placement, double gigabits_per
   return choose_schemes({&only, 1}, CostModel(placement, rates_at(gigabits_per_s)), config).front();
 }
 
-const Placement kTwoHosts{{0, 1}, {0, 1}};
+const Placement two_hosts{{0, 1}, {0, 1}};
 
 TEST(Cost, BytesFollowTheSchemesFormulas) {
   const CostModel costs({hosts_from(0, 4), hosts_from(0, 4)}, rates_at(1));
@@ -56,20 +56,20 @@ TEST(Plan, SaysWhyFactorsWereNotConsidered) {
   Layer wide = layer({4096, 4096}, FactorKind::linear, 64);
   Config no_sfb;
   no_sfb.use_sfb = false;
-  EXPECT_THAT(choose(wide, kTwoHosts, 1, no_sfb).why, HasSubstr("'use_sfb' is off"));
-  EXPECT_NE(choose(wide, kTwoHosts, 1, no_sfb).scheme, SchemeKind::sfb);
-  EXPECT_THAT(choose(layer({4096, 4096}), kTwoHosts, 1).why, HasSubstr("no factors"));
-  EXPECT_THAT(choose(layer({4096, 4096}, FactorKind::linear), kTwoHosts, 1).why, HasSubstr("row count not given"));
-  EXPECT_THAT(choose(layer({4096, 4096}, FactorKind::linear, 1800), kTwoHosts, 0.01).why, HasSubstr("too large"));
+  EXPECT_THAT(choose(wide, two_hosts, 1, no_sfb).why, HasSubstr("'use_sfb' is off"));
+  EXPECT_NE(choose(wide, two_hosts, 1, no_sfb).scheme, SchemeKind::sfb);
+  EXPECT_THAT(choose(layer({4096, 4096}), two_hosts, 1).why, HasSubstr("no factors"));
+  EXPECT_THAT(choose(layer({4096, 4096}, FactorKind::linear), two_hosts, 1).why, HasSubstr("row count not given"));
+  EXPECT_THAT(choose(layer({4096, 4096}, FactorKind::linear, 1800), two_hosts, 0.01).why, HasSubstr("too large"));
   wide.weights.dtype = DType::float64;
-  EXPECT_THAT(choose(wide, kTwoHosts, 1).why, HasSubstr("float64"));
+  EXPECT_THAT(choose(wide, two_hosts, 1).why, HasSubstr("float64"));
 }
 
 TEST(Plan, AForcedSfbAppliesToLayersWithFactors) {
   Config config;
   config.scheme = SchemeKind::sfb;
-  EXPECT_EQ(choose(layer({4, 4}, FactorKind::linear, 4096), kTwoHosts, 1, config).scheme, SchemeKind::sfb);
-  EXPECT_EQ(choose(layer({4096, 4096}), kTwoHosts, 1, config).scheme, SchemeKind::allreduce);
+  EXPECT_EQ(choose(layer({4, 4}, FactorKind::linear, 4096), two_hosts, 1, config).scheme, SchemeKind::sfb);
+  EXPECT_EQ(choose(layer({4096, 4096}), two_hosts, 1, config).scheme, SchemeKind::allreduce);
 }
 
 TEST(Plan, GivesServersWithHostsOfTheirOwnAsMuchAsTheirLinksTake) {
@@ -100,7 +100,7 @@ TEST(Plan, PrintsAsATable) {
             "Plan for 2 workers and 0 servers (link 1.00 Gbit/s, latency 0.100 ms, GEMM 200 GFLOP/s)\n"
             "  layer  shape         scheme       bytes  why\n"
             "  layer  [4096, 4096]  sfb         2.1 MB  sfb 38.7 ms, allreduce 550 ms\n"
-            "  layer  [4096]        allreduce  16.4 kB  allreduce 0.144 ms; no factors\n");
+            "  layer  [4096]        allreduce  16.4 b  allreduce 0.144 ms; no factors\n");
 }
 
 TEST(ShardShares, AreEqualUnlessALinkWouldSuffer) {

@@ -48,7 +48,7 @@ class SimulatedNetwork {
     [[nodiscard]] int size() const override { return static_cast<int>(incoming_.size()); }
 
     void send(int peer, int tag, ConstBytes bytes, bool confirm, Done done) override {
-      if (tag != kNotesTag) network_.fragments.push_back({rank_, peer, tag, bytes.size()});
+      if (tag != notes_tag) network_.fragments.push_back({rank_, peer, tag, bytes.size()});
       network_.ports_[peer]->incoming_[rank_].push_back({tag, {bytes.begin(), bytes.end()}, confirm ? done : nullptr});
       if (!confirm) finished_.push_back(std::move(done));
     }

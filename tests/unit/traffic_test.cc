@@ -19,7 +19,7 @@ using testing::ElementsAre;
 /// A message from rank 0, whose receiver counts what has come.
 struct Stream {
   Stream(int to, Channel channel, std::size_t size_bytes)
-      : peer(to), id{kFirstModelChannel + channel}, bytes(size_bytes) {}
+      : peer(to), id{first_model_channel + channel}, bytes(size_bytes) {}
 
   void send(SimulatedNetwork& network, Priority priority) { network[0].send({peer, id, bytes, priority}, sent); }
   void receive(SimulatedNetwork& network) {
@@ -39,23 +39,23 @@ struct Stream {
 TEST(Transport, AnUrgentMessageWaitsForOneWindowAtMost) {
   for (const int urgent_peer : {1, 2}) {
     SimulatedNetwork network(3, 1);
-    Stream bulk(1, 0, 32 * kMiB);
-    Stream urgent(urgent_peer, 1, 8 * kMiB);
+    Stream bulk(1, 0, 32 * mebibyte);
+    Stream urgent(urgent_peer, 1, 8 * mebibyte);
     bulk.receive(network);
     urgent.receive(network);
     bulk.send(network, 5);
-    ASSERT_TRUE(network.run_until([&] { return bulk.arrived_bytes > 4 * kMiB; }));
+    ASSERT_TRUE(network.run_until([&] { return bulk.arrived_bytes > 4 * mebibyte; }));
     urgent.send(network, 1);
     ASSERT_TRUE(network.run_until([&] { return urgent.complete(); }));
-    EXPECT_LT(bulk.arrived_bytes, 8 * kMiB);
+    EXPECT_LT(bulk.arrived_bytes, 8 * mebibyte);
     EXPECT_TRUE(network.run_until([&] { return bulk.complete(); }));
   }
 }
 
 TEST(Transport, AReceiverThatIsNotReadyHoldsUpNobody) {
   SimulatedNetwork network(2, 1);
-  Stream unwanted(1, 0, 8 * kMiB);
-  Stream wanted(1, 1, 8 * kMiB);
+  Stream unwanted(1, 0, 8 * mebibyte);
+  Stream wanted(1, 1, 8 * mebibyte);
   unwanted.send(network, 0);
   wanted.send(network, 1);
   wanted.receive(network);
@@ -127,7 +127,7 @@ class SimulatedJob {
   Config config_;
   std::deque<Communicator> workers_;
   std::deque<Communicator> servers_;
-  Channel next_channel_ = kFirstModelChannel;
+  Channel next_channel_ = first_model_channel;
 };
 
 TEST(Traffic, TheOrderOfArrivalNeverChangesABit) {
