@@ -7,8 +7,8 @@
 namespace poseidon {
 namespace {
 
-/// A *slice* is a run of the values that is cut into one block for each worker. Each *lane* takes every lane_count-th
-/// slice, so that the link has work while another lane waits, and the memory in use stays under lane_count slices.
+/// A *slice* is a run of the values that is cut into one block for each worker. The *lanes* take the slices in
+/// turn, so that the link has work while one of them waits, and each needs memory for one slice.
 constexpr std::size_t slice_bytes = 2 * mebibyte;
 constexpr std::size_t lane_count = 4;
 

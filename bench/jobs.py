@@ -23,14 +23,16 @@ class Job:
     lab: Lab | None = None
     scheme: str = "auto"
     with_servers: bool = False
+    threads: int = 1
 
     def command(self, argv: Sequence[object]) -> list[str]:
         servers = self.workers if self.with_servers else 0
         ranks = self.workers + servers
         mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--timeout", "900"]
         mpirun += ["-np", str(ranks)]
-        for setting in (f"POSEIDON_SCHEME={self.scheme}", f"POSEIDON_SERVERS={servers}", "OMP_NUM_THREADS=1"):
-            mpirun += ["-x", setting]
+        variables = {"POSEIDON_SCHEME": self.scheme, "POSEIDON_SERVERS": servers, "OMP_NUM_THREADS": self.threads}
+        for name, value in variables.items():
+            mpirun += ["-x", f"{name}={value}"]
         network = f"{SUBNET}.0/24" if self.lab else "lo"
         mpirun += ["--mca", "btl_tcp_if_include", network, "--mca", "oob_tcp_if_include", network]
         if self.lab:

@@ -49,7 +49,7 @@ int main(int argc, char** argv) {
     Model model = session.add_model(parameters);
     std::int64_t early_bytes = 0;
     for (std::int64_t step = 0; step < steps; ++step) {
-      const std::int64_t rows = most_rows - (step * 7 + session.rank()) % (most_rows / 2 + 1);
+      const std::int64_t rows = most_rows - step * (7 + session.rank()) % (most_rows / 2 + 1);
       for (std::size_t index = parameters.size(); index-- > 0;) {
         const Shape& shape = gradients[index].shape;
         Gradient gradient{gradients[index], shape.size() == 1};

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <array>
 
 namespace poseidon {
 
@@ -35,6 +36,14 @@ Buffer BufferPool::take(std::size_t size_bytes) {
   }
   if (buffer.bytes().size() < size_bytes) buffer.resize(size_bytes);
   return buffer;
+}
+
+void fill_allocator_cache() {
+  constexpr std::size_t entries_per_size = 7;
+  constexpr std::size_t sizes = 10;
+  std::array<void* volatile, sizes * entries_per_size> blocks{};
+  for (std::size_t i = 0; i < blocks.size(); ++i) blocks[i] = std::malloc(24 + 16 * (i % sizes));
+  for (void* block : blocks) std::free(block);
 }
 
 }  // namespace poseidon

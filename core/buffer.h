@@ -44,4 +44,9 @@ class BufferPool {
   std::vector<Buffer> free_;
 };
 
+/// For a thread that is about to call oneDNN's GEMM, which allocates aligned memory in every call. Before version 2.38,
+/// glibc keeps the offcuts of such a block in the thread's cache, where they stop the block from being used again: that
+/// wastes 13 MiB a thread. A cache that is already full takes no offcuts.
+void fill_allocator_cache();
+
 }  // namespace poseidon

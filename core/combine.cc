@@ -5,6 +5,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "core/default_rounding.h"
 #include "core/half.h"
 
 // One copy of the function for each kind of CPU, with everything that it calls compiled into it.
@@ -120,6 +121,7 @@ void fold_pair(const Term& first, const Term& second, double divisor, T* out, st
 
 POSEIDON_VECTORISED
 void combine(Operation operation, DType dtype, std::span<const Term> terms, double divisor, Bytes out) {
+  const DefaultRounding rounding;
   with_type(dtype, [&]<class T>(T /*type*/) {
     using W = Wide<T>;
     const auto fold = [&](auto how) {

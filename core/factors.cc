@@ -4,12 +4,14 @@
 #include <oneapi/dnnl/dnnl.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <exception>
 #include <vector>
 
 #include "core/buffer.h"
 #include "core/combine.h"
+#include "core/default_rounding.h"
 #include "core/tensor_view.h"
 
 namespace poseidon {
@@ -33,7 +35,6 @@ std::int64_t index_at(const ConstTensor& indices, std::size_t position) {
 /// A rectangle of a linear layer's gradient. One thread computes it, and its size follows from the shape alone, so that
 /// hosts with different core counts still round alike.
 struct Tile {
-  static constexpr std::size_t max_side = 1024;
   Range rows;
   Range columns;
 };
@@ -43,7 +44,12 @@ struct Tile {
 class TileProduct {
  public:
   TileProduct(const Tile& tile, float* out, std::size_t out_stride, bool add)
-      : tile_(tile), out_(out), out_stride_(out_stride), started_(add) {}
+      : tile_(tile), out_(out), out_stride_(out_stride), started_(add) {
+    fill_allocator_cache();
+    thread_local std::array<Buffer, 2> panels;
+    dy_panel_ = panels[0].resize_for<float>(panel_rows * stride_);
+    x_panel_ = panels[1].resize_for<float>(panel_rows * stride_);
+  }
 
   void add(const ScaledFactors& pair, bool is_only_pair) {
     const auto& [x, dy] = pair.factors;
@@ -56,9 +62,9 @@ class TileProduct {
       return;
     }
     for (std::size_t row = 0; row < rows; ++row) {
-      convert(dy.dtype, element(dy, row, tile_.rows.begin), DType::float32, dy_panel_ + stacked_ * panel_stride,
+      convert(dy.dtype, element(dy, row, tile_.rows.begin), DType::float32, dy_panel_ + stacked_ * stride_,
               tile_.rows.size(), pair.scale);
-      convert(x.dtype, element(x, row, tile_.columns.begin), DType::float32, x_panel_ + stacked_ * panel_stride,
+      convert(x.dtype, element(x, row, tile_.columns.begin), DType::float32, x_panel_ + stacked_ * stride_,
               tile_.columns.size());
       if (++stacked_ == panel_rows) flush();
     }
@@ -74,16 +80,9 @@ class TileProduct {
 
  private:
   static constexpr std::size_t panel_rows = 384;
-  static constexpr std::size_t panel_stride =
-      Tile::max_side + 16;  // A power of two would map a column to one cache set.
-
-  static float* panels() {
-    thread_local Buffer memory;
-    return memory.resize_for<float>(2 * panel_rows * panel_stride);
-  }
 
   void flush() {
-    if (stacked_ > 0) multiply(dy_panel_, panel_stride, x_panel_, panel_stride, std::exchange(stacked_, 0), 1);
+    if (stacked_ > 0) multiply(dy_panel_, stride_, x_panel_, stride_, std::exchange(stacked_, 0), 1);
   }
 
   void multiply(const float* dy, std::size_t dy_stride, const float* x, std::size_t x_stride, std::size_t rows,
@@ -101,8 +100,10 @@ class TileProduct {
   float* out_;
   std::size_t out_stride_;
   bool started_;
-  float* dy_panel_ = panels();
-  float* x_panel_ = dy_panel_ + panel_rows * panel_stride;
+  /// Never a power of two, which would map a whole column to one set of the cache.
+  std::size_t stride_ = (std::max(tile_.rows.size(), tile_.columns.size()) + 31) / 32 * 32 + 16;
+  float* dy_panel_;
+  float* x_panel_;
   std::size_t stacked_ = 0;
 };
 
@@ -133,7 +134,7 @@ void rebuild_tile(const Tile& tile, std::span<const ScaledFactors> pairs, const 
   if (gradient.dtype == DType::float32) return sum_into(reinterpret_cast<float*>(row_start(0)), extent(gradient, 1));
 
   thread_local Buffer memory;
-  auto* wide = memory.resize_for<float>(Tile::max_side * Tile::max_side);
+  auto* wide = memory.resize_for<float>(tile.rows.size() * tile.columns.size());
   const std::size_t width = tile.columns.size();
   for (std::size_t row = 0; add && row < tile.rows.size(); ++row) {
     convert(gradient.dtype, row_start(row), DType::float32, wide + row * width, width);
@@ -148,15 +149,17 @@ void rebuild_linear(std::span<const ScaledFactors> pairs, const Tensor& gradient
   const std::size_t height = extent(gradient, 0);
   const std::size_t width = extent(gradient, 1);
   // Large tiles are a little faster, but a small weight needs small ones to keep several cores busy.
-  std::size_t side = Tile::max_side;
-  while (side > Tile::max_side / 4 && height * width < 12 * side * side) side /= 2;
+  std::size_t side = 1024;
+  while (side > 256 && height * width < 12 * side * side) side /= 2;
   const std::size_t down = (height + side - 1) / side;
   const std::size_t across = (width + side - 1) / side;
   std::exception_ptr failure;
-  // Inside a parallel region oneDNN stays on the calling thread.
-#pragma omp parallel for schedule(dynamic)
+  // Inside a parallel region oneDNN stays on the calling thread. A thread that has once had a tile keeps scratch
+  // memory of about a tile's size, so the tiles go to the same threads every time.
+#pragma omp parallel for schedule(static, 1)
   for (std::size_t index = 0; index < down * across; ++index) {
     try {
+      const DefaultRounding rounding;
       const Tile tile{even_part(height, down, index / across), even_part(width, across, index % across)};
       rebuild_tile(tile, pairs, gradient, add);
     } catch (...) {
@@ -180,6 +183,7 @@ void rebuild_embedding(std::span<const ScaledFactors> pairs, const Tensor& gradi
   }
   std::stable_sort(sources.begin(), sources.end(), [](const Source& a, const Source& b) { return a.index < b.index; });
 
+  const DefaultRounding rounding;
   if (!add) std::ranges::fill(bytes_of(gradient), std::byte{0});
   const std::size_t width = extent(gradient, 1);
   const DType wide = gradient.dtype == DType::float64 ? DType::float64 : DType::float32;

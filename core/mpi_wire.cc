@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/watchdog.h"
 #include "core/wire.h"
 
 namespace poseidon {
@@ -26,8 +27,12 @@ int mpi_count(std::size_t size_bytes) {
   return static_cast<int>(size_bytes);
 }
 
+std::string missing_ranks(double patience_s) {
+  return fmt::format("not every rank has opened a session after {:g} s ('stall_timeout')", patience_s);
+}
+
 /// Returns whether this call initialised MPI.
-bool initialize_mpi() {
+bool initialize_mpi(double patience_s) {
   int finalized = 0;
   check(MPI_Finalized(&finalized), "MPI_Finalized");
   if (finalized != 0) {
@@ -38,6 +43,7 @@ bool initialize_mpi() {
   if (ours) {
     // With more ranks than cores Open MPI yields in every poll, which costs a thread that sleeps its time slice.
     setenv("OMPI_MCA_mpi_yield_when_idle", "0", /*overwrite=*/0);
+    const Watchdog watchdog(patience_s, missing_ranks(patience_s));
     check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &level), "MPI_Init_thread");
   } else {
     check(MPI_Query_thread(&level), "MPI_Query_thread");
@@ -59,7 +65,7 @@ MPI_Comm duplicate_world(double patience_s) {
     for (int i = 0; i < 8 && done == 0; ++i) check(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Comm_idup");
     if (done != 0) break;
     if (std::chrono::steady_clock::now() - start > std::chrono::duration<double>(patience_s)) {
-      throw Error(fmt::format("not every rank has opened a session after {:g} s", patience_s));
+      throw Error(missing_ranks(patience_s));
     }
   }
   check(MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
@@ -68,7 +74,7 @@ MPI_Comm duplicate_world(double patience_s) {
 
 class MpiWire final : public Wire {
  public:
-  explicit MpiWire(double patience_s) : owns_mpi_(initialize_mpi()), comm_(duplicate_world(patience_s)) {
+  explicit MpiWire(double patience_s) : owns_mpi_(initialize_mpi(patience_s)), comm_(duplicate_world(patience_s)) {
     check(MPI_Comm_rank(comm_, &rank_), "MPI_Comm_rank");
     check(MPI_Comm_size(comm_, &size_), "MPI_Comm_size");
   }
@@ -130,7 +136,10 @@ class MpiWire final : public Wire {
 
   void close() override {
     check(MPI_Comm_free(&comm_), "MPI_Comm_free");
-    if (owns_mpi_) check(MPI_Finalize(), "MPI_Finalize");
+    if (!owns_mpi_) return;
+    constexpr double patience_s = 60;
+    const Watchdog watchdog(patience_s, "a rank was lost while the job was ending");
+    check(MPI_Finalize(), "MPI_Finalize");
   }
 
  private:

@@ -46,12 +46,17 @@ Entry next_entry(NoteReader& reader) {
 }  // namespace
 
 std::vector<Layer> agree_on_model(const Job& job, Collectives& collectives, const std::vector<Parameter>& parameters) {
-  std::set<std::string_view> names;
+  collectives.check([&] {
+    std::set<std::string_view> names;
+    for (const Parameter& parameter : parameters) {
+      check_parameter(parameter);
+      if (!names.insert(parameter.name).second)
+        throw Error(fmt::format("two parameters are named '{}'", parameter.name));
+    }
+  });
   std::vector<Layer> layers;
   Note mine;
   for (const Parameter& parameter : parameters) {
-    check_parameter(parameter);
-    if (!names.insert(parameter.name).second) throw Error(fmt::format("two parameters are named '{}'", parameter.name));
     layers.push_back({parameter.name, parameter.weights, parameter.factors});
     write_bytes(mine, bytes_of(signature(parameter)));
     write(mine, parameter.rows);

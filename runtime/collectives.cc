@@ -59,6 +59,15 @@ void Collectives::run(Task task, const std::string& call) {
   job_.engine().run(std::move(task), {collective_channel, [&] { return call; }});
 }
 
+void Collectives::check(const std::function<void()>& checks) {
+  try {
+    checks();
+  } catch (const Error& error) {
+    share(fmt::format("a call that was refused ({})", error.what()), {});
+    throw;
+  }
+}
+
 std::vector<Note> Collectives::share(const std::string& call, ConstBytes mine) {
   if (job_.is_server()) throw Error(fmt::format("{} is for workers, and this rank is a server", call));
   Note note;
@@ -81,10 +90,12 @@ std::vector<Note> Collectives::share(const std::string& call, ConstBytes mine) {
 }
 
 void Collectives::allreduce(const Tensor& values, Reduction reduction) {
-  check_tensor(values, "the tensor for allreduce");
-  if (reduction == Reduction::mean && !is_floating(values.dtype)) {
-    throw Error(fmt::format("the mean of {0} values is no {0}: take their sum and divide it", name_of(values.dtype)));
-  }
+  check([&] {
+    check_tensor(values, "the tensor for allreduce");
+    if (reduction == Reduction::mean && !is_floating(values.dtype)) {
+      throw Error(fmt::format("the mean of {0} values is no {0}: take their sum and divide it", name_of(values.dtype)));
+    }
+  });
   constexpr std::array reduction_names{"sum", "mean", "min", "max"};
   constexpr std::array operations{Operation::sum, Operation::sum, Operation::min, Operation::max};
   const auto index = static_cast<std::size_t>(reduction);
@@ -104,23 +115,27 @@ void Collectives::allreduce(const Tensor& values, Reduction reduction) {
 }
 
 void Collectives::broadcast(const Tensor& values, int root) {
-  check_tensor(values, "the tensor for broadcast");
-  if (root < 0 || root >= job_.workers().size()) {
-    throw Error(fmt::format("broadcast from worker {}, but there are {} workers", root, job_.workers().size()));
-  }
+  check([&] {
+    check_tensor(values, "the tensor for broadcast");
+    if (root < 0 || root >= job_.workers().size()) {
+      throw Error(fmt::format("broadcast from worker {}, but there are {} workers", root, job_.workers().size()));
+    }
+  });
   const std::string call = fmt::format("broadcast({}, root {})", describe(values), root);
   share(call, {});
   copy_from(root, std::array{bytes_of(values)}, call);
 }
 
 void Collectives::allgather(const ConstTensor& mine, const Tensor& all) {
-  check_tensor(mine, "the input of allgather");
-  check_tensor(all, "the output of allgather");
   const Communicator& workers = job_.workers();
-  if (all.dtype != mine.dtype || all.count() != mine.count() * workers.size()) {
-    throw Error(
-        fmt::format("allgather of {} from {} workers does not fit {}", describe(mine), workers.size(), describe(all)));
-  }
+  check([&] {
+    check_tensor(mine, "the input of allgather");
+    check_tensor(all, "the output of allgather");
+    if (all.dtype != mine.dtype || all.count() != mine.count() * workers.size()) {
+      throw Error(fmt::format("allgather of {} from {} workers does not fit {}", describe(mine), workers.size(),
+                              describe(all)));
+    }
+  });
   const std::string call = fmt::format("allgather({})", describe(mine));
   share(call, {});
   if (mine.count() == 0) return;

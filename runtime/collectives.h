@@ -4,6 +4,7 @@
 
 #include <poseidon/tensor.h>
 
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -21,6 +22,9 @@ class Collectives {
   void allgather(const ConstTensor& mine, const Tensor& all);
   void barrier();
 
+  /// Runs a call's own checks. If they throw, this worker still answers the roll call, so that the others get an error
+  /// too, and do not take its next call for this one.
+  void check(const std::function<void()>& checks);
   /// Returns every worker's note. `call` names what is being done, and must be the same on all.
   std::vector<Note> share(const std::string& call, ConstBytes mine);
   /// Copies the root's bytes to all, along the ring. The caller has seen to it that the sizes agree.

@@ -8,7 +8,7 @@
 #include <cstdlib>
 
 #include "core/config.h"
-#include "runtime/log.h"
+#include "core/log.h"
 
 namespace poseidon {
 namespace {
@@ -27,10 +27,10 @@ constexpr auto longest_nap = 2ms;
 constexpr auto idle_nap = 25ms;
 
 constexpr double warning_interval_s = 60;
-/// How long the ranks of a failed job wait for each other to leave.
-constexpr double leave_s = 2;
 /// How long a program may go on after its job has failed without closing the session.
-constexpr double grace_s = 6;
+constexpr double grace_s = 5;
+/// Those that have closed it wait a little longer for the others, since the first exit makes the launcher kill all.
+constexpr double leave_s = grace_s + 1;
 
 Task set_when_done(Task task, bool& done) {
   co_await task;
@@ -134,8 +134,9 @@ Transport::Activity Engine::step() {
   try {
     activity = transport_.poll();
   } catch (const std::exception& error) {
+    // The first fault may be a task's, and the wire still good enough to tell the others.
+    if (liveness_.phase() != Phase::running) liveness_.give_up();
     liveness_.fail(Liveness::Fault::error, fmt::format("{}: {}", name(transport_.rank()), error.what()));
-    liveness_.give_up();
   }
   const auto now = Clock::now();
   liveness_.tick(now);
@@ -169,7 +170,7 @@ void Engine::wait_as(Driver& driver, const std::function<bool()>& done, const Aw
     return false;
   });
   std::erase(awaited_, &awaited);
-  if (liveness_.phase() == Phase::failed) throw Error(liveness_.cause());
+  if (liveness_.phase() == Phase::failed) throw JobFailed(liveness_.cause());
   if (closed_) throw Error("the session is closed");
 }
 
@@ -189,15 +190,15 @@ void Engine::run(Task task, const Awaited& awaited) {
 void Engine::check_stall(Stall& stall, const Awaited& awaited) {
   constexpr double check_interval_s = 0.05;
   const auto now = Clock::now();
-  const double elapsed_s = seconds_between(stall.last_check, now);
-  if (elapsed_s < check_interval_s) return;
-  const bool moved = last_activity_ > std::exchange(stall.last_check, now);
-  // As with silence, the time for which this process stood still does not count.
-  stall.stalled_s = moved ? 0 : stall.stalled_s + std::min(elapsed_s, 1.0);
-  if (moved) stall.next_warning_s = warning_interval_s;
+  if (seconds_between(stall.last_check, now) < check_interval_s) return;
 
   const bool closing = awaited.channel == liveness_channel;
   std::vector<int> peers = closing ? liveness_.unfinished_peers() : transport_.expected_peers(awaited.channel);
+  // Once every peer has answered the roll call, a wait behind other traffic is no stall.
+  if (peers.empty() && last_activity_ > stall.last_check) stall = {};
+  // As with silence, the time for which this process stood still does not count.
+  stall.stalled_s += std::min(seconds_between(std::exchange(stall.last_check, now), now), 1.0);
+
   const std::string& me = name(transport_.rank());
   for (const int peer : peers) {
     if (!liveness_.has_finished(peer)) continue;
@@ -244,17 +245,16 @@ void Engine::close(bool patient) {
   liveness_.report();
   transport_.cancel();
   liveness_.leave();
-  const auto start = Clock::now();
-  const auto parted = [&] { return liveness_.wire_usable() && liveness_.all_left() && transport_.drained(); };
   drive_until(driver, [&] {
-    if (liveness_.phase() == Phase::failing) return false;
-    return parted() || !liveness_.wire_usable() ||
-           (liveness_.phase() == Phase::failed && seconds_since(start) > leave_s);
+    const bool parted = liveness_.all_left() && transport_.drained();
+    if (liveness_.phase() != Phase::failed) return parted && liveness_.phase() == Phase::running;
+    return parted || !liveness_.wire_usable() || seconds_since(liveness_.failed_at()) > leave_s;
   });
   closed_ = true;
   transport_.executor().clear();
-  if (parted()) wire_->close();
-  if (liveness_.phase() == Phase::failed) throw Error(liveness_.cause());
+  // A failed job abandons the wire, so that the launcher reports failure whatever status the program returns.
+  if (liveness_.phase() == Phase::failed) throw JobFailed(liveness_.cause());
+  wire_->close();
 }
 
 void Engine::progress_loop() {

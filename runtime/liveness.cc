@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "core/config.h"
-#include "runtime/log.h"
+#include "core/log.h"
 
 namespace poseidon {
 namespace {
@@ -113,7 +113,7 @@ void Liveness::settle(bool wire_usable) {
   if (notice.fault == Fault::silence && waiter != peers_.end()) cause_ += "; " + waiter->notice->activity;
 
   must_report_ = origin == peers_.end() || &*origin == &self();
-  if (notice.fault != Fault::unexplained) report();
+  if (notice.fault != Fault::unexplained || !wire_usable) report();
 }
 
 void Liveness::report() {

@@ -47,13 +47,13 @@ Model::State::State(std::shared_ptr<Job> job, std::vector<Parameter> parameters,
 Model::State::~State() {
   const auto busy = [](const Route& route) { return route.bucket->travelling() && !route.bucket->arrived(); };
   try {
-    if (std::uncaught_exceptions() > 0 && (replica_check_.pending() || std::ranges::any_of(routes_, busy))) {
+    if (std::uncaught_exceptions() > 0 && (replica_check_.travelling() || std::ranges::any_of(routes_, busy))) {
       job_->engine().fail(Liveness::Fault::unexplained, "an exception ended it in the middle of a step");
     }
-    replica_check_.finish();
     for (std::size_t index = 0; index < routes_.size(); ++index) {
       if (busy(routes_[index])) job_->engine().wait([&] { return !busy(routes_[index]); }, awaited(index));
     }
+    job_->engine().wait([&] { return !replica_check_.travelling(); }, replica_check_.awaited());
   } catch (const Error&) {
     return;  // The job has failed or ended, so no buffer is in use. `Session::close` tells which.
   }
@@ -86,10 +86,10 @@ void Model::State::check_may_push(std::size_t index) {
 
 void Model::State::push_input(std::size_t index, const ConstTensor& input) {
   const std::lock_guard lock(mutex_);
-  check_may_push(index);
+  const Route& route = route_of(index);
   const Parameter& parameter = parameters_[index];
   check_input(parameter.factors, parameter.weights.shape, input, parameter.name);
-  routes_[index].bucket->push_input(input);
+  if (!route.awaits_wait) route.bucket->push_input(input);
 }
 
 void Model::State::push(std::size_t index, const Gradient& gradient) {
@@ -140,18 +140,24 @@ bool Model::State::wait(std::size_t index) {
   check_step_is_whole(index);
   Bucket& wanted = *route.bucket;
   const std::uint64_t step = route.pushes;
-  const Awaited what = awaited(index);
+  const auto wait_unlocked = [&](const std::function<bool()>& done, const Awaited& what) {
+    lock.unlock();
+    job_->engine().wait(done, what);
+    lock.lock();
+  };
   while (wanted.finished_steps() < step) {
     if (Bucket* bucket = arrived_bucket(wanted)) {
       bucket->finish();
-      continue;
+    } else {
+      wait_unlocked([&] { return wanted.finished_steps() >= step || arrived_bucket(wanted) != nullptr; },
+                    awaited(index));
     }
-    lock.unlock();
-    job_->engine().wait([&] { return wanted.finished_steps() >= step || arrived_bucket(wanted) != nullptr; }, what);
-    lock.lock();
   }
-  replica_check_.finish();
-  route.awaits_wait = false;
+  while (replica_check_.travelling()) {
+    wait_unlocked([&] { return !replica_check_.travelling(); }, replica_check_.awaited());
+  }
+  replica_check_.mend();
+  if (route.pushes == step) route.awaits_wait = false;  // Another thread may have gone on to the next step.
   return wanted.has_gradient(route.member);
 }
 

@@ -3,10 +3,11 @@
 #include <fmt/core.h>
 #include <zlib.h>
 
+#include <algorithm>
 #include <bit>
 
+#include "core/log.h"
 #include "core/tensor_view.h"
-#include "runtime/log.h"
 
 namespace poseidon {
 namespace {
@@ -30,8 +31,7 @@ void ReplicaCheck::start(std::uint64_t step) {
     write(mine, static_cast<std::uint32_t>(data == nullptr ? 0 : crc32_z(0, data, parameter.weights.size_bytes())));
   }
   id_.round = step;
-  pending_ = true;
-  compared_ = false;
+  travelling_ = true;
   job_.engine().start(compare(std::move(mine)));
 }
 
@@ -49,17 +49,21 @@ Task ReplicaCheck::compare(Note mine) {
   const Communicator& workers = job_.workers();
   Task roll_call = workers.share(id_, std::move(mine), checksums_);
   co_await roll_call;
-  Latch sent;
+  Latch done;
+  for (const std::size_t index : drifted(workers.me())) {
+    const Bytes copy = chiefs_weights_[index].resize(parameters_[index].weights.size_bytes());
+    workers.transport().receive({workers.peer(0), id_.plus(index), copy.size(), copy.data()}, done);
+  }
   bool warned = false;
   for (int worker = 1; workers.me() == 0 && worker < workers.size(); ++worker) {
     const std::vector<std::size_t> indices = drifted(worker);
     if (!indices.empty() && !std::exchange(warned, true)) warn(worker, indices);
     for (const std::size_t index : indices) {
-      workers.transport().send({workers.peer(worker), id_.plus(index), bytes_of(parameters_[index].weights)}, sent);
+      workers.transport().send({workers.peer(worker), id_.plus(index), bytes_of(parameters_[index].weights)}, done);
     }
   }
-  co_await sent;
-  compared_ = true;
+  co_await done;
+  travelling_ = false;
 }
 
 void ReplicaCheck::warn(int worker, const std::vector<std::size_t>& drifted) {
@@ -72,23 +76,14 @@ void ReplicaCheck::warn(int worker, const std::vector<std::size_t>& drifted) {
       mends_ == 1 ? "once" : fmt::format("{} times", mends_)));
 }
 
-Task ReplicaCheck::fetch() {
-  const Communicator& workers = job_.workers();
-  Latch received;
-  for (const std::size_t index : drifted(workers.me())) {
-    const Bytes weights = bytes_of(parameters_[index].weights);
-    workers.transport().receive({workers.peer(0), id_.plus(index), weights.size(), weights.data()}, received);
-  }
-  co_await received;
+Awaited ReplicaCheck::awaited() const {
+  return {id_.channel, [step = id_.round + 1] { return fmt::format("the check of the weights in step {}", step); }};
 }
 
-void ReplicaCheck::finish() {
-  if (!pending_) return;
-  const Awaited awaited{id_.channel, [&] { return fmt::format("the check of the weights in step {}", id_.round + 1); }};
-  job_.engine().wait([&] { return compared_.load(); }, awaited);
-  // Only now, and not on the progress thread: until its first wait, the program may still be reading the weights.
-  job_.engine().run(fetch(), awaited);
-  pending_ = false;
+void ReplicaCheck::mend() {
+  for (const auto& [index, copy] : std::exchange(chiefs_weights_, {})) {
+    std::ranges::copy(copy.bytes(), bytes_of(parameters_[index].weights).begin());
+  }
 }
 
 }  // namespace poseidon

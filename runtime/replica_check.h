@@ -5,35 +5,39 @@
 #include <poseidon/model.h>
 
 #include <atomic>
+#include <map>
 #include <vector>
 
+#include "core/buffer.h"
 #include "runtime/job.h"
 
 namespace poseidon {
 
-/// Both calls fall between a step's last push and its first update, when every replica stands at the same point.
+/// A check falls between a step's last push and its first update, when every replica stands at the same point.
 class ReplicaCheck {
  public:
   ReplicaCheck(Job& job, const std::vector<Parameter>& parameters);
 
   /// Starts a check if one is due in this step, counted from 0.
   void start(std::uint64_t step);
-  /// Waits for a check that has started, and mends this replica.
-  void finish();
-  [[nodiscard]] bool pending() const { return pending_; }
+  /// Any thread may ask.
+  [[nodiscard]] bool travelling() const { return travelling_; }
+  [[nodiscard]] Awaited awaited() const;
+  /// Once nothing travels, puts what has come from the chief in place. The progress thread cannot: until its first
+  /// wait, the program may still be reading the weights.
+  void mend();
 
  private:
   Task compare(Note mine);
-  Task fetch();
   [[nodiscard]] std::vector<std::size_t> drifted(int worker) const;
   void warn(int worker, const std::vector<std::size_t>& drifted);
 
   Job& job_;
   const std::vector<Parameter>& parameters_;
   MessageId id_;
-  bool pending_ = false;
-  std::atomic<bool> compared_ = false;
+  std::atomic<bool> travelling_ = false;
   std::vector<Note> checksums_;
+  std::map<std::size_t, Buffer> chiefs_weights_;
   std::uint64_t mends_ = 0;
 };
 

@@ -5,10 +5,10 @@
 #include <cstdlib>
 #include <exception>
 
+#include "core/log.h"
 #include "core/tensor_view.h"
 #include "runtime/agreement.h"
 #include "runtime/collectives.h"
-#include "runtime/log.h"
 #include "runtime/model_state.h"
 #include "runtime/probe.h"
 

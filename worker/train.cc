@@ -1,6 +1,8 @@
 #include "worker/train.h"
 
 #include <omp.h>
+#include <sched.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -21,11 +23,22 @@
 namespace worker {
 namespace {
 
-/// The workers on a host share its cores.
-void choose_threads(const poseidon::Session& session) {
-  if (std::getenv("OMP_NUM_THREADS") != nullptr) return;
-  const int share = static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN)) / session.local_size();
-  omp_set_num_threads(std::clamp(share, 1, omp_get_num_procs()));
+std::vector<std::int64_t> from_every_worker(poseidon::Session& session, std::int64_t mine) {
+  std::vector<std::int64_t> all(session.size());
+  session.allgather({&mine, {1}}, {all.data(), {session.size()}});
+  return all;
+}
+
+/// Workers that may run on the same cores of one host share them.
+void choose_threads(poseidon::Session& session) {
+  utsname host{};
+  cpu_set_t cores{};
+  uname(&host);
+  sched_getaffinity(0, sizeof(cores), &cores);
+  const std::string place = host.nodename + std::string(reinterpret_cast<const char*>(&cores), sizeof(cores));
+  const auto mine = static_cast<std::int64_t>(std::hash<std::string>()(place));
+  const auto sharers = static_cast<int>(std::ranges::count(from_every_worker(session, mine), mine));
+  if (std::getenv("OMP_NUM_THREADS") == nullptr) omp_set_num_threads(std::max(1, omp_get_num_procs() / sharers));
 }
 
 std::optional<OutputFile> output_on_chief(const poseidon::Session& session, const std::string& flag,
@@ -63,12 +76,6 @@ std::int64_t count_steps(const Options& options, std::int64_t steps_per_epoch) {
   if (options.max_steps && !options.epochs) return *options.max_steps;
   const std::int64_t steps = options.epochs.value_or(default_epochs) * steps_per_epoch;
   return std::min(steps, options.max_steps.value_or(steps));
-}
-
-std::vector<std::int64_t> from_every_worker(poseidon::Session& session, std::int64_t mine) {
-  std::vector<std::int64_t> all(session.size());
-  session.allgather({&mine, {1}}, {all.data(), {session.size()}});
-  return all;
 }
 
 [[noreturn]] void diverged(std::string_view what, std::int64_t step, const Options& options) {

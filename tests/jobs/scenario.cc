@@ -131,17 +131,37 @@ void throw_in_step(Trainer& trainer) {
   throw std::runtime_error("the disk is on fire");
 }
 
-/// A program that does not use `run`, and that survives the failure of its job.
+/// The exception takes longer to reach `run` than the job lasts.
+void throw_and_unwind_slowly(Session& session) {
+  const std::shared_ptr<void> slow(nullptr, [](void* /*nothing*/) { sleep_for(1h); });
+  mishap(throw_in_step, false)(session);
+}
+
+/// Worker 1 never sends the gradient, while other traffic goes on.
+void stall_beside_traffic(Session& session) {
+  Trainer trainer(session);
+  const std::jthread chatter([&] {
+    try {
+      while (true) session.barrier(), sleep_for(10ms);
+    } catch (const JobFailed&) {
+      return;
+    }
+  });
+  if (session.is_chief()) trainer.train(1);
+}
+
+/// A program that does not use `run`, and that hides the failure of its job.
 int catch_failure() {
+  Session session;
   try {
-    Session session;
     mishap(throw_in_step, false)(session);
-    session.close();
-    return 0;
+  } catch (const JobFailed& error) {
+    fmt::print("job failed: {}\n", error.what());
   } catch (const std::exception& error) {
     fmt::print("caught: {}\n", error.what());
-    return 0;
   }
+  std::fflush(stdout);
+  return 0;
 }
 
 }  // namespace
@@ -158,6 +178,8 @@ int main(int argc, char** argv) {
       {"all_throw", [](Session&) { throw std::runtime_error("no such file"); }},
       {"throw", mishap(throw_in_step, false)},
       {"throw_while_chief_sleeps", mishap(throw_in_step, true)},
+      {"throw_and_unwind_slowly", throw_and_unwind_slowly},
+      {"stall_beside_traffic", stall_beside_traffic},
       {"exit_while_chief_sleeps", mishap([](Trainer&) { std::exit(0); }, true)},
       {"finish_early", mishap([](Trainer&) {}, false)},
       {"stall", mishap([](Trainer&) { sleep_for(1h); }, false)},

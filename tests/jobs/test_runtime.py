@@ -132,10 +132,25 @@ def test_one_workers_exception_ends_the_job(mpirun, scenario, name, scheme):
     assert only_error(result) == f"worker 1 on {HOST}: the disk is on fire"
 
 
-def test_a_program_may_catch_the_failure_of_its_job(mpirun, scenario):
+def test_a_job_has_failed_even_if_the_program_catches_that(mpirun, scenario):
     result = mpirun(2, scenario, "catch_failure", env={"POSEIDON_SERVERS": 0})
     assert "caught: the disk is on fire" in result.stdout
-    assert f"caught: worker 1 on {HOST}: an exception ended it" in result.stdout
+    assert f"job failed: worker 1 on {HOST}: an exception ended it" in result.stdout
+    assert result.returncode != 0
+
+
+def test_a_cause_is_printed_even_if_the_exception_never_arrives(mpirun, scenario):
+    assert f"worker 1 on {HOST}: an exception ended it" in only_error(mpirun(4, scenario, "throw_and_unwind_slowly"))
+
+
+def test_a_rank_that_never_opens_a_session_ends_the_job(mpirun, scenario):
+    result = mpirun(1, scenario, "place", ":", "-np", 1, "sleep", 1000, env={"POSEIDON_STALL_TIMEOUT": 2})
+    assert "not every rank has opened a session after 2 s" in only_error(result)
+
+
+def test_other_traffic_does_not_hide_a_stall(mpirun, scenario):
+    error = only_error(mpirun(4, scenario, "stall_beside_traffic", env={"POSEIDON_STALL_TIMEOUT": 4}))
+    assert error.endswith("waiting for 4 s, for 'fc.weight' in step 1 ('stall_timeout')")
 
 
 def test_a_worker_that_exits_in_mid_training_ends_the_job(mpirun, scenario):

@@ -112,6 +112,10 @@ TEST(Collectives, CallsThatDifferShowBothSidesAndLeaveTheSessionUsable) {
                     is_odd_one ? session.barrier() : session.broadcast({values.data(), {4}});
                   }),
                   AllOf(HasSubstr("barrier()"), HasSubstr("broadcast(float32 [4], root 0)")));
+      EXPECT_THAT(error_of([&] {
+                    session.broadcast({values.data(), {4}}, is_odd_one ? -1 : 0);
+                  }),
+                  AllOf(HasSubstr("refused (broadcast from worker -1"), HasSubstr("root 0")));
     }
     std::int32_t number = 1;
     EXPECT_THAT(error_of([&] { session.allreduce({&number, {}}, Reduction::mean); }), HasSubstr("mean of int32"));
@@ -176,6 +180,7 @@ TEST(Models, RefuseMistakesAndGoOn) {
     EXPECT_THAT(error_of([&] { model.push_input(1, row.view()); }), HasSubstr("declared without"));
     EXPECT_THAT(error_of([&] { model.set_samples(-1); }), HasSubstr("-1 samples"));
     push_row(inside, row.view());
+    model.push_input(0, {&inside, {1}});
     EXPECT_THAT(error_of([&] { push_row(inside, row.view()); }), HasSubstr("already been pushed in step 1"));
     EXPECT_THAT(error_of([&] { model.wait(0); }), HasSubstr("'bias' has not been pushed in step 1"));
     EXPECT_THAT(error_of([&] { model.set_samples(2); }), HasSubstr("before the step's first push"));
@@ -225,8 +230,11 @@ TEST(Models, ReplicasThatDriftTakeTheChiefsWeights) {
     Model model = session.add_model({{"w", {weights.data(), shape}}});
     for (int step = 0; step < 102; ++step) {
       model.push(0, {{gradient.data(), shape}});
-      model.wait(0);
+      // The chief's wait must not depend on when a worker that has drifted comes to its own.
       const bool drifts = session.rank() % 2 == 1;
+      if (drifts) session.barrier();
+      model.wait(0);
+      if (!drifts) session.barrier();
       EXPECT_EQ(weights[77'777] != 1, drifts && step > 50 && step < 101) << step;
       if (drifts && (step == 0 || step == 50)) weights[77'777] = std::nextafter(1.0F, 2.0F);
     }

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 #include <omp.h>
 
+#include <cfenv>
 #include <limits>
 
 #include "core/factors.h"
@@ -88,6 +89,25 @@ TEST(Combine, LetsNanWinAndIntegersWrap) {
     EXPECT_THAT(combined<float>(operation, {{NAN, 1}, {1, NAN}}, {1, 1}), testing::Each(testing::IsNan()));
   }
   EXPECT_THAT(combined<std::int32_t>(Operation::sum, {{INT32_MAX}, {1}}, {1, 1}), testing::ElementsAre(INT32_MIN));
+}
+
+TEST(Kernels, IgnoreTheCallersRoundingMode) {
+  std::mt19937_64 generator(3);
+  const Values x = Values::random(DType::float32, {5, 40}, generator);
+  const Values indices = Values::indices(DType::int64, 5, 2, generator);
+  const auto results = [&](int mode) {
+    std::vector outputs(3, Values(DType::float32, {40, 40}));
+    std::fesetround(mode);
+    rebuild(FactorKind::linear, std::array{ScaledFactors{{x.view(), x.view()}}}, outputs[0].view(), false);
+    rebuild(FactorKind::embedding, std::array{ScaledFactors{{indices.view(), x.view()}, 0.3}}, outputs[1].view(),
+            false);
+    combine(Operation::sum, DType::float32, std::array{Term{bytes_of(outputs[0].view()).data()}}, 3,
+            bytes_of(outputs[2].view()));
+    EXPECT_EQ(std::fegetround(), mode);
+    std::fesetround(FE_TONEAREST);
+    return std::array{outputs[0].doubles(), outputs[1].doubles(), outputs[2].doubles()};
+  };
+  EXPECT_TRUE(results(FE_UPWARD) == results(FE_TONEAREST));
 }
 
 /// Shapes of several tiles, and pairs that overflow a panel or bypass it.

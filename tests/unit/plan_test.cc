@@ -100,7 +100,7 @@ TEST(Plan, PrintsAsATable) {
             "Plan for 2 workers and 0 servers (link 1.00 Gbit/s, latency 0.100 ms, GEMM 200 GFLOP/s)\n"
             "  layer  shape         scheme       bytes  why\n"
             "  layer  [4096, 4096]  sfb         2.1 MB  sfb 38.7 ms, allreduce 550 ms\n"
-            "  layer  [4096]        allreduce  16.4 b  allreduce 0.144 ms; no factors\n");
+            "  layer  [4096]        allreduce  16.4 kB  allreduce 0.144 ms; no factors\n");
 }
 
 TEST(ShardShares, AreEqualUnlessALinkWouldSuffer) {

@@ -13,4 +13,10 @@ class POSEIDON_API Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// The whole job has failed, here or on another rank. After any other Error, the session is still usable.
+class POSEIDON_API JobFailed : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace poseidon

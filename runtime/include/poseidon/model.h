@@ -15,8 +15,9 @@ namespace poseidon {
 /// One trainable tensor of a model.
 struct Parameter {
   std::string name;
-  /// Must stay valid for as long as the Model. With a null `data`, only the shape and type count, and keeping the
-  /// replicas equal is left to the caller.
+  /// Must stay valid for as long as the Model. Every 100 steps, from the last push to the first wait, the weights are
+  /// compared with the chief's, and that wait overwrites those that differ. With a null `data`, only the shape and type
+  /// count, and keeping the replicas equal is left to the caller.
   Tensor weights;
   FactorKind factors = FactorKind::none;
   /// The factor rows that this worker expects in a step (batch × tokens). Only the planner reads it.
@@ -49,7 +50,8 @@ class POSEIDON_API Model {
   void set_samples(std::int64_t samples);
 
   /// Lets a layer's input factor leave during forward. It is only a hint: `push` takes both factors all the same,
-  /// and sends the input again if it differs. Does nothing unless the layer goes by `sfb`.
+  /// and sends the input again if it differs. Does nothing unless the layer goes by `sfb`, and nothing between the
+  /// parameter's `push` and its `wait`.
   void push_input(std::size_t parameter, const ConstTensor& input);
 
   /// Hands over a gradient, and returns without waiting for any other rank.

@@ -21,6 +21,9 @@ POSEIDON_API int run(const Settings& settings, const std::function<void(Session&
 ///
 /// MPI is initialised here and finalised by `close`, unless the program has initialised it before, with
 /// MPI_THREAD_SERIALIZED (if it makes no MPI call while the session is open) or MPI_THREAD_MULTIPLE.
+///
+/// When the job fails, the cause is printed once, and every call that waits throws JobFailed. The process then has five
+/// seconds before it is ended, and must make no MPI call but MPI_Abort.
 class POSEIDON_API Session {
  public:
   explicit Session(const Settings& settings = {});
@@ -40,8 +43,8 @@ class POSEIDON_API Session {
   [[nodiscard]] bool is_chief() const;
   [[nodiscard]] int server_count() const;
 
-  // Every worker makes the calls below, in the same order. If their arguments do not match, each gets an Error that
-  // shows both sides, and the session stays usable.
+  // Every worker makes the calls below, in the same order, and one at a time. If their arguments do not match, each
+  // gets an Error that shows both sides, and the session stays usable.
 
   /// Takes the parameters in the order in which forward needs them. Compares the workers' models, copies the chief's
   /// weights to all, and chooses the plan, which the chief prints.
