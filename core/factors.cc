@@ -39,8 +39,9 @@ struct Tile {
   Range columns;
 };
 
-/// Sums products into one tile, in float32. Short pairs are stacked into a panel first: a GEMM passes over the whole
-/// tile however few rows it has, so one of many rows is much cheaper than many of few.
+/// Sums products into one tile, in float32. The pairs' rows are first stacked in two panels. A GEMM passes over the
+/// whole tile however few rows it has, so one of many rows is cheaper than many of few; and on the factors' own
+/// strides, which are often powers of two, oneDNN can be half as fast.
 class TileProduct {
  public:
   TileProduct(const Tile& tile, float* out, std::size_t out_stride, bool add)
@@ -51,17 +52,9 @@ class TileProduct {
     x_panel_ = panels[1].resize_for<float>(panel_rows * stride_);
   }
 
-  void add(const ScaledFactors& pair, bool is_only_pair) {
+  void add(const ScaledFactors& pair) {
     const auto& [x, dy] = pair.factors;
-    const std::size_t rows = extent(x, 0);
-    const bool is_float32 = x.dtype == DType::float32 && dy.dtype == DType::float32;
-    if (is_float32 && rows > 0 && (is_only_pair || rows >= panel_rows / 2)) {
-      flush();
-      multiply(reinterpret_cast<const float*>(element(dy, 0, tile_.rows.begin)), extent(dy, 1),
-               reinterpret_cast<const float*>(element(x, 0, tile_.columns.begin)), extent(x, 1), rows, pair.scale);
-      return;
-    }
-    for (std::size_t row = 0; row < rows; ++row) {
+    for (std::size_t row = 0; row < extent(x, 0); ++row) {
       convert(dy.dtype, element(dy, row, tile_.rows.begin), DType::float32, dy_panel_ + stacked_ * stride_,
               tile_.rows.size(), pair.scale);
       convert(x.dtype, element(x, row, tile_.columns.begin), DType::float32, x_panel_ + stacked_ * stride_,
@@ -82,18 +75,15 @@ class TileProduct {
   static constexpr std::size_t panel_rows = 384;
 
   void flush() {
-    if (stacked_ > 0) multiply(dy_panel_, stride_, x_panel_, stride_, std::exchange(stacked_, 0), 1);
-  }
-
-  void multiply(const float* dy, std::size_t dy_stride, const float* x, std::size_t x_stride, std::size_t rows,
-                double scale) {
+    if (stacked_ == 0) return;
     const auto dim = [](std::size_t size) { return static_cast<dnnl_dim_t>(size); };
     const dnnl_status_t status =
-        dnnl_sgemm('T', 'N', dim(tile_.rows.size()), dim(tile_.columns.size()), dim(rows), static_cast<float>(scale),
-                   dy, dim(dy_stride), x, dim(x_stride), started_ ? 1.0F : 0.0F, out_, dim(out_stride_));
+        dnnl_sgemm('T', 'N', dim(tile_.rows.size()), dim(tile_.columns.size()), dim(stacked_), 1, dy_panel_,
+                   dim(stride_), x_panel_, dim(stride_), started_ ? 1.0F : 0.0F, out_, dim(out_stride_));
     if (status != dnnl_success)
       throw Error(fmt::format("oneDNN's GEMM failed with status {}", static_cast<int>(status)));
     started_ = true;
+    stacked_ = 0;
   }
 
   Tile tile_;
@@ -127,7 +117,7 @@ void rebuild_tile(const Tile& tile, std::span<const ScaledFactors> pairs, const 
   if (gradient.dtype == DType::float64) return rebuild_float64_tile(tile, pairs, gradient, add);
   const auto sum_into = [&](float* out, std::size_t stride) {
     TileProduct product(tile, out, stride, add);
-    for (const ScaledFactors& pair : pairs) product.add(pair, pairs.size() == 1);
+    for (const ScaledFactors& pair : pairs) product.add(pair);
     product.finish();
   };
   const auto row_start = [&](std::size_t row) { return element(gradient, tile.rows.begin + row, tile.columns.begin); };

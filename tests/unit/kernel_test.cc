@@ -110,7 +110,7 @@ TEST(Kernels, IgnoreTheCallersRoundingMode) {
   EXPECT_TRUE(results(FE_UPWARD) == results(FE_TONEAREST));
 }
 
-/// Shapes of several tiles, and pairs that overflow a panel or bypass it.
+/// Shapes of several tiles, and pairs that overflow a panel.
 TEST(Rebuild, GivesTheReferenceWithAnyNumberOfThreads) {
   struct Case {
     DType dtype;
