@@ -29,6 +29,9 @@ class Probe {
     constexpr double long_enough_s = 0.025;
     const bool crosses_link =
         std::ranges::count(job_.workers().hosts(), job_.workers().hosts().front()) < job_.workers().size();
+    // Paced for a slow link, the transport would measure its own pace.
+    constexpr double fast_bytes_per_s = 10e9 / 8;
+    if (crosses_link) set_link_rate(fast_bytes_per_s);
     for (std::size_t size_bytes = 64 * kibibyte;; size_bytes *= 4) {
       const auto shift = [&] {
         collectives_.shift(first_.bytes().first(size_bytes), second_.bytes().first(size_bytes), call_);
