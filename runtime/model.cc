@@ -46,8 +46,10 @@ Model::State::State(std::shared_ptr<Job> job, std::vector<Parameter> parameters,
 
 Model::State::~State() {
   const auto busy = [](const Route& route) { return route.bucket->travelling() && !route.bucket->arrived(); };
+  // The caller's own calls tell whether a step is open. What is still travelling depends on the other ranks' timing.
+  const bool in_step = std::ranges::any_of(routes_, &Route::awaits_wait);
   try {
-    if (std::uncaught_exceptions() > 0 && (replica_check_.travelling() || std::ranges::any_of(routes_, busy))) {
+    if (std::uncaught_exceptions() > 0 && in_step) {
       job_->engine().fail(Liveness::Fault::unexplained, "an exception ended it in the middle of a step");
     }
     for (std::size_t index = 0; index < routes_.size(); ++index) {

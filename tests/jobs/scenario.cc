@@ -131,10 +131,17 @@ void throw_in_step(Trainer& trainer) {
   throw std::runtime_error("the disk is on fire");
 }
 
+/// By then, nothing of the step is still travelling.
+void throw_late_in_step(Trainer& trainer) {
+  trainer.push_weight();
+  sleep_for(500ms);
+  throw std::runtime_error("the disk is on fire");
+}
+
 /// The exception takes longer to reach `run` than the job lasts.
 void throw_and_unwind_slowly(Session& session) {
   const std::shared_ptr<void> slow(nullptr, [](void* /*nothing*/) { sleep_for(1h); });
-  mishap(throw_in_step, false)(session);
+  mishap(throw_late_in_step, false)(session);
 }
 
 /// Worker 1 never sends the gradient, while other traffic goes on.
@@ -154,7 +161,7 @@ void stall_beside_traffic(Session& session) {
 int catch_failure() {
   Session session;
   try {
-    mishap(throw_in_step, false)(session);
+    mishap(throw_late_in_step, false)(session);
   } catch (const JobFailed& error) {
     fmt::print("job failed: {}\n", error.what());
   } catch (const std::exception& error) {

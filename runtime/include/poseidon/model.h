@@ -38,7 +38,8 @@ struct LayerPlan {
 /// parameter must be waited for before it is pushed again, so the next forward may start while later layers still
 /// travel. Parameters are named by their index in the list given to `add_model`. Any thread may call.
 ///
-/// The destructor waits for what is still travelling, so gradient buffers must outlive the Model.
+/// The destructor waits for what is still travelling, so gradient buffers must outlive the Model. An exception that
+/// destroys it between a push and its wait fails the job.
 class POSEIDON_API Model {
  public:
   Model(Model&& other) noexcept;
