@@ -10,18 +10,24 @@ include(GNUInstallDirs)
 include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)
 
+set(public_headers ${PROJECT_SOURCE_DIR}/core/include ${PROJECT_SOURCE_DIR}/runtime/include)
+
+# What the launcher shares with the library. It needs neither MPI nor oneDNN.
+file(GLOB common_sources CONFIGURE_DEPENDS core/config*.cc core/status_page.cc)
+add_library(poseidon_common STATIC ${common_sources})
+target_include_directories(poseidon_common PUBLIC ${PROJECT_SOURCE_DIR} ${public_headers})
+target_link_libraries(poseidon_common PUBLIC
+  Threads::Threads ZLIB::ZLIB fmt::fmt nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
+target_compile_definitions(poseidon_common PUBLIC POSEIDON_VERSION="${PROJECT_VERSION}")
+
 # The library's code is compiled once. Users link the shared library, which exports the public API alone; tests and
 # benchmarks link these objects, to reach what is private.
 add_library(poseidon_objects OBJECT)
-set(public_headers ${PROJECT_SOURCE_DIR}/core/include ${PROJECT_SOURCE_DIR}/runtime/include)
-target_include_directories(poseidon_objects PUBLIC ${PROJECT_SOURCE_DIR} ${public_headers})
-target_link_libraries(poseidon_objects PUBLIC
-  MPI::MPI_CXX OpenMP::OpenMP_CXX Threads::Threads ZLIB::ZLIB fmt::fmt nlohmann_json::nlohmann_json onednn
-  tomlplusplus::tomlplusplus)
-target_compile_definitions(poseidon_objects PRIVATE POSEIDON_VERSION="${PROJECT_VERSION}")
+target_link_libraries(poseidon_objects PUBLIC poseidon_common MPI::MPI_CXX OpenMP::OpenMP_CXX onednn)
 foreach(part core ps allreduce sfb runtime)
   file(GLOB sources CONFIGURE_DEPENDS ${part}/*.cc)
   list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
+  list(REMOVE_ITEM sources ${common_sources})
   target_sources(poseidon_objects PRIVATE ${sources})
 endforeach()
 
@@ -33,8 +39,10 @@ target_compile_features(poseidon INTERFACE cxx_std_20)
 set_target_properties(poseidon PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 
 add_executable(ps_server ps/main.cc)
-target_link_libraries(ps_server PRIVATE poseidon CLI11::CLI11)
+target_link_libraries(ps_server PRIVATE poseidon CLI11::CLI11 MPI::MPI_CXX)
+target_compile_definitions(ps_server PRIVATE POSEIDON_VERSION="${PROJECT_VERSION}")
 
+add_subdirectory(launcher)
 add_subdirectory(worker)
 include(cmake/Install.cmake)
 

@@ -1,6 +1,7 @@
 #include "core/config.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -21,12 +22,6 @@ struct Assignment {
 using Assignments = std::vector<Assignment>;
 
 SettingValue text_value(const std::string& text) { return {SettingValue::Form::text, text, {}}; }
-
-std::string variable_of(const SchemaKey& key) {
-  std::string name(variable_prefix);
-  for (const char c : key.name) name += c == '_' ? c : static_cast<char>(c - 'a' + 'A');
-  return name;
-}
 
 /// `place` opens the message for an unknown name.
 const SchemaKey* find_key(std::string_view name, std::string_view place) {
@@ -55,10 +50,10 @@ Assignments from_variables(const Environment& environment) {
   for (const auto& [name, text] : environment) {
     if (!name.starts_with(variable_prefix) || text.empty()) continue;
     const auto [key, edits] = nearest_key(name.substr(variable_prefix.size()));
-    if (name == variable_of(*key)) {
+    if (name == variable_of(key->name)) {
       assignments.push_back({key, text_value(text), "variable " + name});
     } else if (edits <= std::min<std::size_t>(2, key->name.size() / 3)) {
-      throw Error(fmt::format("unknown variable {}; did you mean {}?", name, variable_of(*key)));
+      throw Error(fmt::format("unknown variable {}; did you mean {}?", name, variable_of(key->name)));
     }
   }
   return assignments;
@@ -84,6 +79,8 @@ void assign(Config& config, const Assignments& assignments) {
     } catch (const Error& error) {
       throw Error(fmt::format("{}: {}", source, error.what()));
     }
+    if (key->name != file_key)
+      config.given[std::string(key->name)] = value.text + fmt::to_string(fmt::join(value.items, ","));
   }
 }
 
@@ -107,6 +104,12 @@ std::vector<SettingKey> setting_keys() {
   return keys;
 }
 
+std::string variable_of(std::string_view key) {
+  std::string name(variable_prefix);
+  for (const char c : key) name += c == '_' ? c : static_cast<char>(c - 'a' + 'A');
+  return name;
+}
+
 Environment process_environment() {
   Environment environment;
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
@@ -128,6 +131,7 @@ Config load_config(const Settings& arguments, const Environment& environment) {
   }
 
   Config config;
+  config.file = path;
   if (is_json_file(path)) config.username = "ubuntu";  // Poseidon's JSON files count on this default.
   if (!path.empty()) assign(config, from_file(path));
   assign(config, overrides);

@@ -25,6 +25,8 @@ struct Config {
   std::string pem_file;
   std::string virtualenv;
   std::string username;  ///< Empty: ssh's own.
+  std::optional<int> ssh_port;
+  std::vector<std::string> network;  ///< Interfaces' names and subnets.
   std::string command = "psd_worker";
   std::optional<int> servers;
   std::vector<Role> roles;
@@ -39,11 +41,19 @@ struct Config {
   bool distributed = true;
   std::string master_address;
   std::optional<int> client_id;
+
+  /// What the sources set, as it would be typed after a flag.
+  Settings given;
+  /// The file that was read, if any.
+  std::string file;
 };
 
 using Environment = std::map<std::string, std::string>;
 
 Environment process_environment();
+
+/// As POSEIDON_BLOCK_SIZE is for "block_size".
+std::string variable_of(std::string_view key);
 
 /// Merges the arguments over the POSEIDON_* variables over the file, if one is named. Throws Error with the source
 /// (flag, variable, or file and line), the key and the cause.

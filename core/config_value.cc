@@ -1,5 +1,6 @@
 #include "core/config_value.h"
 
+#include <arpa/inet.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <poseidon/error.h>
@@ -141,6 +142,18 @@ std::string parse_username(const SettingValue& value) {
   std::string name(trim(parse_text(value)));
   if (!name.empty() && !is_name(name, ".-_@\\$")) refuse(value, "a login name");
   return name;
+}
+
+std::string parse_network(const SettingValue& value) {
+  std::string network(trim(parse_text(value)));
+  const std::size_t slash = network.find('/');
+  in_addr address{};
+  const bool is_address = inet_pton(AF_INET, network.substr(0, slash).c_str(), &address) == 1;
+  const bool valid = slash == std::string::npos
+                         ? is_name(network, ".-_:") && !is_address
+                         : is_address && to_number<unsigned>(network.substr(slash + 1)).value_or(33) <= 32;
+  if (!valid) refuse(value, R"(an interface such as "eth0", or an IPv4 subnet such as "10.0.0.0/24")");
+  return network;
 }
 
 std::string parse_address(const SettingValue& value) {

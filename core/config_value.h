@@ -46,6 +46,8 @@ std::string parse_text(const SettingValue& value);
 std::string parse_host(const SettingValue& value);
 /// May be empty.
 std::string parse_username(const SettingValue& value);
+/// An interface's name, or an IPv4 subnet as in "10.0.0.0/24".
+std::string parse_network(const SettingValue& value);
 /// "tcp://HOST:PORT", or empty.
 std::string parse_address(const SettingValue& value);
 

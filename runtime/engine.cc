@@ -9,6 +9,7 @@
 
 #include "core/config.h"
 #include "core/log.h"
+#include "core/status_page.h"
 
 namespace poseidon {
 namespace {
@@ -36,6 +37,9 @@ Task set_when_done(Task task, bool& done) {
   co_await task;
   done = true;
 }
+
+/// A session that trains alone has never been open on the page, and leaves it as it is.
+void advance_status(SessionState from, SessionState to) { own_status_page().state.compare_exchange_strong(from, to); }
 
 /// Signals are the program's business, so the new thread blocks them all.
 std::thread start_without_signals(std::function<void()> body) {
@@ -105,8 +109,8 @@ void Engine::locked(const std::function<void()>& action) {
   action();
 }
 
-void Engine::set_names(std::vector<std::string> names) {
-  locked([&] { liveness_.set_names(std::move(names)); });
+void Engine::set_ranks(std::vector<std::string> names, std::vector<int> hosts) {
+  locked([&] { liveness_.set_ranks(std::move(names), std::move(hosts)); });
 }
 
 void Engine::set_timeouts(double timeout_s, double stall_timeout_s) {
@@ -156,12 +160,18 @@ void Engine::drive_until(Driver& driver, const std::function<bool()>& done) {
     const Transport::Activity activity = step();
     if (done()) return;
     const auto nap = nap_after(activity, /*may_spin=*/true);
-    if (nap > 0ns || Clock::now() - last_activity_ > tight_spin_time) driver.nap(nap);
+    // A mutex is not fair, so another caller gets its turn only if this one really sleeps.
+    if (drivers_ > 1) {
+      driver.nap(std::max<std::chrono::nanoseconds>(nap, shortest_nap));
+    } else if (nap > 0ns || Clock::now() - last_activity_ > tight_spin_time) {
+      driver.nap(nap);
+    }
   }
 }
 
 void Engine::wait_as(Driver& driver, const std::function<bool()>& done, const Awaited& awaited) {
   Stall stall;
+  if (awaited_.empty()) own_status_page().begin_wait();
   awaited_.push_back(&awaited);
   drive_until(driver, [&] {
     if (closed_ || liveness_.phase() != Phase::running) return closed_ || liveness_.phase() == Phase::failed;
@@ -170,6 +180,7 @@ void Engine::wait_as(Driver& driver, const std::function<bool()>& done, const Aw
     return false;
   });
   std::erase(awaited_, &awaited);
+  if (awaited_.empty()) own_status_page().end_wait();
   if (liveness_.phase() == Phase::failed) throw JobFailed(liveness_.cause());
   if (closed_) throw Error("the session is closed");
 }
@@ -232,7 +243,10 @@ void Engine::close(bool patient) {
   stop_thread();
   Driver driver(*this);
   if (closed_) return;
-  if (liveness_.phase() == Phase::running) liveness_.finish();
+  if (liveness_.phase() == Phase::running) {
+    liveness_.finish();
+    if (!patient) advance_status(SessionState::open, SessionState::closing);
+  }
   Stall stall;
   const Awaited the_end{liveness_channel, [] { return "the end of the job"; }};
   drive_until(driver, [&] {
@@ -255,6 +269,7 @@ void Engine::close(bool patient) {
   // A failed job abandons the wire, so that the launcher reports failure whatever status the program returns.
   if (liveness_.phase() == Phase::failed) throw JobFailed(liveness_.cause());
   wire_->close();
+  advance_status(patient ? SessionState::open : SessionState::closing, SessionState::closed);
 }
 
 void Engine::progress_loop() {

@@ -37,7 +37,7 @@ class Engine {
   /// Calls `action` while nobody polls.
   void locked(const std::function<void()>& action);
 
-  void set_names(std::vector<std::string> names);
+  void set_ranks(std::vector<std::string> names, std::vector<int> hosts);
   [[nodiscard]] const std::string& name(int rank) const { return liveness_.name(rank); }
   void set_timeouts(double timeout_s, double stall_timeout_s);
 

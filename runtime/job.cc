@@ -3,10 +3,12 @@
 #include <fmt/core.h>
 #include <sys/utsname.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <map>
 #include <numeric>
 
+#include "core/status_page.h"
 #include "runtime/roles.h"
 #include "runtime/schemes.h"
 
@@ -37,11 +39,13 @@ std::string host_name() {
 /// What a rank tells the others when it joins.
 struct Greeting {
   std::string host;
+  bool follows = false;
   Settings settings;
 
   [[nodiscard]] Note encode() const {
     Note note;
     write_bytes(note, bytes_of(host));
+    write(note, follows);
     for (const auto& [key, value] : settings) {
       write_bytes(note, bytes_of(key));
       write_bytes(note, bytes_of(value));
@@ -51,7 +55,7 @@ struct Greeting {
 
   static Greeting decode(ConstBytes note) {
     NoteReader reader(note);
-    Greeting greeting{std::string(text_of(reader.read_bytes())), {}};
+    Greeting greeting{std::string(text_of(reader.read_bytes())), reader.read<bool>(), {}};
     while (!reader.empty()) {
       const std::string key(text_of(reader.read_bytes()));
       greeting.settings[key] = text_of(reader.read_bytes());
@@ -60,11 +64,19 @@ struct Greeting {
   }
 };
 
-void compare_settings(const Greeting& first, Greeting other, int rank) {
-  for (const auto& [key, value] : first.settings) {
-    if (other.settings[key] == value) continue;
-    throw Error(fmt::format("the ranks differ in '{}': rank 0 on {} has '{}', and rank {} on {} has '{}'", key,
-                            first.host, value, rank, other.host, other.settings[key]));
+constexpr std::string_view version_key = "Poseidon's version";
+
+/// Whether a rank that follows takes this setting from the others. It must itself know which ranks serve.
+bool is_followed(std::string_view key) {
+  return key != version_key && key != "worker_nodes" && key != "server_nodes" && key != "servers" && key != "roles";
+}
+
+void compare_settings(std::vector<Greeting>& greetings, std::size_t leader, std::size_t rank) {
+  Greeting& other = greetings[rank];
+  for (const auto& [key, value] : greetings[leader].settings) {
+    if (other.settings[key] == value || (other.follows && is_followed(key))) continue;
+    throw Error(fmt::format("the ranks differ in '{}': rank {} on {} has '{}', and rank {} on {} has '{}'", key, leader,
+                            greetings[leader].host, value, rank, other.host, other.settings[key]));
   }
 }
 
@@ -80,6 +92,7 @@ std::unique_ptr<Wire> Job::connect(const Settings& settings) {
     config_error_ = error;  // Kept until the ranks can agree on who prints it.
   }
   if (!config_.distributed) return make_solo_wire();
+  own_status_page().state = SessionState::opening;
   const std::optional<Launch> launch = find_launch(environment);
   const bool launched = launch ? launch->size != "1" : environment.contains("PMIX_RANK");
   if (!launched && !mpi_is_initialized()) return make_solo_wire();
@@ -105,7 +118,7 @@ std::vector<Note> Job::share_with_all(std::uint64_t round, Note mine) {
   return notes;
 }
 
-void Job::join() {
+void Job::join(bool follow) {
   if (config_error_) throw Error(*config_error_);
   if (config_.staleness != 0) throw Error("'staleness' must be 0: this version of Poseidon trains synchronously");
   engine_.set_timeouts(config_.timeout_s, config_.stall_timeout_s);
@@ -113,18 +126,30 @@ void Job::join() {
     config_ = Config();  // The settings describe a cluster, and this process is in none.
   }
 
-  Greeting mine{host_name(), shared_settings(config_)};
-  mine.settings["Poseidon's version"] = POSEIDON_VERSION;
-  const std::vector<Note> notes = share_with_all(0, mine.encode());
-  const Greeting first = Greeting::decode(notes.front());
+  Greeting mine{host_name(), follow, shared_settings(config_)};
+  mine.settings.emplace(version_key, POSEIDON_VERSION);
+  std::vector<Greeting> greetings;
+  for (const Note& note : share_with_all(0, mine.encode())) greetings.push_back(Greeting::decode(note));
+  const std::size_t leader = std::ranges::min_element(greetings, {}, &Greeting::follows) - greetings.begin();
   std::vector<std::string> hosts;
-  for (const Note& note : notes) {
-    const Greeting greeting = Greeting::decode(note);
-    compare_settings(first, greeting, static_cast<int>(hosts.size()));
-    hosts.push_back(greeting.host);
+  for (std::size_t rank = 0; rank < greetings.size(); ++rank) {
+    compare_settings(greetings, leader, rank);
+    hosts.push_back(greetings[rank].host);
   }
+  if (follow) take_settings(greetings[leader].settings);
   take_roles(hosts);
   share_with_all(1, {});  // No worker may give an order before the servers listen.
+  SessionState opening = SessionState::opening;
+  own_status_page().state.compare_exchange_strong(opening, SessionState::open);
+}
+
+void Job::take_settings(const Settings& settings) {
+  Settings merged = config_.given;
+  for (const auto& [key, value] : settings) {
+    if (is_followed(key)) merged[key] = value;
+  }
+  config_ = load_config(merged, {});
+  engine_.set_timeouts(config_.timeout_s, config_.stall_timeout_s);
 }
 
 void Job::take_roles(const std::vector<std::string>& hosts) {
@@ -144,7 +169,7 @@ void Job::take_roles(const std::vector<std::string>& hosts) {
   Transport& transport = engine_.transport();
   workers_ = std::make_unique<Communicator>(transport, std::move(worker_ranks), host_numbers);
   servers_ = std::make_unique<Communicator>(transport, std::move(server_ranks), host_numbers);
-  engine_.set_names(std::move(names));
+  engine_.set_ranks(std::move(names), host_numbers);
   engine_.locked([&] {
     for (int rank = 0; rank < transport.size(); ++rank) {
       if (host_numbers[rank] == host_numbers[transport.rank()]) transport.set_local(rank);

@@ -16,7 +16,8 @@ class Job {
   explicit Job(const Settings& settings);
 
   /// Compares the ranks' settings and gives each its role. Any other fault in the settings is thrown here.
-  void join();
+  /// With `follow`, this rank takes the settings of the first rank that does not.
+  void join(bool follow);
 
   [[nodiscard]] const Config& config() const { return config_; }
   Engine& engine() { return engine_; }
@@ -31,6 +32,7 @@ class Job {
  private:
   std::unique_ptr<Wire> connect(const Settings& settings);
   std::vector<Note> share_with_all(std::uint64_t round, Note mine);
+  void take_settings(const Settings& settings);
   void take_roles(const std::vector<std::string>& hosts);
 
   Config config_;

@@ -3,9 +3,11 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <set>
 
 #include "core/config.h"
 #include "core/log.h"
+#include "core/status_page.h"
 
 namespace poseidon {
 namespace {
@@ -70,12 +72,28 @@ void Liveness::beat(double elapsed_s) {
     if (rank == transport_.rank() || peer.left) continue;
     const std::uint64_t packets = transport_.packets_from(rank);
     peer.silent_s = std::exchange(peer.packets, packets) != packets ? 0 : peer.silent_s + elapsed_s;
-    if (peer.silent_s >= timeout_s_) {
-      fail(Fault::silence, fmt::format("{} has been silent for {:g} s ('timeout'): it has died, is stopped, or is cut "
-                                       "off from {}",
-                                       name(rank), timeout_s_, name(transport_.rank())));
-    }
   }
+  const auto silent = std::ranges::find_if(peers_, [&](const Peer& peer) { return peer.silent_s >= timeout_s_; });
+  if (silent == peers_.end()) return;
+  const std::string& me = name(transport_.rank());
+  if (is_cut_off()) {
+    return fail(Fault::silence,
+                fmt::format("{} has heard from no other host for {:g} s ('timeout'): it is cut off", me, timeout_s_));
+  }
+  fail(Fault::silence, fmt::format("{} has been silent for {:g} s ('timeout'): it has died, is stopped, or is cut off "
+                                   "from {}",
+                                   name(static_cast<int>(silent - peers_.begin())), timeout_s_, me));
+}
+
+/// If several hosts fall silent together and no other is heard, the fault is on this side.
+bool Liveness::is_cut_off() const {
+  std::set<int> silent_hosts;
+  for (std::size_t rank = 0; rank < hosts_.size(); ++rank) {
+    if (hosts_[rank] == hosts_[transport_.rank()] || peers_[rank].left) continue;
+    if (peers_[rank].silent_s < timeout_s_ / 2) return false;
+    silent_hosts.insert(hosts_[rank]);
+  }
+  return silent_hosts.size() > 1;
 }
 
 void Liveness::fail(Fault fault, std::string cause) {
@@ -89,6 +107,7 @@ void Liveness::fail(Fault fault, std::string cause) {
   }
   mine = {fault, std::move(cause), activity_()};
   phase_ = Phase::failing;
+  own_status_page().state = SessionState::failed;
   failed_at_ = Clock::now();
   transport_.cancel();
   tell_all(Word::notice, &*mine);

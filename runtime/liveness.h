@@ -11,8 +11,8 @@
 #include <string>
 #include <vector>
 
+#include "core/clock.h"
 #include "core/transport.h"
-#include "runtime/clock.h"
 
 namespace poseidon {
 
@@ -30,8 +30,11 @@ class Liveness {
   /// `activity` says what this rank is waiting for, or nothing.
   Liveness(Transport& transport, std::function<std::string()> activity);
 
-  /// One name a rank, as in "worker 1 on node3".
-  void set_names(std::vector<std::string> names) { names_ = std::move(names); }
+  /// For each rank, a name as in "worker 1 on node3", and its host's number.
+  void set_ranks(std::vector<std::string> names, std::vector<int> hosts) {
+    names_ = std::move(names);
+    hosts_ = std::move(hosts);
+  }
   [[nodiscard]] const std::string& name(int rank) const { return names_[rank]; }
   void set_timeout(double timeout_s) { timeout_s_ = timeout_s; }
 
@@ -78,12 +81,14 @@ class Liveness {
   void tell_all(Word word, const Notice* notice = nullptr);
   void hear(int rank, ConstBytes note);
   void beat(double elapsed_s);
+  [[nodiscard]] bool is_cut_off() const;
   void settle(bool wire_usable);
   Peer& self() { return peers_[transport_.rank()]; }
 
   Transport& transport_;
   std::function<std::string()> activity_;
   std::vector<std::string> names_;
+  std::vector<int> hosts_;
   std::vector<Peer> peers_;
   double timeout_s_;
   Clock::time_point last_beat_ = Clock::now();

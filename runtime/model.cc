@@ -4,6 +4,7 @@
 #include <exception>
 
 #include "core/factors.h"
+#include "core/status_page.h"
 #include "core/tensor_view.h"
 #include "runtime/model_state.h"
 
@@ -111,6 +112,7 @@ void Model::State::push(std::size_t index, const Gradient& gradient) {
   if (++pushes_in_step_ < routes_.size()) return;
   pushes_in_step_ = 0;
   replica_check_.start(whole_steps_++);
+  own_status_page().reach_step(whole_steps_);
 }
 
 void Model::State::check_step_is_whole(std::size_t index) const {

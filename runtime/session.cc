@@ -55,7 +55,10 @@ int run(const Settings& settings, const std::function<void(Session&)>& work) {
   Session session(std::move(state));
   Job& job = *session.state_->job;
   try {
-    job.join();
+    job.join(/*follow=*/!work);
+    if (!session.is_server() && !work) {
+      throw Error("a server was started on a worker's rank; list the ranks that serve in the setting 'roles'");
+    }
     if (!session.is_server()) work(session);
     session.close();
     return EXIT_SUCCESS;
@@ -69,7 +72,7 @@ Session::Session(std::unique_ptr<State> state) : state_(std::move(state)) {}
 
 Session::Session(const Settings& settings) : state_(std::make_unique<State>(settings)) {
   try {
-    state_->job->join();
+    state_->job->join(/*follow=*/false);
   } catch (const Error& error) {
     state_->job->engine().fail(Liveness::Fault::error, error.what());
     throw;

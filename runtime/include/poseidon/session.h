@@ -15,6 +15,7 @@ class Session;
 
 /// The body of a `main`: joins the job, calls `work` on a worker or serves on a server, and leaves the job.
 /// An exception on any rank ends the whole job, and its text is printed once. Returns the exit status.
+/// With a null `work`, the process can only serve. It then takes the workers' settings, but for those that give roles.
 POSEIDON_API int run(const Settings& settings, const std::function<void(Session&)>& work);
 
 /// This process's part in a job. Every rank makes one. Started without a launcher, the process is the only worker.

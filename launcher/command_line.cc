@@ -1,0 +1,114 @@
+#include "launcher/command_line.h"
+
+#include <fmt/core.h>
+#include <wordexp.h>
+
+#include <CLI/CLI.hpp>
+
+#include <algorithm>
+
+#include "core/config_value.h"
+#include "launcher/cluster.h"
+
+namespace poseidon::launcher {
+namespace {
+
+constexpr const char* description = R"(Starts a Poseidon job on a cluster, and says how it ended.
+
+  psd_run -c config.json -o logs "python train.py"    appends --distributed, --master_address and --client_id
+  psd_run -c config.json -o logs -- python train.py   runs exactly as typed
+  psd_run -c config.json                              runs the config's command, or psd_worker
+  psd_run -n 2 -- python train.py                     two workers on this host
+  psd_run --status                                    how the running job is doing
+)";
+
+constexpr const char* example = R"(A config.json:
+  {"worker_nodes": ["10.0.0.11", "10.0.0.12"], "server_nodes": ["10.0.0.11", "10.0.0.12"],
+   "username": "ubuntu", "pem_file": "key.pem", "virtualenv": "/home/ubuntu/venv"})";
+
+/// Under both spellings: --dry_run and --dry-run.
+std::string flag_names(std::string_view name) {
+  std::string dashed(name);
+  std::ranges::replace(dashed, '_', '-');
+  return dashed == name ? "--" + dashed : fmt::format("--{},--{}", name, dashed);
+}
+
+Words shell_words(const std::string& text) {
+  wordexp_t expanded{};
+  if (wordexp(text.c_str(), &expanded, WRDE_NOCMD) != 0) {
+    throw Error(
+        fmt::format("--mpirun_args: {} has an open quote, or one of |&;<>(){{}}` outside quotes", excerpt(text)));
+  }
+  Words words(expanded.we_wordv, expanded.we_wordv + expanded.we_wordc);
+  wordfree(&expanded);
+  return words;
+}
+
+void add_flags(CLI::App& app, CommandLine& line) {
+  const auto add = [&](const std::string& names, const char* type, std::string_view help,
+                       const std::function<void(const std::string&)>& take) {
+    return app.add_option(names)->description(std::string(help))->type_name(type)->each(take);
+  };
+  const auto setting = [&](std::string_view key) {
+    return [&line, name = std::string(key)](const std::string& text) { line.settings[name] = text; };
+  };
+  add("-c," + flag_names("cluster_config"), "FILE", "The hosts and the settings, as JSON or TOML",
+      setting("cluster_config"));
+  add("-o,--out", "DIR", "Where the folder of logs goes, on each host (default: the current folder)",
+      [&](const std::string& text) { line.out = text; });
+  add("-n", "COUNT", "Run this many workers on this host", [&](const std::string& text) {
+    const std::int64_t count = to_integer(text).value_or(0);
+    if (count < 1 || count > static_cast<std::int64_t>(max_ranks)) {
+      throw Error(fmt::format("-n is {}, but must be a whole number from 1 to {}", excerpt(text), max_ranks));
+    }
+    line.local_workers = static_cast<int>(count);
+  });
+  add("-x", "NAME[=VALUE]", "Give the ranks this variable too", [&](const std::string& text) {
+    line.variables.push_back(text);
+  })->take_all();
+  add(flag_names("mpirun_args"), "TEXT", "More options for mpirun, in quotes", [&](const std::string& text) {
+    append(line.mpirun_args, shell_words(text));
+  })->take_all();
+  app.add_flag("--dry-run,--dry_run", line.dry_run, "Print the hostfile and the mpirun command, and start nothing");
+  app.add_flag("--status{table}", line.status_format,
+               "Print the running job's nodes; also --status=json and --status=prometheus")
+      ->check(CLI::IsMember({"table", "json", "prometheus"}));
+  add("cmd", "", "The workers' command, as one line for the shell", setting("command"));
+  for (const SettingKey& key : setting_keys()) {
+    if (key.name != "cluster_config")
+      add(flag_names(key.name), "VALUE", key.help, setting(key.name))->group("Settings");
+  }
+}
+
+}  // namespace
+
+CommandLine parse_command_line(Words arguments) {
+  CommandLine line;
+  if (const auto dashes = std::ranges::find(arguments, "--"); dashes != arguments.end()) {
+    line.command.assign(dashes + 1, arguments.end());
+    arguments.erase(dashes, arguments.end());
+    if (line.command.empty()) throw Error("there is no command after --");
+  }
+  CLI::App app(description, "psd_run");
+  app.set_version_flag("--version", "psd_run " POSEIDON_VERSION);
+  app.footer(example);
+  add_flags(app, line);
+  try {
+    app.parse(Words(arguments.rbegin(), arguments.rend()));
+  } catch (const CLI::CallForHelp&) {
+    line.answer = app.help();
+  } catch (const CLI::CallForVersion& version) {
+    line.answer = fmt::format("{}\n", version.what());
+  } catch (const CLI::ExtrasError&) {
+    throw Error(fmt::format("unknown argument {}. Put the workers' command in quotes, or after --; -h lists the flags",
+                            excerpt(app.remaining().front())));
+  } catch (const CLI::Error& error) {
+    throw Error(error.what());
+  }
+  if (app.count("cmd") > 0 && (!line.command.empty() || app.count("--command") > 0)) {
+    throw Error("there are two commands; give one, in quotes or after --");
+  }
+  return line;
+}
+
+}  // namespace poseidon::launcher

@@ -1,0 +1,88 @@
+#include "launcher/job.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace poseidon::launcher {
+namespace {
+
+Environment setting_variables(const Job& job) {
+  Settings settings = job.config.given;
+  Words roles;
+  for (const Node& node : job.cluster.ranks) roles.emplace_back(node.role == Role::worker ? "worker" : "ps");
+  settings["roles"] = join(roles, ",");
+  settings["distributed"] = "True";
+  settings["master_address"] = job.master.address();
+  settings.erase("client_id");
+  if (!job.login.pem_file.empty()) settings["pem_file"] = job.login.pem_file;
+  // Host lists that are too long for a variable stay behind. The roles say all that a rank needs of them.
+  constexpr std::size_t longest_value = 120'000;
+  if (std::max(settings["worker_nodes"].size(), settings["server_nodes"].size()) > longest_value) {
+    settings["worker_nodes"] = settings["server_nodes"] = "";
+  }
+  Environment variables;
+  for (const auto& [key, value] : settings) {
+    if (!value.empty()) variables[variable_of(key)] = value;
+  }
+  return variables;
+}
+
+/// The MCA parameters whose defaults do not suit, in names that Open MPI 4 and 5 both take.
+std::vector<std::pair<std::string, std::string>> parameters(const Job& job) {
+  std::vector<std::pair<std::string, std::string>> all{{"pml", "ob1"}, {"btl", "self,vader,tcp"}};
+  if (job.cluster.rank_hosts() == Words{this_host}) {
+    all.emplace_back("btl_tcp_if_include", "lo");
+    return all;
+  }
+  if (!job.subnets.empty()) {
+    all.emplace_back("btl_tcp_if_include", join(job.subnets, ","));
+    all.emplace_back("oob_tcp_if_include", join(job.subnets, ","));
+  }
+  // The ranks notice a lost host first, and say more. This is for a command that has no session open.
+  constexpr double longest_idle_s = 32767;
+  const int idle_s = static_cast<int>(std::min(std::ceil(job.config.timeout_s), longest_idle_s));
+  all.insert(all.end(), {{"oob_tcp_keepalive_time", std::to_string(idle_s)},
+                         {"oob_tcp_keepalive_intvl", "2"},
+                         {"oob_tcp_keepalive_probes", "5"},
+                         {"orte_keep_fqdn_hostnames", "1"},
+                         {"plm_rsh_no_tree_spawn", "1"},
+                         {"plm_rsh_agent", join(job.login.ssh, " ")},
+                         {"plm_rsh_args", join(job.login.options(), " ")}});
+  return all;
+}
+
+bool is_given(const MpirunOptions& options, std::string name) {
+  if (options.given.contains(name)) return true;
+  // Open MPI takes a list of interfaces to use or one to avoid, but not both.
+  const std::size_t include = name.find("_include");
+  return include != std::string::npos && options.given.contains(name.replace(include, name.size(), "_exclude"));
+}
+
+}  // namespace
+
+MpirunCommand translate(const Job& job) {
+  MpirunCommand command{{}, setting_variables(job), {job.mpirun}};
+  for (const Node& node : job.cluster.ranks) command.hostfile += node.host + '\n';
+
+  // "seq" gives each line of the hostfile one rank, whatever the host's count of cores.
+  Words& argv = command.argv;
+  append(argv, {"--allow-run-as-root", "-np", std::to_string(job.cluster.ranks.size()), "--hostfile", job.hostfile,
+                "--map-by", "seq"});
+  if (!job.options.given.contains("bind-to")) append(argv, {"--bind-to", "none"});
+  for (const auto& [name, value] : parameters(job)) {
+    if (!is_given(job.options, name)) append(argv, {"--mca", name, value});
+  }
+  Environment exported = command.variables;
+  exported.insert(job.forwarded.begin(), job.forwarded.end());
+  for (const auto& variable : exported) append(argv, {"-x", variable.first});
+  append(argv, job.options.words);
+
+  // Every rank starts as the same program, since "seq" cannot place several.
+  append(argv, program_lookup(job.program_folder, job.workload, job.forwarded));
+  append(argv, {"psd_run", "@rank"});
+  append(argv, Fields{{"layout", encode_layout(job.cluster)}}.add_each("subnet", job.subnets).words());
+  append(argv, job.workload.fields().words());
+  return command;
+}
+
+}  // namespace poseidon::launcher

@@ -1,0 +1,41 @@
+// A job's whole description, and its translation for mpirun. Nothing here touches a file, a process or the network.
+#pragma once
+
+#include <string>
+
+#include "core/config.h"
+#include "launcher/cluster.h"
+#include "launcher/login.h"
+#include "launcher/mpirun_options.h"
+#include "launcher/workload.h"
+
+namespace poseidon::launcher {
+
+constexpr int default_master_port = 5555;
+
+struct Job {
+  Cluster cluster;
+  Workload workload;
+  Config config;
+  Login login;
+  MpirunOptions options;
+  /// The launcher's variables that every rank gets.
+  Environment forwarded;
+  std::string mpirun = "mpirun";
+  std::string program_folder;
+  std::string hostfile = "hostfile";
+  /// The subnets between the hosts. Empty until the hosts have been asked.
+  Words subnets;
+  Endpoint master{"127.0.0.1", default_master_port};
+};
+
+struct MpirunCommand {
+  std::string hostfile;
+  /// To add to mpirun's environment. Values travel there, and not in `argv`, which all users of a host can read.
+  Environment variables;
+  Words argv;
+};
+
+MpirunCommand translate(const Job& job);
+
+}  // namespace poseidon::launcher

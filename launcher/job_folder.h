@@ -1,0 +1,42 @@
+// The files of a running job that only its user may read. They are how `psd_run --status` finds the job.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "launcher/descriptor.h"
+
+namespace poseidon::launcher {
+
+struct RunningJob {
+  std::string master_address;
+  std::string folder;  ///< Where it was started.
+  std::string token;
+};
+
+/// A folder under TMPDIR/poseidon-UID, locked for as long as its psd_run lives.
+class JobFolder {
+ public:
+  JobFolder();
+  JobFolder(const JobFolder&) = delete;
+  JobFolder& operator=(const JobFolder&) = delete;
+  ~JobFolder();
+
+  [[nodiscard]] const std::string& path() const { return path_; }
+  /// Returns the file's path.
+  [[nodiscard]] std::string write(const std::string& name, std::string_view text) const;
+  void publish(const RunningJob& job) const;
+
+ private:
+  std::string path_;
+  Descriptor lock_;
+};
+
+/// This user's, on this host. It removes what the launchers that were killed have left.
+std::vector<RunningJob> running_jobs();
+
+/// The user's own, from POSEIDON_TOKEN, or else a random one.
+std::string job_token(const std::string& given);
+
+}  // namespace poseidon::launcher

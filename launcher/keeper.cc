@@ -1,0 +1,137 @@
+#include "launcher/keeper.h"
+
+#include <fmt/core.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "launcher/network.h"
+#include "launcher/process.h"
+#include "launcher/rank_environment.h"
+#include "launcher/rank_output.h"
+#include "launcher/reporter.h"
+#include "launcher/stop_signal.h"
+#include "launcher/variables.h"
+
+namespace poseidon::launcher {
+namespace {
+
+/// mpirun itself leaves a rank one second between SIGTERM and SIGKILL.
+constexpr double grace_s = 0.8;
+constexpr double tick_s = 0.25;
+
+class Keeper {
+ public:
+  Keeper(const Fields& order, int rank, int stop, const StatusPage& page, const EventSender& events)
+      : cluster_(decode_layout(order.text("layout"))),
+        workload_(Workload::from(order)),
+        rank_(rank),
+        me_(cluster_.ranks.at(rank)),
+        address_(address_on(own_addresses(), order.all("subnet")).value_or(Address{"", "127.0.0.1"})),
+        stop_(stop),
+        page_(page),
+        events_(events),
+        output_(workload_.logs, log_name(me_), me_.role == Role::worker && me_.index == 0, events) {}
+
+  int run(const std::string& page_path) {
+    const Environment given = process_environment();
+    Environment environment = rank_environment(given, cluster_, rank_, workload_, {usable_cores(), address_.interface});
+    environment[status_page_variable] = page_path;
+    if (me_.role == Role::worker && chdir(workload_.folder.c_str()) != 0)
+      throw_errno("cannot enter the launcher's folder");
+    const std::string master = value_of(given, variable_of("master_address"));
+    Child command(workload_.argv_of(me_, master), environment, SIGKILL);
+    command.input = {};
+    const Reporter reporter(master, value_of(given, token_variable), me_, address_.ip, page_);
+
+    const std::optional<Exit> exit = watch(command);
+    const SessionState state = page_.state;
+    const bool parted = state == SessionState::none || state == SessionState::closed ||
+                        (state != SessionState::failed && cluster_.ranks.size() == 1);
+    const int status = exit && !exit->ok() ? exit->code() : exit && parted ? EXIT_SUCCESS : EXIT_FAILURE;
+    drain(command);
+    if (exit) {
+      events_.send("ended", {{"status", std::to_string(exit->status)},
+                             {"signal", std::to_string(exit->signal)},
+                             {"step", std::to_string(page_.step())}});
+    } else {
+      events_.send("stopped");
+    }
+    if (state != SessionState::closed || status != EXIT_SUCCESS) events_.send_text("tail", output_.last_lines());
+    end_descendants(grace_s);
+    drain(command);
+
+    // The servers wait for this rank in vain. Left to itself, mpirun would cut the other workers short.
+    if (status == EXIT_SUCCESS && state == SessionState::none && cluster_.count(Role::server) > 0) {
+      while (!is_told_to_stop(3600)) {
+      }
+      return EXIT_FAILURE;
+    }
+    return status;
+  }
+
+ private:
+  [[nodiscard]] bool is_told_to_stop(double patience_s) const {
+    return wait_readable(std::array{stop_, stop_descriptor()}, patience_s);
+  }
+
+  /// Empty if the command still runs.
+  std::optional<Exit> watch(Child& command) {
+    bool opened = false;
+    while (!command.exit() && !is_told_to_stop(0)) {
+      wait_readable(std::array{command.descriptor(), command.output.descriptor(), command.errors.descriptor(), stop_,
+                               stop_descriptor()},
+                    tick_s);
+      pass_on(command);
+      command.reap_others();
+      if (page_.state != SessionState::none && !std::exchange(opened, true)) events_.send("opened");
+    }
+    return command.exit();
+  }
+
+  bool pass_on(Child& command) {
+    const std::string output = command.output.take();
+    const std::string errors = command.errors.take();
+    output_.write(RankOutput::Stream::output, output);
+    output_.write(RankOutput::Stream::errors, errors);
+    return !output.empty() || !errors.empty();
+  }
+
+  /// As much as a pipe can hold, since a child of the command may go on writing for ever.
+  void drain(Child& command) {
+    for (int chunks = 0; chunks < 16 && pass_on(command); ++chunks) {
+    }
+  }
+
+  Cluster cluster_;
+  Workload workload_;
+  int rank_;
+  Node me_;
+  Address address_;
+  int stop_;
+  const StatusPage& page_;
+  const EventSender& events_;
+  RankOutput output_;
+};
+
+}  // namespace
+
+int keep_rank(const Fields& order, int rank, int stop) {
+  // The page goes by a path, since a descriptor would not get through the scripts that may start the real program.
+  const Descriptor file(memfd_create("poseidon-status", MFD_CLOEXEC), "cannot make the status page");
+  const StatusPage* const page = ftruncate(file.get(), sizeof(StatusPage)) == 0 ? map_status_page(file.get()) : nullptr;
+  if (page == nullptr) throw_errno("cannot map the status page");
+  const EventSender events(rank, *page);
+  events.send("started", {{"hostname", own_hostname()}});
+  try {
+    return Keeper(order, rank, stop, *page, events).run(fmt::format("/proc/{}/fd/{}", getpid(), file.get()));
+  } catch (const Error& error) {
+    events.send("cause", {{"text", std::string(error.what()).substr(0, EventSender::longest_text)}});
+    events.send("ended", {{"status", "1"}});
+    end_descendants(grace_s);
+    return EXIT_FAILURE;
+  }
+}
+
+}  // namespace poseidon::launcher

@@ -1,0 +1,147 @@
+#include "launcher/network.h"
+
+#include <arpa/inet.h>
+#include <fmt/core.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <sys/utsname.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+#include <future>
+#include <memory>
+#include <thread>
+
+#include "core/clock.h"
+#include "launcher/cluster.h"
+
+namespace poseidon::launcher {
+namespace {
+
+std::uint32_t network_of(const std::string& ip, int prefix) {
+  return prefix == 0 ? 0 : ntohl(inet_addr(ip.c_str())) & ~std::uint32_t{0} << (32 - prefix);
+}
+
+/// Empty for a family other than IPv4 and IPv6.
+std::string ip_of(const sockaddr* address) {
+  std::array<char, NI_MAXHOST> text{};
+  getnameinfo(address, sizeof(sockaddr_in6), text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+  return text.data();
+}
+
+Words resolve(const std::string& host, int flags) {
+  addrinfo hints{};
+  hints.ai_flags = flags;
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* found = nullptr;
+  if (getaddrinfo(host.c_str(), nullptr, &hints, &found) != 0) return {};
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
+  Words ips;
+  for (; found != nullptr; found = found->ai_next) ips.push_back(ip_of(found->ai_addr));
+  return ips;
+}
+
+/// A look-up cannot be interrupted, so one that takes too long is left behind on its thread.
+Words resolve_within(const std::string& host, double patience_s) {
+  if (patience_s <= 0) return {};
+  std::packaged_task<Words()> lookup([host] { return resolve(host, 0); });
+  std::future<Words> ips = lookup.get_future();
+  std::thread(std::move(lookup)).detach();
+  return ips.wait_for(std::chrono::duration<double>(patience_s)) == std::future_status::ready ? ips.get() : Words();
+}
+
+Descriptor tcp_socket() { return {socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "cannot make a socket"}; }
+
+}  // namespace
+
+Address Address::parse(std::string_view text) {
+  const Words parts = split(text, '/');
+  return {parts.at(0), parts.at(1), std::stoi(parts.at(2))};
+}
+
+std::string Address::text() const { return fmt::format("{}/{}/{}", interface, ip, prefix); }
+bool Address::is_ipv4() const { return ip.find(':') == std::string::npos; }
+bool Address::is_loopback() const { return ip.starts_with("127.") || ip == "::1"; }
+
+std::string Address::subnet() const {
+  // Some clouds give each host a /32, which Open MPI 4 would take to match every interface.
+  const int bits = prefix == 32 ? 24 : prefix;
+  const std::uint32_t first = network_of(ip, bits);
+  return fmt::format("{}.{}.{}.{}/{}", first >> 24, first >> 16 & 255, first >> 8 & 255, first & 255, bits);
+}
+
+bool Address::is_on(const std::string& network) const {
+  if (!is_ipv4()) return false;
+  const std::size_t slash = network.find('/');
+  if (slash == std::string::npos) return network == interface;
+  const int bits = std::stoi(network.substr(slash + 1));
+  return network_of(ip, bits) == network_of(network.substr(0, slash), bits);
+}
+
+std::string own_hostname() {
+  utsname system{};
+  uname(&system);
+  return system.nodename;
+}
+
+std::vector<Address> own_addresses() {
+  ifaddrs* entry = nullptr;
+  if (getifaddrs(&entry) != 0) throw_errno("cannot list the network interfaces");
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(entry, freeifaddrs);
+  std::vector<Address> addresses;
+  for (; entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_UP) == 0) continue;
+    Address address{entry->ifa_name, ip_of(entry->ifa_addr)};
+    if (address.ip.empty()) continue;
+    if (address.is_ipv4())
+      address.prefix = std::popcount(reinterpret_cast<sockaddr_in*>(entry->ifa_netmask)->sin_addr.s_addr);
+    addresses.push_back(address);
+  }
+  return addresses;
+}
+
+std::optional<Address> address_on(const std::vector<Address>& addresses, const Words& networks) {
+  for (const std::string& network : networks) {
+    const auto found = std::ranges::find_if(addresses, [&](const Address& address) { return address.is_on(network); });
+    if (found != addresses.end()) return *found;
+  }
+  return std::nullopt;
+}
+
+std::set<std::string> own_names_among(const Words& hosts, double lookup_s) {
+  const std::vector<Address> addresses = own_addresses();
+  const auto is_own = [&](const std::string& ip) {
+    return Address{"", ip}.is_loopback() || std::ranges::find(addresses, ip, &Address::ip) != addresses.end();
+  };
+  const std::string hostname = own_hostname();
+  const auto start = Clock::now();
+  std::set<std::string> own;
+  for (const std::string& host : hosts) {
+    Words ips = host == this_host || host == hostname ? Words{"127.0.0.1"} : resolve(host, AI_NUMERICHOST);
+    if (ips.empty()) ips = resolve_within(host, lookup_s - seconds_since(start));
+    if (std::ranges::any_of(ips, is_own)) own.insert(host);
+  }
+  return own;
+}
+
+Listener::Listener() : socket_(tcp_socket()) {
+  sockaddr_in address{};
+  socklen_t size = sizeof(address);
+  if (listen(socket_.get(), SOMAXCONN) != 0) throw_errno("cannot listen on a port");
+  getsockname(socket_.get(), reinterpret_cast<sockaddr*>(&address), &size);
+  port_ = ntohs(address.sin_port);
+}
+
+std::optional<std::string> try_to_reach(const std::string& ip, int port) {
+  const Descriptor connection = tcp_socket();
+  const timeval patience{4, 0};  // Enough for the third attempt.
+  setsockopt(connection.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof(patience));
+  const sockaddr_in address{AF_INET, htons(static_cast<std::uint16_t>(port)), {inet_addr(ip.c_str())}, {}};
+  if (connect(connection.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) == 0) return std::nullopt;
+  return errno == EINPROGRESS ? "no answer" : std::generic_category().message(errno);
+}
+
+}  // namespace poseidon::launcher

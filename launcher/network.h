@@ -1,0 +1,56 @@
+// This host's names and addresses, and whether it reaches another's.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "launcher/descriptor.h"
+#include "launcher/text.h"
+
+namespace poseidon::launcher {
+
+struct Address {
+  std::string interface;
+  std::string ip;
+  int prefix = 0;
+
+  /// From and to "eth0/10.0.0.7/24".
+  static Address parse(std::string_view text);
+  [[nodiscard]] std::string text() const;
+
+  [[nodiscard]] bool is_ipv4() const;
+  [[nodiscard]] bool is_loopback() const;
+  /// As in "10.0.0.0/24". For IPv4 only.
+  [[nodiscard]] std::string subnet() const;
+  /// `network` is an interface's name or a subnet.
+  [[nodiscard]] bool is_on(const std::string& network) const;
+};
+
+std::string own_hostname();
+/// Of the interfaces that are up.
+std::vector<Address> own_addresses();
+/// The first that is on one of the networks.
+std::optional<Address> address_on(const std::vector<Address>& addresses, const Words& networks);
+
+/// Those of the hosts that are this one. Names are looked up for at most `lookup_s` in all.
+std::set<std::string> own_names_among(const Words& hosts, double lookup_s);
+
+/// A port on which others can see that they reach this host. Nothing is ever read from it.
+class Listener {
+ public:
+  Listener();
+  [[nodiscard]] int port() const { return port_; }
+
+ private:
+  Descriptor socket_;
+  int port_ = 0;
+};
+
+/// Why no connection could be made, or nothing if one could.
+std::optional<std::string> try_to_reach(const std::string& ip, int port);
+
+}  // namespace poseidon::launcher

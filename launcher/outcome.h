@@ -1,0 +1,64 @@
+// Makes sense of the ranks' events: whether the job still has a future, and what ended it first.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/status_page.h"
+#include "launcher/cluster.h"
+#include "launcher/fields.h"
+#include "launcher/process.h"
+
+namespace poseidon::launcher {
+
+struct Failure {
+  std::string cause;
+  /// Where the log of the rank at fault is, and how it ends. Empty if no one rank is at fault.
+  std::string last_lines;
+  int status = 1;
+};
+
+class Outcome {
+ public:
+  Outcome(const Cluster& cluster, std::string logs);
+
+  void note(const Fields& event);
+
+  /// How long mpirun may take from now to end by itself. Empty while there is work to wait for.
+  [[nodiscard]] std::optional<double> patience_s() const;
+  /// The first cause, as far as the ranks have told.
+  [[nodiscard]] std::optional<Failure> failure() const;
+  [[nodiscard]] bool all_ended() const { return ended_.size() == ranks_.size(); }
+  [[nodiscard]] bool any_opened() const { return opener_ != nullptr; }
+  /// The hosts of the ranks that have not started.
+  [[nodiscard]] Words missing_hosts() const;
+
+ private:
+  struct Rank {
+    Node node;
+    std::string hostname{};
+    SessionState state = SessionState::none;
+    std::optional<Exit> exit{};
+    std::int64_t step = 0;
+    std::string cause{};
+    std::string tail{};
+  };
+
+  [[nodiscard]] bool has_crashed(const Rank& rank) const;
+  [[nodiscard]] std::optional<Failure> first_crash() const;
+  [[nodiscard]] std::optional<Failure> first_error() const;
+  [[nodiscard]] std::optional<Failure> absence() const;
+  [[nodiscard]] Failure blame(const Rank& rank, std::string cause) const;
+  static std::string name(const Rank& rank);
+
+  std::vector<Rank> ranks_;
+  std::string logs_;
+  int workers_;
+  // In the order in which they were heard.
+  std::vector<const Rank*> ended_;
+  std::vector<const Rank*> explained_;
+  const Rank* opener_ = nullptr;  ///< A worker that has begun to open a session.
+};
+
+}  // namespace poseidon::launcher

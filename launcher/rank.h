@@ -1,0 +1,14 @@
+#pragma once
+
+#include "launcher/fields.h"
+
+namespace poseidon::launcher {
+
+/// `psd_run @rank`: what mpirun starts for every rank. The order is a Workload, the `layout`, and each `subnet`.
+///
+/// mpirun ends a rank by killing its process group, which misses what has left the group, and leaves nobody to look for
+/// it. So this process is only a *front*. It forks a *keeper* in a session of its own, which runs the command, adopts
+/// all its orphans, and ends them when the front goes. If the keeper is killed, the front does that in its place.
+int run_rank(const Fields& order);
+
+}  // namespace poseidon::launcher

@@ -1,0 +1,156 @@
+#include "launcher/supervise.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <limits>
+
+#include "core/clock.h"
+#include "launcher/outcome.h"
+#include "launcher/stop_signal.h"
+
+namespace poseidon::launcher {
+namespace {
+
+constexpr double never_s = std::numeric_limits<double>::infinity();
+constexpr double tick_s = 0.25;
+/// From SIGTERM to SIGKILL. mpirun waits for ever for a host that is cut off.
+constexpr double mpirun_grace_s = 3;
+constexpr double shortest_start_s = 30;
+
+class Supervisor {
+ public:
+  Supervisor(const Job& job, const Words& argv, const Environment& environment, const RunLog& log)
+      : job_(job), log_(log), outcome_(job.cluster, job.workload.logs), mpirun_(argv, environment) {
+    mpirun_.input = {};
+  }
+
+  int run(MasterProcess& master) {
+    while (!mpirun_.exit() && seconds_since(start_) < kill_at_s_) {
+      wait_readable(std::array{mpirun_.descriptor(), mpirun_.output.descriptor(), mpirun_.errors.descriptor(),
+                               stop_signal() == 0 ? stop_descriptor() : -1},
+                    tick_s);
+      relay();
+      if (kill_at_s_ == never_s) steer(master);
+    }
+    mpirun_.signal(SIGKILL);
+    const std::optional<Exit> exit = mpirun_.exit();
+    master.stop();
+    end_descendants(mpirun_grace_s);
+    while (relay()) {
+    }
+    return report(exit);
+  }
+
+ private:
+  /// Returns whether there was anything.
+  bool relay() {
+    const std::string output = mpirun_.output.take();
+    show(STDOUT_FILENO, output);
+    const Words lines = mpirun_.errors.take_lines();
+    for (const std::string& line : lines) hear(line);
+    return !lines.empty() || !output.empty();
+  }
+
+  void hear(const std::string& line) {
+    const Fields event = Fields::from_line(line);
+    const std::string kind = event.text("event");
+    if (kind == "print") return show(STDERR_FILENO, event.text("text"));
+    if (!event.empty()) {
+      if (kind != "tail") log_.note(join(event.words(), " "));
+      news_ = true;
+      return outcome_.note(event);
+    }
+    // mpirun's own words mostly tell of what followed from a failure. Whoever gave it options wants to see them.
+    if (line.find_first_not_of("- ") == std::string::npos) return;
+    log_.note("mpirun: " + line);
+    if (!job_.options.words.empty()) show(STDERR_FILENO, line + '\n');
+    constexpr std::size_t kept_lines = 30;
+    mpirun_lines_.push_back(line);
+    if (mpirun_lines_.size() > kept_lines) mpirun_lines_.pop_front();
+  }
+
+  /// If nobody reads, as after `| head`, the job goes on: the log has it all.
+  void show(int stream, const std::string& text) {
+    if (text.empty()) return;
+    write_until_stopped(stream, text);
+    if (stream == STDERR_FILENO || isatty(stream) != 0) mid_line_ = text.back() != '\n';
+  }
+
+  void steer(MasterProcess& master) {
+    const double now_s = seconds_since(start_);
+    if (std::exchange(news_, false)) end_at_s_ = std::min(end_at_s_, now_s + outcome_.patience_s().value_or(never_s));
+    if (stop_signal() != 0 && !outcome_.failure()) {
+      own_failure_ = {"stopped by " + signal_name(stop_signal()), "", 128 + stop_signal()};
+    } else if (now_s > start_by_s_) {
+      const Words missing = outcome_.missing_hosts();
+      if (!missing.empty() && !outcome_.failure()) {
+        own_failure_ = {fmt::format("mpirun has started no rank on {} in {:g} s", join(missing, ", "), start_by_s_),
+                        mpirun_said()};
+      }
+      start_by_s_ = never_s;
+    }
+    if (now_s >= end_at_s_ || own_failure_ || stop_signal() != 0) {
+      log_.note("ending mpirun");
+      mpirun_.signal(SIGTERM);
+      kill_at_s_ = now_s + mpirun_grace_s;
+    } else if (const std::optional<Exit> lost = master.tend()) {
+      log_.say(fmt::format("warning: ps_master {}. Training goes on, but --status gets no answer", lost->describe()));
+    }
+  }
+
+  [[nodiscard]] std::string mpirun_said() const {
+    return mpirun_lines_.empty()
+               ? ""
+               : "mpirun said:\n  | " + join(Words(mpirun_lines_.begin(), mpirun_lines_.end()), "\n  | ");
+  }
+
+  int report(const std::optional<Exit>& exit) {
+    std::optional<Failure> failure = own_failure_ ? own_failure_ : outcome_.failure();
+    if (!failure && !outcome_.all_ended() && !(exit && exit->ok())) {
+      failure = {fmt::format("mpirun {}, and no rank had failed", exit ? exit->describe() : "did not end"),
+                 mpirun_said()};
+    }
+    if (mid_line_) show(STDERR_FILENO, "\n");
+    if (failure) {
+      if (!failure->last_lines.empty()) log_.say(failure->last_lines);
+      log_.say("error: " + failure->cause);
+      return failure->status;
+    }
+    if (job_.cluster.ranks.size() > 1 && !outcome_.any_opened()) {
+      log_.say("warning: no worker opened a Poseidon session, so each ran on its own");
+    }
+    log_.note("the job has finished");
+    return EXIT_SUCCESS;
+  }
+
+  const Job& job_;
+  const RunLog& log_;
+  Outcome outcome_;
+  Child mpirun_;
+  Clock::time_point start_ = Clock::now();
+  // In seconds from the start.
+  double start_by_s_ =
+      std::max(job_.config.timeout_s, shortest_start_s) + static_cast<double>(job_.cluster.ranks.size()) / 10;
+  double end_at_s_ = never_s;
+  double kill_at_s_ = never_s;
+  bool news_ = false;
+  bool mid_line_ = false;
+  std::optional<Failure> own_failure_;  ///< Why psd_run ended a job in which no rank had failed.
+  std::deque<std::string> mpirun_lines_;
+};
+
+}  // namespace
+
+int supervise(const Job& job, Environment environment, MasterProcess& master, const RunLog& log) {
+  MpirunCommand command = translate(job);
+  log.note("hosts: " + join(split(command.hostfile, '\n'), " "));
+  log.note("running " + shell_line(command.argv));
+  command.variables.merge(environment);
+  return Supervisor(job, command.argv, command.variables, log).run(master);
+}
+
+}  // namespace poseidon::launcher

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace poseidon::launcher {
+
+using Words = std::vector<std::string>;
+
+inline void append(Words& words, const Words& more) { words.insert(words.end(), more.begin(), more.end()); }
+
+/// Empty parts are left out.
+Words split(std::string_view text, char separator);
+std::string join(std::span<const std::string> words, std::string_view separator);
+std::string_view trim(std::string_view text);
+std::optional<std::int64_t> to_integer(std::string_view text);
+
+/// As in "1 worker" and "2 workers".
+std::string count_of(std::size_t count, std::string_view noun);
+
+/// Whether no shell, and neither ssh nor mpirun, gives a meaning to any of its characters.
+bool is_plain(std::string_view text);
+std::string shell_quote(std::string_view word);
+std::string shell_line(const Words& words);
+
+}  // namespace poseidon::launcher

@@ -1,0 +1,20 @@
+// Which of the launcher's variables reach the ranks.
+#pragma once
+
+#include "core/config.h"
+#include "launcher/text.h"
+
+namespace poseidon::launcher {
+
+constexpr const char* token_variable = "POSEIDON_TOKEN";
+
+/// Those that training needs, and those that are `named`, as NAME or NAME=VALUE.
+Environment forwarded_variables(const Environment& environment, const Words& named);
+
+/// psd_run has read these, and gives the ranks the result.
+Environment without_settings(Environment environment);
+
+/// Empty if it is not set.
+std::string value_of(const Environment& environment, const std::string& name);
+
+}  // namespace poseidon::launcher
