@@ -4,6 +4,8 @@
 #include <gtest/gtest.h>
 #include <poseidon/poseidon.h>
 
+#include <algorithm>
+#include <cmath>
 #include <functional>
 #include <string>
 #include <vector>
@@ -25,6 +27,16 @@ inline void expect_equal_on_all_workers(Session& session, const ConstTensor& val
   session.allgather({&mine, {1}}, {all.data(), {session.size()}});
   EXPECT_THAT(all, testing::Each(mine));
 }
+
+// For tensors. testing::Each builds a string stream for every value, which takes longer than the exchange under test.
+MATCHER_P2(AllNear, expected, tolerance, "") {
+  const auto wrong =
+      std::ranges::find_if_not(arg, [&](double value) { return std::abs(value - expected) <= tolerance; });
+  if (wrong != arg.end()) *result_listener << "whose element #" << wrong - arg.begin() << " is " << *wrong;
+  return wrong == arg.end();
+}
+
+inline auto all_equal(double expected) { return AllNear(expected, 0.0); }
 
 /// The text of the Error that the call throws.
 inline std::string error_of(const std::function<void()>& call) {

@@ -11,8 +11,6 @@
 namespace poseidon::test {
 namespace {
 
-using testing::Each;
-
 INSTANTIATE_TEST_SUITE_P(Schemes, EveryScheme, testing::Values("ps", "allreduce", "sfb", "auto"),
                          [](const auto& scheme) { return scheme.param; });
 
@@ -156,13 +154,15 @@ TEST_P(EveryScheme, RandomModelsGiveTheReference) {
 TEST_P(EveryScheme, TensorsLargerThanEveryWindowGiveTheReference) {
   on_workers({{"scheme", GetParam()}, {"block_size", "700001"}, {"num_push_threads", "1"}}, [](Session& session) {
     const Shape shape{1201, 4099};
+    const int rank = session.rank();
+    const int size = session.size();
     for (const DType dtype : {DType::float32, DType::bfloat16}) {
       // Small whole numbers, so that the sum is exact, in a pattern that does not repeat with any block size.
       std::vector<double> mine(Tensor(nullptr, dtype, shape).count());
       std::vector<double> mean(mine.size());
       for (std::size_t i = 0; i < mine.size(); ++i) {
-        mine[i] = static_cast<double>(i % 101) + 2 * session.rank();
-        mean[i] = static_cast<double>(i % 101) + session.size() - 1;
+        mine[i] = static_cast<double>(i % 101) + 2 * rank;
+        mean[i] = static_cast<double>(i % 101) + size - 1;
       }
       Values buffer(dtype, shape, mine);
       Model model = session.add_model({{"large", {nullptr, dtype, shape}, FactorKind::linear, 4}});
@@ -183,8 +183,8 @@ TEST_P(EveryScheme, TensorsOfOneShapePushedInOppositeOrdersDoNotMix) {
       model.push(first, {buffers[first].view()});
       model.push(1 - first, {buffers[1 - first].view()});
       model.wait_all();
-      EXPECT_THAT(buffers[0].doubles(), Each(1));
-      EXPECT_THAT(buffers[1].doubles(), Each(100));
+      EXPECT_THAT(buffers[0].doubles(), all_equal(1));
+      EXPECT_THAT(buffers[1].doubles(), all_equal(100));
     }
   });
 }
@@ -202,13 +202,13 @@ TEST_P(EveryScheme, SampleCountsWeightTheMean) {
     };
     const int rank = session.rank();
     EXPECT_TRUE(rank == 0 ? step(3, 1) : rank == 1 ? step(1, 5) : step(0, NAN));
-    EXPECT_THAT(buffer.doubles(), Each(session.size() == 1 ? 1 : 2));
+    EXPECT_THAT(buffer.doubles(), all_equal(session.size() == 1 ? 1 : 2));
 
     buffer = Values::filled(DType::float32, {200, 200}, NAN);
     model.set_samples(0);
     model.push(0, {buffer.view()});
     EXPECT_FALSE(model.wait(0));
-    EXPECT_THAT(buffer.doubles(), Each(0));
+    EXPECT_THAT(buffer.doubles(), all_equal(0));
   });
 }
 
@@ -223,9 +223,9 @@ TEST_P(EveryScheme, HalfPrecisionIsSummedInFloat32) {
       model.push(0, {large.view()});
       model.push(1, {uneven.view()});
       model.wait_all();
-      EXPECT_THAT(large.doubles(), Each(30000));
+      EXPECT_THAT(large.doubles(), all_equal(30000));
       const double mean = (255.0 + session.size()) / session.size();
-      EXPECT_THAT(uneven.doubles(), Each(Values::filled(DType::bfloat16, {1}, mean).doubles()[0]));
+      EXPECT_THAT(uneven.doubles(), all_equal(Values::filled(DType::bfloat16, {1}, mean).doubles()[0]));
     }
   });
 }
@@ -245,8 +245,8 @@ TEST_P(EveryScheme, OneSessionServesSeveralModelsInAnyOrder) {
       }
       session.barrier();
       for (const std::size_t index : {first, 1 - first}) models[index].wait(0);
-      EXPECT_THAT(buffers[0].doubles(), Each(session.size() - 1));
-      EXPECT_THAT(buffers[1].doubles(), Each(step));
+      EXPECT_THAT(buffers[0].doubles(), all_equal(session.size() - 1));
+      EXPECT_THAT(buffers[1].doubles(), all_equal(step));
     }
   });
 }
@@ -274,7 +274,7 @@ TEST_P(EveryScheme, ThreadsMayPushAndWaitSideBySide) {
       });
       each_on_a_thread([&](std::size_t index) {
         model.wait(index);
-        EXPECT_THAT(buffers[index].doubles(), Each(testing::DoubleNear(2 * step, 1e-5)));
+        EXPECT_THAT(buffers[index].doubles(), AllNear(2 * step, 1e-5));
       });
     }
   });

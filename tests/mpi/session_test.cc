@@ -11,7 +11,6 @@ namespace poseidon::test {
 namespace {
 
 using testing::AllOf;
-using testing::Each;
 using testing::HasSubstr;
 
 /// Empty, fewer values than workers, few enough for the roll call, and many fragments.
@@ -50,7 +49,7 @@ TEST(Collectives, AllreduceTakesEveryTypeAndReduction) {
       check_allreduce<std::int16_t>(session, count, Reduction::max);
       Values halves = Values::filled(DType::float16, {count}, session.rank());
       session.allreduce(halves.view(), Reduction::max);
-      EXPECT_THAT(halves.doubles(), Each(session.size() - 1));
+      EXPECT_THAT(halves.doubles(), all_equal(session.size() - 1));
     }
     std::int64_t beyond_float64 = (std::int64_t{1} << 60) + 1;
     session.allreduce({&beyond_float64, {}});
@@ -123,7 +122,7 @@ TEST(Collectives, CallsThatDifferShowBothSidesAndLeaveTheSessionUsable) {
     EXPECT_THAT(error_of([&] { session.allgather({&number, {}}, {values.data(), {4}}); }), HasSubstr("does not fit"));
     EXPECT_THAT(error_of([&] { session.allreduce({values.data(), {-1}}); }), HasSubstr("impossible shape [-1]"));
     session.allreduce({values.data(), {4}});
-    EXPECT_THAT(values, Each(session.size()));
+    EXPECT_THAT(values, all_equal(session.size()));
   });
 }
 
@@ -132,8 +131,8 @@ TEST(Models, StartFromTheChiefsWeights) {
     Values small = Values::filled(DType::bfloat16, {3}, 5 + session.rank());
     Values large = Values::filled(DType::float32, {700, 500}, 9 + session.rank());
     const Model model = session.add_model({{"small", small.view()}, {"large", large.view()}});
-    EXPECT_THAT(small.doubles(), Each(5));
-    EXPECT_THAT(large.doubles(), Each(9));
+    EXPECT_THAT(small.doubles(), all_equal(5));
+    EXPECT_THAT(large.doubles(), all_equal(9));
     EXPECT_EQ(session.local_rank(), session.rank());
     EXPECT_EQ(session.local_size(), session.size());
   });
@@ -188,7 +187,7 @@ TEST(Models, RefuseMistakesAndGoOn) {
     EXPECT_THAT(error_of([&] { model.push(1, {bias.view()}); }), HasSubstr("must be waited for in step 1"));
     model.wait_all();
     EXPECT_THAT(table.doubles(), testing::Pointwise(testing::DoubleNear(1e-6), {0, 0, 0, 0, 0, 0, 2, 2}));
-    EXPECT_THAT(bias.doubles(), Each(3));
+    EXPECT_THAT(bias.doubles(), all_equal(3));
   });
 }
 
@@ -218,7 +217,7 @@ TEST(Models, MayEndWithWorkUnderWay) {
     Model model = session.add_model({parameter});
     if (session.is_chief()) model.push_input(0, x.view());
     session.allreduce(buffer.view());
-    EXPECT_THAT(buffer.doubles(), Each(session.size()));
+    EXPECT_THAT(buffer.doubles(), all_equal(session.size()));
   });
 }
 
