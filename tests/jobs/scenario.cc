@@ -104,7 +104,7 @@ void idle(Session& session) {
     if (*phase == 'a' || (*phase == 'w' && !session.is_chief())) sleep_for(10s);
     if (*phase == 'w') trainer.train(1);
   }
-  sleep_for(1s);
+  sleep_for(5s);  // The test reads the ranks' clocks after "done", and may be slow to get a core.
 }
 
 void drift(Session& session) {
