@@ -5,7 +5,7 @@ file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cc)
 add_executable(unit_tests ${unit_sources})
 target_link_libraries(unit_tests PRIVATE poseidon_objects GTest::gmock_main)
 add_test(NAME unit COMMAND unit_tests)
-set_tests_properties(unit PROPERTIES LABELS engine)
+set_tests_properties(unit PROPERTIES LABELS engine ENVIRONMENT OMP_WAIT_POLICY=passive)
 
 # One suite for every scheme, under mpirun.
 file(GLOB mpi_sources CONFIGURE_DEPENDS mpi/*.cc)
@@ -19,6 +19,10 @@ function(add_mpi_test name workers servers)
   # Open MPI never frees much of its own memory, so leaks are left to the unit tests, which run the schemes too.
   set_tests_properties(${name} PROPERTIES LABELS engine TIMEOUT 600 ENVIRONMENT
     "POSEIDON_SERVERS=${servers};OMP_NUM_THREADS=1;OMPI_MCA_mpi_yield_when_idle=0;ASAN_OPTIONS=detect_leaks=0")
+  # Two mpiruns with one TMPDIR race to make and to remove the session folder that they share.
+  set(temporary ${CMAKE_CURRENT_BINARY_DIR}/tmp/${name})
+  file(MAKE_DIRECTORY ${temporary})
+  set_property(TEST ${name} APPEND PROPERTY ENVIRONMENT TMPDIR=${temporary})
 endfunction()
 add_mpi_test(mpi_1_worker 1 1)
 add_mpi_test(mpi_2_workers 2 3)
