@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import tempfile
 import threading
 from pathlib import Path
 
@@ -99,6 +100,16 @@ class Mpirun:
         self._cleanup.enter_context(job)
         self._cleanup.callback(end, job)
         return job
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_temporary_folder():
+    """Tests run in several processes, and two mpiruns with one TMPDIR race to make and remove their session folder."""
+    with tempfile.TemporaryDirectory(prefix="poseidon-") as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TMPDIR", folder)
+        # ssh does not take TMPDIR to a test host, but mpirun passes this on to its daemons.
+        patch.setenv("OMPI_MCA_orte_tmpdir_base", folder)
+        yield
 
 
 @pytest.fixture(scope="session")

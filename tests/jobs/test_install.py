@@ -10,6 +10,9 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 
+# In one process, the tests share one install and one build of the example.
+pytestmark = pytest.mark.xdist_group("install")
+
 
 def run(*argv):
     result = subprocess.run(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=300)

@@ -92,6 +92,7 @@ def test_random_delays_never_change_the_weights(mpirun, scenario, scheme):
     assert (len(hashes), len(set(hashes))) == (15, 1)
 
 
+@pytest.mark.xdist_group("much_memory")
 @pytest.mark.parametrize(("scheme", "ranks"), [("allreduce", 2), ("ps", 3)])
 def test_a_tensor_of_more_than_2_gib(mpirun, scenario, scheme, ranks):
     result = mpirun(ranks, scenario, "huge_tensor", env={"POSEIDON_SCHEME": scheme}, timeout=300)
