@@ -12,6 +12,8 @@ target_include_directories(trainer PUBLIC ${PROJECT_SOURCE_DIR} PRIVATE ${PROJEC
 target_link_libraries(trainer PUBLIC poseidon PRIVATE
   CLI11::CLI11 OpenMP::OpenMP_CXX ZLIB::ZLIB fmt::fmt nlohmann_json::nlohmann_json onednn tomlplusplus::tomlplusplus)
 set_source_files_properties(options.cc PROPERTIES COMPILE_DEFINITIONS PSD_WORKER_VERSION="${PROJECT_VERSION}")
+# Its max_file_bytes would clash with dataset.cc's.
+set_source_files_properties(model_file.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_executable(psd_worker main.cc)
 target_link_libraries(psd_worker PRIVATE trainer)
