@@ -1,6 +1,7 @@
 """Test hosts on one machine: network namespaces on a private switch, from which no route leads out.
 
-Each host has its own name, /dev/shm and sshd, and a link that can be shaped both ways. It takes root to make them.
+Each host has its own name, /dev/shm, private folder and sshd, and a link that can be shaped both ways, or cut. All
+other files are shared. The accounts are the lab's own: root and ubuntu. It takes root to make the hosts.
 """
 
 import contextlib
@@ -9,17 +10,19 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 SUBNET = "10.77.0"
 MTU = "9000"
+USER_ID = 4242
 
 # Ranks with one host name would take each other for neighbours, and bypass the link through shared memory.
 START_HOST = """
 hostname "$2"
 mount -t tmpfs tmpfs /dev/shm
-mount --bind "$1/hosts" /etc/hosts
+mount -t tmpfs tmpfs "$1/private"
+for file in hosts passwd shadow resolv.conf; do mount --bind "$1/$file" "/etc/$file"; done
 mount --bind "$1/ssh_config" /etc/ssh/ssh_config
 exec /usr/sbin/sshd -D -f "$1/sshd_config" -o "PidFile=$1/$2.pid"
 """
@@ -32,12 +35,13 @@ def _run(*argv: str | Path) -> str:
 class Lab:
     """Hosts node0, node1 and so on. Make one with `make_lab`."""
 
-    def __init__(self, size: int, folder: Path, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, size: int, folder: Path, sshd_options: Sequence[str], cleanup: contextlib.ExitStack) -> None:
         self.names = [f"node{host}" for host in range(size)]
         self.addresses = [f"{SUBNET}.{10 + host}" for host in range(size)]
         self.folder = folder
+        self.private = folder / "private"  # Every account's home, and the TMPDIR of a login.
         self._cleanup = cleanup
-        self._write_ssh_files()
+        self._write_files(sshd_options)
         self._switch = self._add_namespace("switch")
         _run("ip", "-n", self._switch, "link", "add", "br0", "up", "mtu", MTU, "type", "bridge")
         self._namespaces = [self._add_namespace(name) for name in self.names]
@@ -49,28 +53,58 @@ class Lab:
             _run("tc", "-n", namespace, "qdisc", "replace", "dev", "eth0", *shape)
             _run("tc", "-n", self._switch, "qdisc", "replace", "dev", f"port{host}", *shape)
 
+    def cut(self, host: int) -> None:
+        """Pulls the host's cable."""
+        _run("ip", "-n", self._switch, "link", "set", f"port{host}", "down")
+
+    def add_network(self, host: int, interface: str, address: str) -> None:
+        """Gives the host a second card, on a switch that joins only the cards of that name."""
+        switch = ["ip", "-n", self._switch, "link"]
+        if f" {interface}:" not in _run(*switch):
+            _run(*switch, "add", interface, "up", "type", "bridge")
+        port = f"{interface}-{host}"
+        _run(*switch, "add", port, "type", "veth", "peer", "name", interface, "netns", self._namespaces[host])
+        _run(*switch, "set", port, "master", interface, "up")
+        self.run(host, "ip", "address", "add", address, "dev", interface)
+        self.run(host, "ip", "link", "set", interface, "up")
+
+    def run(self, host: int, *argv: str | Path) -> str:
+        return _run(*self.enter(host, self.folder), *argv)
+
+    def path(self, host: int, path: Path) -> Path:
+        """How to reach from outside what the host has at that path."""
+        return Path(f"/proc/{self._daemons[host].pid}/root{path}")
+
     def enter(self, host: int, folder: Path) -> list[str]:
         """What to put before a command to run it on the host, in that folder."""
         return ["nsenter", "--target", str(self._daemons[host].pid), "--net", "--uts", "--mount", f"--wd={folder}"]
 
-    def sent_bytes(self, host: int) -> int:
+    def sent_bytes(self, host: int, interface: str = "eth0") -> int:
         """The counter of the host's interface."""
         lines = Path(f"/proc/{self._daemons[host].pid}/net/dev").read_text().splitlines()
-        return next(int(line.split()[9]) for line in lines if line.split()[0] == "eth0:")
+        return next(int(line.split()[9]) for line in lines if line.split()[0] == f"{interface}:")
 
     def processes(self, host: int) -> list[int]:
         return _processes_in(self._namespaces[host])
 
-    def _write_ssh_files(self) -> None:
+    def _write_files(self, sshd_options: Sequence[str]) -> None:
         folder = self.folder
+        folder.chmod(0o755)
+        self.private.mkdir()
         for key in ("key.pem", "host_key"):
             _run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key)
         hosts = [f"{address} {name}" for address, name in zip(self.addresses, self.names, strict=True)]
+        accounts = {"root": 0, "sshd": 65534, "ubuntu": USER_ID}
         files = {
             "hosts": ["127.0.0.1 localhost", *hosts],
+            "passwd": [f"{name}:*:{number}:{number}::{self.private}:/bin/bash" for name, number in accounts.items()],
+            "shadow": [f"{name}:*:::::::" for name in accounts],
+            "resolv.conf": [],
             "known_hosts": ["* " + (folder / "host_key.pub").read_text()],
             "ssh_config": [f'IdentityFile "{folder}/key.pem"', f'UserKnownHostsFile "{folder}/known_hosts"'],
             "sshd_config": [
+                *sshd_options,
+                f'SetEnv "TMPDIR={self.private}"',
                 f'HostKey "{folder}/host_key"',
                 f'AuthorizedKeysFile "{folder}/key.pem.pub"',
                 "StrictModes no",
@@ -121,8 +155,8 @@ def _remove_namespace(namespace: str) -> None:
 
 
 @contextlib.contextmanager
-def make_lab(size: int) -> Iterator[Lab]:
+def make_lab(size: int, sshd_options: Sequence[str] = ()) -> Iterator[Lab]:
     """At the end, the hosts and whatever runs on them are gone."""
     with contextlib.ExitStack() as cleanup:
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="poseidon-lab-")))
-        yield Lab(size, folder, cleanup)
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="poseidon-lab-", dir="/tmp")))
+        yield Lab(size, folder, sshd_options, cleanup)

@@ -73,9 +73,10 @@ Job describe_job(const CommandLine& line, const Environment& environment) {
                expand_home(locate(config.pem_file, config), std::getenv("HOME")), config.ssh_port};
   job.mpirun = find_program("mpirun", job.workload.path).value_or("mpirun");
   job.program_folder = own_folder();
+  job.hostname = own_hostname();
 
   const bool is_local = job.cluster.rank_hosts() == Words{this_host} && job.cluster.master == this_host;
-  if (!is_local) job.master.host = job.cluster.master == this_host ? own_hostname() : job.cluster.master;
+  if (!is_local) job.master.host = job.cluster.master == this_host ? job.hostname : job.cluster.master;
   if (!config.master_address.empty()) job.master.port = Endpoint::parse(config.master_address).port;
   if (!is_local && !line.dry_run && !job.login.pem_file.empty()) {
     const std::string what = fmt::format("pem_file: cannot read {}", shell_quote(job.login.pem_file));

@@ -45,6 +45,7 @@ std::vector<std::pair<std::string, std::string>> parameters(const Job& job) {
                          {"oob_tcp_keepalive_intvl", "2"},
                          {"oob_tcp_keepalive_probes", "5"},
                          {"orte_keep_fqdn_hostnames", "1"},
+                         {"regx", "naive"},  // The default hangs on a host name with "_" or ":".
                          {"plm_rsh_no_tree_spawn", "1"},
                          {"plm_rsh_agent", join(job.login.ssh, " ")},
                          {"plm_rsh_args", join(job.login.options(), " ")}});
@@ -62,7 +63,7 @@ bool is_given(const MpirunOptions& options, std::string name) {
 
 MpirunCommand translate(const Job& job) {
   MpirunCommand command{{}, setting_variables(job), {job.mpirun}};
-  for (const Node& node : job.cluster.ranks) command.hostfile += node.host + '\n';
+  for (const Node& node : job.cluster.ranks) command.hostfile += (node.host == this_host ? job.hostname : node.host) + '\n';
 
   // "seq" gives each line of the hostfile one rank, whatever the host's count of cores.
   Words& argv = command.argv;

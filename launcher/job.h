@@ -23,6 +23,7 @@ struct Job {
   Environment forwarded;
   std::string mpirun = "mpirun";
   std::string program_folder;
+  std::string hostname = this_host;  ///< Of the launcher's host. mpirun's "seq" knows it by no other name.
   std::string hostfile = "hostfile";
   /// The subnets between the hosts. Empty until the hosts have been asked.
   Words subnets;

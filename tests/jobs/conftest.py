@@ -107,14 +107,19 @@ def own_temporary_folder():
     """Tests run in several processes, and two mpiruns with one TMPDIR race to make and remove their session folder."""
     with tempfile.TemporaryDirectory(prefix="poseidon-") as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("TMPDIR", folder)
-        # ssh does not take TMPDIR to a test host, but mpirun passes this on to its daemons.
-        patch.setenv("OMPI_MCA_orte_tmpdir_base", folder)
         yield
 
 
 @pytest.fixture(scope="session")
 def bin_dir():
     return Path(os.environ.get("POSEIDON_BUILD_DIR", ROOT / "build")).resolve() / "bin"
+
+
+@pytest.fixture(scope="session")
+def root():
+    """For the tests that make hosts."""
+    if os.geteuid() != 0:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("only root can make test hosts")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-// `scenario NAME`: the ranks of a job that test_runtime.py watches from outside.
+// `scenario NAME`: the ranks of a job that a test watches from outside.
 #include <fmt/core.h>
 #include <poseidon/poseidon.h>
 #include <unistd.h>
@@ -7,6 +7,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <ctime>
+#include <filesystem>
 #include <map>
 #include <random>
 #include <thread>
@@ -114,12 +115,26 @@ void drift(Session& session) {
   fmt::print("hash {}\n", trainer.hash());
 }
 
+/// Trains until the chief sees a file named "stop". Worker 1 is the slowest by far.
+void until_stopped(Session& session) {
+  Trainer trainer(session);
+  for (std::int32_t step = 1, stop = 0; stop == 0; ++step) {
+    if (session.rank() == 1) sleep_for(200ms);
+    trainer.train(1);
+    stop = std::filesystem::exists("stop") ? 1 : 0;
+    session.broadcast({&stop, {}});
+    fmt::print("step {}\n", step);
+    std::fflush(stdout);
+  }
+}
+
 /// Worker 1 meets its fate after two steps, while worker 0 goes on training, or sleeps.
 std::function<void(Session&)> mishap(const std::function<void(Trainer&)>& fate, bool chief_sleeps) {
   return [=](Session& session) {
     Trainer trainer(session);
     trainer.train(2);
     session.barrier();
+    fmt::print(stderr, "worker {} has taken two steps\n", session.rank());
     if (session.rank() == 1) return fate(trainer);
     if (chief_sleeps) sleep_for(1h);
     trainer.train(1);
@@ -174,7 +189,7 @@ int catch_failure() {
 }  // namespace
 
 int main(int argc, char** argv) {
-  const std::string name = argc == 2 ? argv[1] : "";
+  const std::string name = argc >= 2 ? argv[1] : "";
   if (name == "catch_failure") return catch_failure();
   const std::map<std::string, std::function<void(Session&)>> scenarios{
       {"place", print_place},
@@ -188,6 +203,9 @@ int main(int argc, char** argv) {
       {"throw_and_unwind_slowly", throw_and_unwind_slowly},
       {"stall_beside_traffic", stall_beside_traffic},
       {"exit_while_chief_sleeps", mishap([](Trainer&) { std::exit(0); }, true)},
+      {"fail_while_chief_sleeps", mishap([](Trainer&) { std::exit(1); }, true)},
+      {"die_while_chief_sleeps", mishap([](Trainer&) { kill(getpid(), SIGKILL); }, true)},
+      {"until_stopped", until_stopped},
       {"finish_early", mishap([](Trainer&) {}, false)},
       {"stall", mishap([](Trainer&) { sleep_for(1h); }, false)},
       {"slow", mishap([](Trainer& trainer) { sleep_for(5s), trainer.train(1); }, false)},

@@ -8,7 +8,7 @@ import sys
 import pytest
 from conftest import ROOT
 
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make test hosts")
+needs_root = pytest.mark.usefixtures("root")
 
 
 @pytest.fixture
