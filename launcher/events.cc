@@ -22,7 +22,8 @@ void EventSender::send(const char* event, Fields details) const {
 
 void EventSender::send_text(const char* event, std::string_view text) const {
   for (std::size_t first = 0; first < text.size(); first += longest_text) {
-    send(event, {{"text", std::string(text.substr(first, longest_text))}});
+    Fields part{{"text", std::string(text.substr(first, longest_text))}};
+    send(event, first == 0 ? part : part.add("continued", "yes"));
   }
 }
 

@@ -8,7 +8,8 @@
 //   cause     `text` is the error that the runtime printed
 //   ended     The command has ended by itself, with `status` or by `signal`, after `step` steps
 //   stopped   The keeper was told to end it
-//   tail      `text` is a part of the log's last lines
+//   tail      `text` is the log's last lines, or more of them if `continued`
+// psd_run adds `lost` for a rank whose lifeline has broken.
 #pragma once
 
 #include <string>

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <system_error>
 
 #include "launcher/logs.h"
 #include "launcher/process.h"
@@ -113,9 +114,8 @@ int check_host(const Fields& request) {
     Fields reply{{"tried", "all"}};
     for (const std::string& target : Fields::from_line(lines.front()).all("reach")) {
       const Endpoint endpoint = Endpoint::parse(target);
-      const std::optional<std::string> why = try_to_reach(endpoint.host, endpoint.port);
-      if (!why) continue;
-      reply.add("unreached", target).add("why", *why);
+      if (connect_to(endpoint.host, endpoint.port)) continue;
+      reply.add("why", std::generic_category().message(errno)).add("unreached", target);
       break;
     }
     write_all(STDOUT_FILENO, reply.line());

@@ -7,19 +7,13 @@
 
 #include "core/clock.h"
 #include "launcher/descriptor.h"
+#include "launcher/token.h"
 
 namespace poseidon::launcher {
 namespace {
 
 constexpr std::size_t max_request_bytes = 8192;
 constexpr double request_s = 2;
-
-/// Takes as long for a near miss as for a wide one.
-bool is_same_secret(std::string_view given, std::string_view secret) {
-  std::size_t difference = given.size() ^ secret.size();
-  for (std::size_t at = 0; at < given.size(); ++at) difference |= given[at] ^ secret[at % secret.size()];
-  return difference == 0;
-}
 
 /// Open to the library's call, whose arguments changed in its version 0.18.
 template <class Base>

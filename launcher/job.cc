@@ -38,13 +38,7 @@ std::vector<std::pair<std::string, std::string>> parameters(const Job& job) {
     all.emplace_back("btl_tcp_if_include", join(job.subnets, ","));
     all.emplace_back("oob_tcp_if_include", join(job.subnets, ","));
   }
-  // The ranks notice a lost host first, and say more. This is for a command that has no session open.
-  constexpr double longest_idle_s = 32767;
-  const int idle_s = static_cast<int>(std::min(std::ceil(job.config.timeout_s), longest_idle_s));
-  all.insert(all.end(), {{"oob_tcp_keepalive_time", std::to_string(idle_s)},
-                         {"oob_tcp_keepalive_intvl", "2"},
-                         {"oob_tcp_keepalive_probes", "5"},
-                         {"orte_keep_fqdn_hostnames", "1"},
+  all.insert(all.end(), {{"orte_keep_fqdn_hostnames", "1"},
                          {"regx", "naive"},  // The default hangs on a host name with "_" or ":".
                          {"plm_rsh_no_tree_spawn", "1"},
                          {"plm_rsh_agent", join(job.login.ssh, " ")},
@@ -81,7 +75,10 @@ MpirunCommand translate(const Job& job) {
   // Every rank starts as the same program, since "seq" cannot place several.
   append(argv, program_lookup(job.program_folder, job.workload, job.forwarded));
   append(argv, {"psd_run", "@rank"});
-  append(argv, Fields{{"layout", encode_layout(job.cluster)}}.add_each("subnet", job.subnets).words());
+  Fields order{{"layout", encode_layout(job.cluster)},
+               {"launcher", job.launcher.address()},
+               {"timeout", std::to_string(std::lround(job.config.timeout_s))}};
+  append(argv, order.add_each("subnet", job.subnets).words());
   append(argv, job.workload.fields().words());
   return command;
 }

@@ -1,15 +1,13 @@
 #include "launcher/job_folder.h"
 
 #include <fcntl.h>
-#include <fmt/format.h>
-#include <fmt/ranges.h>
+#include <fmt/core.h>
 #include <poseidon/error.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <filesystem>
 #include <fstream>
 
@@ -85,16 +83,6 @@ std::vector<RunningJob> running_jobs() {
   }
   std::ranges::sort(jobs, {}, &RunningJob::master_address);
   return jobs;
-}
-
-std::string job_token(const std::string& given) {
-  if (given.size() > 256 || !is_plain(given)) {
-    throw Error("POSEIDON_TOKEN must be at most 256 letters, digits and characters from _./:,+-=@");
-  }
-  if (!given.empty()) return given;
-  std::array<unsigned char, 16> bytes{};
-  if (getentropy(bytes.data(), bytes.size()) != 0) throw_errno("cannot make the job's token");
-  return fmt::format("{:02x}", fmt::join(bytes, ""));
 }
 
 }  // namespace poseidon::launcher

@@ -36,7 +36,4 @@ class JobFolder {
 /// This user's, on this host. It removes what the launchers that were killed have left.
 std::vector<RunningJob> running_jobs();
 
-/// The user's own, from POSEIDON_TOKEN, or else a random one.
-std::string job_token(const std::string& given);
-
 }  // namespace poseidon::launcher

@@ -6,12 +6,14 @@
 
 #include <array>
 
+#include "launcher/lifeline.h"
 #include "launcher/network.h"
 #include "launcher/process.h"
 #include "launcher/rank_environment.h"
 #include "launcher/rank_output.h"
 #include "launcher/reporter.h"
 #include "launcher/stop_signal.h"
+#include "launcher/token.h"
 #include "launcher/variables.h"
 
 namespace poseidon::launcher {
@@ -30,6 +32,9 @@ class Keeper {
         me_(cluster_.ranks.at(rank)),
         address_(address_on(own_addresses(), order.all("subnet")).value_or(Address{"", "127.0.0.1"})),
         stop_(stop),
+        token_(value_of(process_environment(), token_variable)),
+        lifeline_(hold_lifeline(Endpoint::parse(order.text("launcher")), token_, rank,
+                                static_cast<double>(order.number("timeout")))),
         page_(page),
         events_(events),
         output_(workload_.logs, log_name(me_), me_.role == Role::worker && me_.index == 0, events) {}
@@ -43,7 +48,7 @@ class Keeper {
     const std::string master = value_of(given, variable_of("master_address"));
     Child command(workload_.argv_of(me_, master), environment, SIGKILL);
     command.input = {};
-    const Reporter reporter(master, value_of(given, token_variable), me_, address_.ip, page_);
+    const Reporter reporter(master, token_, me_, address_.ip, page_);
 
     const std::optional<Exit> exit = watch(command);
     const SessionState state = page_.state;
@@ -73,19 +78,24 @@ class Keeper {
 
  private:
   [[nodiscard]] bool is_told_to_stop(double patience_s) const {
-    return wait_readable(std::array{stop_, stop_descriptor()}, patience_s);
+    return wait_readable(std::array{stop_, stop_descriptor(), lifeline_.get()}, patience_s);
   }
 
   /// Empty if the command still runs.
   std::optional<Exit> watch(Child& command) {
     bool opened = false;
+    bool told_tail = false;
     while (!command.exit() && !is_told_to_stop(0)) {
       wait_readable(std::array{command.descriptor(), command.output.descriptor(), command.errors.descriptor(), stop_,
                                stop_descriptor()},
                     tick_s);
-      pass_on(command);
+      const bool printed = pass_on(command);
       command.reap_others();
       if (page_.state != SessionState::none && !std::exchange(opened, true)) events_.send("opened");
+      // Once mpirun ends a job, it may drop what the ranks still say.
+      if (page_.state == SessionState::failed && (!std::exchange(told_tail, true) || printed)) {
+        events_.send_text("tail", output_.last_lines());
+      }
     }
     return command.exit();
   }
@@ -110,6 +120,8 @@ class Keeper {
   Node me_;
   Address address_;
   int stop_;
+  std::string token_;
+  Descriptor lifeline_;
   const StatusPage& page_;
   const EventSender& events_;
   RankOutput output_;

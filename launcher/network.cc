@@ -53,7 +53,13 @@ Words resolve_within(const std::string& host, double patience_s) {
   return ips.wait_for(std::chrono::duration<double>(patience_s)) == std::future_status::ready ? ips.get() : Words();
 }
 
-Descriptor tcp_socket() { return {socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "cannot make a socket"}; }
+Descriptor tcp_socket(int flags) {
+  return {socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC | flags, 0), "cannot make a socket"};
+}
+
+sockaddr_in socket_address(const std::string& ip, int port) {
+  return {AF_INET, htons(static_cast<std::uint16_t>(port)), {inet_addr(ip.c_str())}, {}};
+}
 
 }  // namespace
 
@@ -127,21 +133,25 @@ std::set<std::string> own_names_among(const Words& hosts, double lookup_s) {
   return own;
 }
 
-Listener::Listener() : socket_(tcp_socket()) {
-  sockaddr_in address{};
+Listener::Listener(const std::string& ip) : socket_(tcp_socket(SOCK_NONBLOCK)) {
+  sockaddr_in address = socket_address(ip, 0);
+  auto* const generic = reinterpret_cast<sockaddr*>(&address);
   socklen_t size = sizeof(address);
-  if (listen(socket_.get(), SOMAXCONN) != 0) throw_errno("cannot listen on a port");
-  getsockname(socket_.get(), reinterpret_cast<sockaddr*>(&address), &size);
+  if (bind(socket_.get(), generic, size) != 0 || listen(socket_.get(), SOMAXCONN) != 0) {
+    throw_errno("cannot listen on a port");
+  }
+  getsockname(socket_.get(), generic, &size);
   port_ = ntohs(address.sin_port);
 }
 
-std::optional<std::string> try_to_reach(const std::string& ip, int port) {
-  const Descriptor connection = tcp_socket();
+Descriptor connect_to(const std::string& ip, int port) {
+  Descriptor connection = tcp_socket(0);
   const timeval patience{4, 0};  // Enough for the third attempt.
   setsockopt(connection.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof(patience));
-  const sockaddr_in address{AF_INET, htons(static_cast<std::uint16_t>(port)), {inet_addr(ip.c_str())}, {}};
-  if (connect(connection.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) == 0) return std::nullopt;
-  return errno == EINPROGRESS ? "no answer" : std::generic_category().message(errno);
+  const sockaddr_in address = socket_address(ip, port);
+  if (connect(connection.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) == 0) return connection;
+  if (errno == EINPROGRESS) errno = ETIMEDOUT;
+  return {};
 }
 
 }  // namespace poseidon::launcher

@@ -39,10 +39,11 @@ std::optional<Address> address_on(const std::vector<Address>& addresses, const W
 /// Those of the hosts that are this one. Names are looked up for at most `lookup_s` in all.
 std::set<std::string> own_names_among(const Words& hosts, double lookup_s);
 
-/// A port on which others can see that they reach this host. Nothing is ever read from it.
+/// On a port that the system chooses. It never blocks.
 class Listener {
  public:
-  Listener();
+  explicit Listener(const std::string& ip = "0.0.0.0");
+  [[nodiscard]] int descriptor() const { return socket_.get(); }
   [[nodiscard]] int port() const { return port_; }
 
  private:
@@ -50,7 +51,7 @@ class Listener {
   int port_ = 0;
 };
 
-/// Why no connection could be made, or nothing if one could.
-std::optional<std::string> try_to_reach(const std::string& ip, int port);
+/// Empty, with the cause in errno, if no connection could be made in a few seconds.
+Descriptor connect_to(const std::string& ip, int port);
 
 }  // namespace poseidon::launcher

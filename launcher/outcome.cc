@@ -25,10 +25,12 @@ void Outcome::note(const Fields& event) {
   if (number >= ranks_.size()) return;
   Rank& rank = ranks_[number];
   const std::string kind = event.text("event");
+  if (kind == "lost") return lost_.push_back(&rank);
+  any_stopped_ = any_stopped_ || kind == "stopped";
   if (!rank.exit) rank.state = static_cast<SessionState>(event.number("state"));
   if (rank.node.role == Role::worker && rank.state != SessionState::none && opener_ == nullptr) opener_ = &rank;
   if (kind == "started") rank.hostname = event.text("hostname");
-  if (kind == "tail") rank.tail += event.text("text");
+  if (kind == "tail") rank.tail = (event.has("continued") ? rank.tail : "") + event.text("text");
   if (kind == "cause") {
     if (rank.cause.empty()) explained_.push_back(&rank);
     rank.cause = event.text("text");
@@ -40,18 +42,28 @@ void Outcome::note(const Fields& event) {
   }
 }
 
+std::string Outcome::describe(const Fields& event) const {
+  const auto number = static_cast<std::size_t>(event.number("rank"));
+  const std::string kind = event.text("event");
+  if (number >= ranks_.size() || kind == "tail") return "";
+  const Rank& rank = ranks_[number];
+  const std::string news = kind == "ended" ? rank.exit->describe() : kind == "cause" ? rank.cause : kind;
+  return fmt::format("{}: {}", name(rank), news);
+}
+
 std::optional<double> Outcome::patience_s() const {
   const auto has_failed = [](const Rank* rank) { return rank->state == SessionState::failed; };
   if (absence()) return 0;
   if (std::ranges::any_of(ended_, [&](const Rank* rank) { return has_crashed(*rank) || has_failed(rank); }))
     return abort_s;
+  if (any_stopped_ || !lost_.empty()) return abort_s;
   if (std::ranges::any_of(explained_, has_failed)) return failure_s;
   return all_ended() ? std::optional(exit_s) : std::nullopt;
 }
 
 std::optional<Failure> Outcome::failure() const {
   // A rank that crashed while its job was sound is the cause, whatever the others made of its loss.
-  for (const auto find : {&Outcome::absence, &Outcome::first_crash, &Outcome::first_error}) {
+  for (const auto find : {&Outcome::absence, &Outcome::first_crash, &Outcome::first_error, &Outcome::loss}) {
     if (std::optional<Failure> found = (this->*find)()) return found;
   }
   for (const Rank* rank : ended_) {
@@ -116,6 +128,17 @@ std::optional<Failure> Outcome::absence() const {
       "the command ended on every worker without opening a Poseidon session, so the servers had nothing to "
       "serve, and nothing was trained together. The program must call Poseidon's init, or make a Session",
       ""};
+}
+
+std::optional<Failure> Outcome::loss() const {
+  if (lost_.empty()) return std::nullopt;
+  Cluster lost;
+  for (const Rank* rank : lost_) lost.ranks.push_back(rank->node);
+  const Words hosts = lost.rank_hosts();
+  if (hosts.size() == 1) {
+    return blame(*lost_.front(), name(*lost_.front()) + " is out of reach: its host is down, or cut off from this one");
+  }
+  return Failure{fmt::format("{} are out of reach; this host may be the one that is cut off", join(hosts, ", ")), ""};
 }
 
 Failure Outcome::blame(const Rank& rank, std::string cause) const {

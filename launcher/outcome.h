@@ -24,6 +24,8 @@ class Outcome {
   Outcome(const Cluster& cluster, std::string logs);
 
   void note(const Fields& event);
+  /// For the log, once it has been noted. Empty if it is not worth a line.
+  [[nodiscard]] std::string describe(const Fields& event) const;
 
   /// How long mpirun may take from now to end by itself. Empty while there is work to wait for.
   [[nodiscard]] std::optional<double> patience_s() const;
@@ -49,6 +51,7 @@ class Outcome {
   [[nodiscard]] std::optional<Failure> first_crash() const;
   [[nodiscard]] std::optional<Failure> first_error() const;
   [[nodiscard]] std::optional<Failure> absence() const;
+  [[nodiscard]] std::optional<Failure> loss() const;
   [[nodiscard]] Failure blame(const Rank& rank, std::string cause) const;
   static std::string name(const Rank& rank);
 
@@ -58,6 +61,8 @@ class Outcome {
   // In the order in which they were heard.
   std::vector<const Rank*> ended_;
   std::vector<const Rank*> explained_;
+  std::vector<const Rank*> lost_;
+  bool any_stopped_ = false;
   const Rank* opener_ = nullptr;  ///< A worker that has begun to open a session.
 };
 

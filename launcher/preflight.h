@@ -6,7 +6,7 @@
 namespace poseidon::launcher {
 
 /// Asks all hosts, side by side, whether they can do their part, and reach each other. Throws with each host that
-/// cannot, and why. Otherwise it completes the job: one name for each host, the subnets, and the master's address.
+/// cannot, and why. Otherwise it completes the job: one name for each host, the subnets, and who listens where.
 void preflight(Job& job, const Environment& environment, const RunLog& log);
 
 }  // namespace poseidon::launcher

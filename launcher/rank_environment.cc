@@ -6,6 +6,7 @@
 #include <fstream>
 #include <thread>
 
+#include "launcher/token.h"
 #include "launcher/variables.h"
 
 namespace poseidon::launcher {

@@ -8,6 +8,7 @@
 #include "launcher/http.h"
 #include "launcher/job_folder.h"
 #include "launcher/text.h"
+#include "launcher/token.h"
 
 namespace poseidon::launcher {
 namespace {

@@ -28,12 +28,13 @@ class Supervisor {
     mpirun_.input = {};
   }
 
-  int run(MasterProcess& master) {
+  int run(MasterProcess& master, Lifelines& lifelines) {
     while (!mpirun_.exit() && seconds_since(start_) < kill_at_s_) {
       wait_readable(std::array{mpirun_.descriptor(), mpirun_.output.descriptor(), mpirun_.errors.descriptor(),
-                               stop_signal() == 0 ? stop_descriptor() : -1},
+                               lifelines.descriptor(), stop_signal() == 0 ? stop_descriptor() : -1},
                     tick_s);
       relay();
+      for (const int rank : lifelines.take_lost()) note({{"event", "lost"}, {"rank", std::to_string(rank)}});
       if (kill_at_s_ == never_s) steer(master);
     }
     mpirun_.signal(SIGKILL);
@@ -57,13 +58,8 @@ class Supervisor {
 
   void hear(const std::string& line) {
     const Fields event = Fields::from_line(line);
-    const std::string kind = event.text("event");
-    if (kind == "print") return show(STDERR_FILENO, event.text("text"));
-    if (!event.empty()) {
-      if (kind != "tail") log_.note(join(event.words(), " "));
-      news_ = true;
-      return outcome_.note(event);
-    }
+    if (event.text("event") == "print") return show(STDERR_FILENO, event.text("text"));
+    if (!event.empty()) return note(event);
     // mpirun's own words mostly tell of what followed from a failure. Whoever gave it options wants to see them.
     if (line.find_first_not_of("- ") == std::string::npos) return;
     log_.note("mpirun: " + line);
@@ -71,6 +67,12 @@ class Supervisor {
     constexpr std::size_t kept_lines = 30;
     mpirun_lines_.push_back(line);
     if (mpirun_lines_.size() > kept_lines) mpirun_lines_.pop_front();
+  }
+
+  void note(const Fields& event) {
+    outcome_.note(event);
+    news_ = true;
+    if (const std::string text = outcome_.describe(event); !text.empty()) log_.note(text);
   }
 
   /// If nobody reads, as after `| head`, the job goes on: the log has it all.
@@ -111,7 +113,8 @@ class Supervisor {
   int report(const std::optional<Exit>& exit) {
     std::optional<Failure> failure = own_failure_ ? own_failure_ : outcome_.failure();
     if (!failure && !outcome_.all_ended() && !(exit && exit->ok())) {
-      failure = {fmt::format("mpirun {}, and no rank had failed", exit ? exit->describe() : "did not end"),
+      failure = {fmt::format("no rank's command had failed, but mpirun {}{}", exit ? exit->describe() : "did not end",
+                             mpirun_lines_.empty() ? "" : "; what it said is above"),
                  mpirun_said()};
     }
     if (mid_line_) show(STDERR_FILENO, "\n");
@@ -145,12 +148,12 @@ class Supervisor {
 
 }  // namespace
 
-int supervise(const Job& job, Environment environment, MasterProcess& master, const RunLog& log) {
+int supervise(const Job& job, Environment environment, MasterProcess& master, Lifelines& lifelines, const RunLog& log) {
   MpirunCommand command = translate(job);
   log.note("hosts: " + join(split(command.hostfile, '\n'), " "));
   log.note("running " + shell_line(command.argv));
   command.variables.merge(environment);
-  return Supervisor(job, command.argv, command.variables, log).run(master);
+  return Supervisor(job, command.argv, command.variables, log).run(master, lifelines);
 }
 
 }  // namespace poseidon::launcher

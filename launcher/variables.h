@@ -6,8 +6,6 @@
 
 namespace poseidon::launcher {
 
-constexpr const char* token_variable = "POSEIDON_TOKEN";
-
 /// Those that training needs, and those that are `named`, as NAME or NAME=VALUE.
 Environment forwarded_variables(const Environment& environment, const Words& named);
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from bench.lab import USER_ID
 
-PATIENCE_S = 90
+PATIENCE_S = 45
 
 
 def wait_until(condition, explain=lambda: ""):

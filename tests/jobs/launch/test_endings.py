@@ -1,6 +1,7 @@
 """However a job ends, the last line gives the first cause, and no process is left."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -66,10 +67,32 @@ def test_a_cable_is_pulled(hosts, host, named):
 def test_a_launcher_without_ranks_is_cut_off(hosts, command):
     site = hosts(3)
     job = site.start(*site.config([1, 2], master_node="node2", timeout=8), "--", *command).wait_for("step 3")
+    wait_until(lambda: "step 3" in site.log("worker1"))
     site.lab.cut(0)
     assert job.status == 1, job
-    assert "10.77.0.1" in job.last_line, job
+    assert job.last_line.endswith("are out of reach; this host may be the one that is cut off"), job
     job.assert_nothing_survives()
+
+
+def test_a_host_is_lost_before_any_session_is_open(hosts):
+    site = hosts(3)
+    job = site.start(*site.config([1, 2], timeout=8), "--", "bash", "-c", "while sleep 0.1; do echo loading; done")
+    job.wait_for("loading")
+    wait_until(lambda: "worker 1 on node2: starting" in site.log("master"))
+    site.lab.cut(2)
+    assert job.status == 1, job
+    assert job.last_line.startswith("psd_run: error: worker 1 on node2 (10.77.0.12) is out of reach"), job
+    job.assert_nothing_survives()
+
+
+def test_a_suspended_launcher_is_not_taken_for_lost(hosts):
+    site = hosts(2)
+    job = site.start(*site.config([0, 1], timeout=5), "--", "scenario", "until_stopped").wait_for("step 3")
+    job.launcher.send_signal(signal.SIGSTOP)
+    wait_until(lambda: "step 60" in site.log("worker1"))  # At least 11 s.
+    job.launcher.send_signal(signal.SIGCONT)
+    site.stop_training()
+    job.succeeded()
 
 
 def test_under_bare_mpirun_a_rank_that_is_cut_off_exits_by_itself(hosts):
@@ -80,7 +103,7 @@ def test_under_bare_mpirun_a_rank_that_is_cut_off_exits_by_itself(hosts):
     site.lab.cut(1)
     job.wait_for("on node1 has been silent for 8 s")
     wait_until(lambda: ["scenario\n"] not in [read_proc(pid, "comm") for pid in job.processes()], job.__repr__)
-    assert job.status != 0
+    job.launcher.kill()  # mpirun itself waits for its daemon for as long as TCP does.
 
 
 def test_servers_do_not_wait_for_a_command_that_opens_no_session(hosts):
@@ -143,5 +166,6 @@ def test_one_of_the_launchers_own_processes_is_killed(hosts, victim):
         pid = int(read_proc(pid, "stat")[0].rsplit(")", 1)[1].split()[1])
     os.kill(pid, signal.SIGKILL)
     assert job.status > 0, job
-    assert ("mpirun was killed" if victim == "mpirun" else "10.77.0.11") in job.last_line, job
+    assert "no rank's command had failed, but mpirun " in job.last_line, job
+    assert victim == "mpirun" or re.search(r"  \| .*(node1|10.77.0.11)", job.stderr), job
     job.assert_nothing_survives()
