@@ -10,6 +10,7 @@ from pathlib import Path
 from bench.exchanges import link, shared
 from bench.footprint import memory
 from bench.jobs import BIN
+from bench.launch import launch
 from bench.table import Row, format_table
 from bench.training import steps_link, steps_shared
 
@@ -24,8 +25,8 @@ def kernels(quick: bool) -> Iterator[Row]:
         yield {"kernel": result["name"], "ms": ms} | {name: rate and rate / 1e9 for name, rate in rates.items()}
 
 
-SUITES = {suite.__name__: suite for suite in (kernels, shared, link, steps_link, steps_shared, memory)}
-NEED_ROOT = {"link", "steps_link"}
+SUITES = {suite.__name__: suite for suite in (kernels, shared, link, steps_link, steps_shared, memory, launch)}
+NEED_ROOT = {"link", "steps_link", "launch"}
 
 
 def main() -> None:

@@ -42,3 +42,9 @@ def test_training_on_two_hosts_sends_what_it_reports(bench):
     for scheme in ("allreduce", "ps"):
         assert rows[scheme]["counted MB"] == pytest.approx(rows[scheme]["reported MB"], rel=0.3)
     assert rows["sfb"]["reported MB"] < rows["allreduce"]["reported MB"] / 50
+
+
+@needs_root
+def test_the_launch_suite_starts_and_ends_jobs(bench):
+    rows = {row["what"]: row["s"] for row in bench("launch")}
+    assert min(rows["one step on 4 hosts, by mpirun"], rows["a worker is killed"]) > 0

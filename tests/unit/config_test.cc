@@ -49,6 +49,8 @@ TEST(Config, EveryKeyReachesItsField) {
                               {"pem_file", "../my key.pem"},
                               {"virtualenv", "envs/a,b"},
                               {"username", "ada"},
+                              {"ssh_port", "2222"},
+                              {"network", "eth1, 10.1.0.0/16"},
                               {"command", "python train.py --x 'a b'"},
                               {"servers", "2"},
                               {"roles", "worker,ps"},
@@ -71,6 +73,8 @@ TEST(Config, EveryKeyReachesItsField) {
   EXPECT_EQ(config.pem_file, "../my key.pem");
   EXPECT_EQ(config.virtualenv, "envs/a,b");
   EXPECT_EQ(config.username, "ada");
+  EXPECT_EQ(config.ssh_port, 2222);
+  EXPECT_THAT(config.network, ElementsAre("eth1", "10.1.0.0/16"));
   EXPECT_EQ(config.command, "python train.py --x 'a b'");
   EXPECT_EQ(config.servers, 2);
   EXPECT_THAT(config.roles, ElementsAre(Role::worker, Role::server));
