@@ -62,7 +62,8 @@ std::string Reader::take() {
   if (ended() || !wait_readable(source_.get(), 0)) return {};
   std::array<char, 65536> chunk;
   const ssize_t size = read(source_.get(), chunk.data(), chunk.size());
-  if (size == 0 || (size < 0 && errno != EINTR && errno != EAGAIN)) source_ = {};
+  broke_ = size < 0 && errno != EINTR && errno != EAGAIN;
+  if (size == 0 || broke_) source_ = {};
   return {chunk.data(), static_cast<std::size_t>(std::max<ssize_t>(size, 0))};
 }
 

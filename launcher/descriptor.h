@@ -53,6 +53,8 @@ class Reader {
   /// Negative once the stream has ended.
   [[nodiscard]] int descriptor() const { return source_.get(); }
   [[nodiscard]] bool ended() const { return !source_; }
+  /// Whether it has ended with an error.
+  [[nodiscard]] bool broke() const { return broke_; }
 
   /// Some of what has come. Empty if nothing has.
   std::string take();
@@ -61,6 +63,7 @@ class Reader {
 
  private:
   Descriptor source_;
+  bool broke_ = false;
   std::string open_line_;
 };
 

@@ -1,30 +1,128 @@
 #include "launcher/events.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <unistd.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/epoll.h>
+#include <sys/resource.h>
 
-#include "launcher/descriptor.h"
+#include <algorithm>
+#include <array>
+#include <climits>
+
+#include "launcher/stop_signal.h"
+#include "launcher/token.h"
 
 namespace poseidon::launcher {
+namespace {
 
-EventSender::EventSender(int rank, const StatusPage& page) : rank_(rank), page_(page) {
-  // This makes a pipe keep writes apart, so mpirun never reads half an event and puts another rank's in between.
-  struct stat stream {};
-  if (fstat(STDERR_FILENO, &stream) == 0 && S_ISFIFO(stream.st_mode)) fcntl(STDERR_FILENO, F_SETFL, O_DIRECT);
+void set_option(int socket, int level, int name, int value) {
+  if (setsockopt(socket, level, name, &value, sizeof(value)) != 0) throw_errno("cannot set up a connection");
 }
 
-void EventSender::send(const char* event, Fields details) const {
-  details.add("event", event).add("rank", std::to_string(rank_));
-  details.add("state", std::to_string(static_cast<int>(page_.state.load())));
-  write_all(STDERR_FILENO, details.line());
+void keep_alive(int socket, double timeout_s) {
+  constexpr int probe_s = 1;
+  constexpr double margin_s = 3;  // Ranks that have a session open notice first, and can say more.
+  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, probe_s);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, probe_s);
+  set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT,
+             static_cast<int>(std::min((timeout_s + margin_s) * 1000, double{INT_MAX})));
 }
 
-void EventSender::send_text(const char* event, std::string_view text) const {
-  for (std::size_t first = 0; first < text.size(); first += longest_text) {
-    Fields part{{"text", std::string(text.substr(first, longest_text))}};
-    send(event, first == 0 ? part : part.add("continued", "yes"));
+Descriptor open_line(const Endpoint& launcher, const std::string& token, int rank, const char* kind) {
+  Descriptor socket = connect_to(launcher.host, launcher.port);
+  if (!socket) throw_errno("cannot reach psd_run at " + launcher.address());
+  set_option(socket.get(), IPPROTO_TCP, TCP_NODELAY, 1);
+  write_all(socket.get(), Fields{{"token", token}, {"rank", std::to_string(rank)}, {"line", kind}}.line());
+  return socket;
+}
+
+}  // namespace
+
+EventSender::EventSender(const Endpoint& launcher, const std::string& token, int rank, double timeout_s,
+                         const StatusPage& page, int stop)
+    : lifeline_(open_line(launcher, token, rank, "life")),
+      socket_(open_line(launcher, token, rank, "events")),
+      page_(page),
+      stop_(stop) {
+  keep_alive(lifeline_.get(), timeout_s);
+}
+
+void EventSender::send(const char* event, Fields details) {
+  constexpr int last_chance_ms = 200;
+  const std::string line =
+      details.add("event", event).add("state", std::to_string(static_cast<int>(page_.state.load()))).line();
+  for (std::string_view rest = line; socket_ && !rest.empty();) {
+    std::array<pollfd, 4> polled{
+        {{socket_.get(), POLLOUT, 0}, {lifeline(), POLLIN, 0}, {stop_, POLLIN, 0}, {stop_descriptor(), POLLIN, 0}}};
+    if (poll(polled.data(), polled.size(), -1) < 0) continue;
+    poll(polled.data(), 1, last_chance_ms);
+    const ssize_t sent = ::send(socket_.get(), rest.data(), rest.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (sent < 0) socket_ = {};
+    rest.remove_prefix(std::max<ssize_t>(sent, 0));
   }
+}
+
+EventReceiver::EventReceiver(const std::string& ip, std::string token, double timeout_s)
+    : listener_(ip),
+      token_(std::move(token)),
+      timeout_s_(timeout_s),
+      poller_(epoll_create1(EPOLL_CLOEXEC), "cannot watch connections") {
+  watch(listener_.descriptor());
+}
+
+void EventReceiver::watch(int socket) const {
+  epoll_event event{EPOLLIN, {.fd = socket}};
+  if (epoll_ctl(poller_.get(), EPOLL_CTL_ADD, socket, &event) != 0) throw_errno("cannot watch a connection");
+}
+
+void EventReceiver::accept_line() {
+  // This comes after mpirun's start, so the ranks do not inherit the higher limit.
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_cur < files.rlim_max) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
+  const int socket = accept4(listener_.descriptor(), nullptr, nullptr, SOCK_CLOEXEC);
+  if (socket < 0 && errno == EMFILE) throw_errno("each rank takes two connections; raise `ulimit -Hn`");
+  if (socket < 0) return;
+  lines_.emplace(socket, Line{Reader(Descriptor(socket))});
+  watch(socket);
+}
+
+bool EventReceiver::read_line(Line& line, std::vector<Fields>& events) const {
+  for (const std::string& text : line.reader.take_lines()) {
+    Fields fields = Fields::from_line(text);
+    if (!line.rank.empty()) {
+      events.push_back(std::move(fields.add("rank", line.rank)));
+      continue;
+    }
+    if (!is_same_secret(fields.text("token"), token_)) return false;
+    line.rank = fields.text("rank");
+    line.is_lifeline = fields.text("line") == "life";
+    if (line.is_lifeline && !line.reader.ended()) keep_alive(line.reader.descriptor(), timeout_s_);
+  }
+  if (line.reader.ended() && !line.rank.empty() && line.is_lifeline == line.reader.broke()) {
+    events.push_back({{"event", line.is_lifeline ? "lost" : "closed"}, {"rank", line.rank}});
+  }
+  return !line.reader.ended();
+}
+
+std::vector<Fields> EventReceiver::take() {
+  std::array<epoll_event, 256> ready{};
+  const int count = std::max(epoll_wait(poller_.get(), ready.data(), ready.size(), 0), 0);
+  std::vector<Fields> events;
+  bool is_called = false;
+  for (const epoll_event& entry : std::span(ready).first(count)) {
+    const int socket = entry.data.fd;
+    if (socket == listener_.descriptor()) {
+      is_called = true;
+    } else if (!read_line(lines_.at(socket), events)) {
+      lines_.erase(socket);
+    }
+  }
+  if (is_called) accept_line();
+  return events;
 }
 
 }  // namespace poseidon::launcher

@@ -1,39 +1,77 @@
-// What a rank's keeper tells psd_run. Events are lines of Fields on the keeper's standard error, which mpirun gathers,
-// so they need no connection of their own, and do not depend on the master.
+// What a rank's keeper tells psd_run, over two TCP connections of its own. mpirun's channel will not do: it drops
+// output when it ends a job, and takes a quarter of an hour to notice a lost host.
 //
-// Each has `rank`, the session's `state`, and one of these as `event`:
+// The *lifeline* carries only the kernel's keep-alive probes, so either end learns that the other's host is gone, and a
+// psd_run that is suspended or waits for a pager is not taken for lost. The other connection carries lines of Fields.
+// Each has the session's `state`, and one of these as `event`:
 //   started   With `hostname`
 //   opened    The command has begun to open a session
-//   print     `text` is for the terminal
+//   print     `out` or `err` is for the terminal
 //   cause     `text` is the error that the runtime printed
-//   ended     The command has ended by itself, with `status` or by `signal`, after `step` steps
-//   stopped   The keeper was told to end it
-//   tail      `text` is the log's last lines, or more of them if `continued`
-// psd_run adds `lost` for a rank whose lifeline has broken.
+//   ended     The command has ended by itself, with `status` or by `signal`, after `step` steps. `tail` ends its log
+//   stopped   The keeper was told to end it. With `tail`
+// psd_run adds each event's `rank`, and two events of its own:
+//   closed    The keeper has closed its connection
+//   lost      The lifeline has broken
 #pragma once
 
+#include <map>
+#include <optional>
 #include <string>
-#include <string_view>
+#include <vector>
 
 #include "core/status_page.h"
+#include "launcher/cluster.h"
+#include "launcher/descriptor.h"
 #include "launcher/fields.h"
+#include "launcher/network.h"
 
 namespace poseidon::launcher {
 
 class EventSender {
  public:
-  /// Encoded, this much text still fits the 4 KiB that mpirun passes on in one piece.
-  static constexpr std::size_t longest_text = 1250;
+  /// `stop` is readable once the keeper shall end. From then on, it does not wait for psd_run for long.
+  EventSender(const Endpoint& launcher, const std::string& token, int rank, double timeout_s, const StatusPage& page,
+              int stop);
 
-  EventSender(int rank, const StatusPage& page);
-
-  void send(const char* event, Fields details = {}) const;
-  /// In as many events as it takes.
-  void send_text(const char* event, std::string_view text) const;
+  void send(const char* event, Fields details = {});
+  /// Readable once psd_run has ended, or has been out of reach for longer than the timeout.
+  [[nodiscard]] int lifeline() const { return lifeline_.get(); }
 
  private:
-  int rank_;
+  Descriptor lifeline_;
+  Descriptor socket_;
   const StatusPage& page_;
+  int stop_;
+};
+
+class EventReceiver {
+ public:
+  EventReceiver(const std::string& ip, std::string token, double timeout_s);
+
+  [[nodiscard]] int port() const { return listener_.port(); }
+  /// Readable when `take` has work to do.
+  [[nodiscard]] int descriptor() const { return poller_.get(); }
+  /// Never waits.
+  std::vector<Fields> take();
+
+ private:
+  struct Line {
+    Reader reader;
+    std::string rank{};  ///< Empty until it has shown the token.
+    bool is_lifeline = false;
+  };
+
+  void watch(int socket) const;
+  void accept_line();
+  /// Returns whether the line is still of use.
+  bool read_line(Line& line, std::vector<Fields>& events) const;
+
+  Listener listener_;
+  std::string token_;
+  double timeout_s_;
+  Descriptor poller_;
+  std::map<int, Line> lines_;
 };
 
 }  // namespace poseidon::launcher

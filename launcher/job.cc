@@ -57,7 +57,8 @@ bool is_given(const MpirunOptions& options, std::string name) {
 
 MpirunCommand translate(const Job& job) {
   MpirunCommand command{{}, setting_variables(job), {job.mpirun}};
-  for (const Node& node : job.cluster.ranks) command.hostfile += (node.host == this_host ? job.hostname : node.host) + '\n';
+  for (const Node& node : job.cluster.ranks)
+    command.hostfile += (node.host == this_host ? job.hostname : node.host) + '\n';
 
   // "seq" gives each line of the hostfile one rank, whatever the host's count of cores.
   Words& argv = command.argv;

@@ -6,7 +6,6 @@
 
 #include <array>
 
-#include "launcher/lifeline.h"
 #include "launcher/network.h"
 #include "launcher/process.h"
 #include "launcher/rank_environment.h"
@@ -25,16 +24,13 @@ constexpr double tick_s = 0.25;
 
 class Keeper {
  public:
-  Keeper(const Fields& order, int rank, int stop, const StatusPage& page, const EventSender& events)
+  Keeper(const Fields& order, int rank, int stop, const StatusPage& page, EventSender& events)
       : cluster_(decode_layout(order.text("layout"))),
         workload_(Workload::from(order)),
         rank_(rank),
         me_(cluster_.ranks.at(rank)),
         address_(address_on(own_addresses(), order.all("subnet")).value_or(Address{"", "127.0.0.1"})),
         stop_(stop),
-        token_(value_of(process_environment(), token_variable)),
-        lifeline_(hold_lifeline(Endpoint::parse(order.text("launcher")), token_, rank,
-                                static_cast<double>(order.number("timeout")))),
         page_(page),
         events_(events),
         output_(workload_.logs, log_name(me_), me_.role == Role::worker && me_.index == 0, events) {}
@@ -48,7 +44,7 @@ class Keeper {
     const std::string master = value_of(given, variable_of("master_address"));
     Child command(workload_.argv_of(me_, master), environment, SIGKILL);
     command.input = {};
-    const Reporter reporter(master, token_, me_, address_.ip, page_);
+    const Reporter reporter(master, value_of(given, token_variable), me_, address_.ip, page_);
 
     const std::optional<Exit> exit = watch(command);
     const SessionState state = page_.state;
@@ -59,11 +55,11 @@ class Keeper {
     if (exit) {
       events_.send("ended", {{"status", std::to_string(exit->status)},
                              {"signal", std::to_string(exit->signal)},
-                             {"step", std::to_string(page_.step())}});
+                             {"step", std::to_string(page_.step())},
+                             {"tail", output_.last_lines()}});
     } else {
-      events_.send("stopped");
+      events_.send("stopped", {{"tail", output_.last_lines()}});
     }
-    if (state != SessionState::closed || status != EXIT_SUCCESS) events_.send_text("tail", output_.last_lines());
     end_descendants(grace_s);
     drain(command);
 
@@ -78,24 +74,19 @@ class Keeper {
 
  private:
   [[nodiscard]] bool is_told_to_stop(double patience_s) const {
-    return wait_readable(std::array{stop_, stop_descriptor(), lifeline_.get()}, patience_s);
+    return wait_readable(std::array{stop_, stop_descriptor(), events_.lifeline()}, patience_s);
   }
 
   /// Empty if the command still runs.
   std::optional<Exit> watch(Child& command) {
     bool opened = false;
-    bool told_tail = false;
     while (!command.exit() && !is_told_to_stop(0)) {
       wait_readable(std::array{command.descriptor(), command.output.descriptor(), command.errors.descriptor(), stop_,
                                stop_descriptor()},
                     tick_s);
-      const bool printed = pass_on(command);
+      pass_on(command);
       command.reap_others();
       if (page_.state != SessionState::none && !std::exchange(opened, true)) events_.send("opened");
-      // Once mpirun ends a job, it may drop what the ranks still say.
-      if (page_.state == SessionState::failed && (!std::exchange(told_tail, true) || printed)) {
-        events_.send_text("tail", output_.last_lines());
-      }
     }
     return command.exit();
   }
@@ -120,10 +111,8 @@ class Keeper {
   Node me_;
   Address address_;
   int stop_;
-  std::string token_;
-  Descriptor lifeline_;
   const StatusPage& page_;
-  const EventSender& events_;
+  EventSender& events_;
   RankOutput output_;
 };
 
@@ -134,12 +123,13 @@ int keep_rank(const Fields& order, int rank, int stop) {
   const Descriptor file(memfd_create("poseidon-status", MFD_CLOEXEC), "cannot make the status page");
   const StatusPage* const page = ftruncate(file.get(), sizeof(StatusPage)) == 0 ? map_status_page(file.get()) : nullptr;
   if (page == nullptr) throw_errno("cannot map the status page");
-  const EventSender events(rank, *page);
+  EventSender events(Endpoint::parse(order.text("launcher")), value_of(process_environment(), token_variable), rank,
+                     static_cast<double>(order.number("timeout")), *page, stop);
   events.send("started", {{"hostname", own_hostname()}});
   try {
     return Keeper(order, rank, stop, *page, events).run(fmt::format("/proc/{}/fd/{}", getpid(), file.get()));
   } catch (const Error& error) {
-    events.send("cause", {{"text", std::string(error.what()).substr(0, EventSender::longest_text)}});
+    events.send("cause", {{"text", error.what()}});
     events.send("ended", {{"status", "1"}});
     end_descendants(grace_s);
     return EXIT_FAILURE;

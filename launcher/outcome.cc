@@ -13,6 +13,9 @@ constexpr double abort_s = 3;
 constexpr double failure_s = 6.5;
 constexpr double exit_s = 10;
 
+/// Open MPI 4 and 5 make a rank exit with these when a peer's connection breaks. That news can overtake the peer's own.
+bool may_be_mpis_abort(const Exit& exit) { return exit.status == 255 || exit.status == 14; }
+
 }  // namespace
 
 Outcome::Outcome(const Cluster& cluster, std::string logs)
@@ -24,51 +27,73 @@ void Outcome::note(const Fields& event) {
   const auto number = static_cast<std::size_t>(event.number("rank"));
   if (number >= ranks_.size()) return;
   Rank& rank = ranks_[number];
-  const std::string kind = event.text("event");
-  if (kind == "lost") return lost_.push_back(&rank);
-  any_stopped_ = any_stopped_ || kind == "stopped";
-  if (!rank.exit) rank.state = static_cast<SessionState>(event.number("state"));
+  if (event.has("state") && !rank.exit) rank.state = static_cast<SessionState>(event.number("state"));
   if (rank.node.role == Role::worker && rank.state != SessionState::none && opener_ == nullptr) opener_ = &rank;
-  if (kind == "started") rank.hostname = event.text("hostname");
-  if (kind == "tail") rank.tail = (event.has("continued") ? rank.tail : "") + event.text("text");
-  if (kind == "cause") {
-    if (rank.cause.empty()) explained_.push_back(&rank);
+  if (event.has("tail")) rank.tail = event.text("tail");
+
+  const std::string kind = event.text("event");
+  if (kind == "started") {
+    rank.hostname = event.text("hostname");
+    ++talking_;
+  } else if (kind == "cause") {
     rank.cause = event.text("text");
+    if (rank.state == SessionState::failed) signs_.emplace_back(Sign::error, &rank);
+  } else if (kind == "ended" && !rank.exit) {
+    note_end(rank, event);
+  } else if (kind == "stopped") {
+    rank.stopped = true;
+    if (!patience_s()) signs_.emplace_back(Sign::stop, &rank);
+  } else if (kind == "lost") {
+    signs_.emplace_back(Sign::loss, &rank);
+  } else if (kind == "closed" && !rank.hostname.empty()) {
+    --talking_;
+    if (!rank.exit && !rank.stopped) signs_.emplace_back(Sign::vanishing, &rank);
   }
-  if (kind == "ended" && !rank.exit) {
-    rank.exit = {static_cast<int>(event.number("status")), static_cast<int>(event.number("signal"))};
-    rank.step = event.number("step");
-    ended_.push_back(&rank);
+}
+
+void Outcome::note_end(Rank& rank, const Fields& event) {
+  const Exit exit{static_cast<int>(event.number("status")), static_cast<int>(event.number("signal"))};
+  rank.exit = exit;
+  rank.step = event.number("step");
+  ended_.push_back(&rank);
+  const bool needed = ranks_.size() > 1 && rank.state != SessionState::none && rank.state != SessionState::closed;
+  if (rank.state != SessionState::failed && (!exit.ok() || needed)) {
+    signs_.emplace_back(may_be_mpis_abort(exit) ? Sign::abort : Sign::crash, &rank);
   }
 }
 
 std::string Outcome::describe(const Fields& event) const {
   const auto number = static_cast<std::size_t>(event.number("rank"));
   const std::string kind = event.text("event");
-  if (number >= ranks_.size() || kind == "tail") return "";
+  if (number >= ranks_.size() || kind == "closed") return "";
   const Rank& rank = ranks_[number];
   const std::string news = kind == "ended" ? rank.exit->describe() : kind == "cause" ? rank.cause : kind;
   return fmt::format("{}: {}", name(rank), news);
 }
 
 std::optional<double> Outcome::patience_s() const {
-  const auto has_failed = [](const Rank* rank) { return rank->state == SessionState::failed; };
   if (absence()) return 0;
-  if (std::ranges::any_of(ended_, [&](const Rank* rank) { return has_crashed(*rank) || has_failed(rank); }))
-    return abort_s;
-  if (any_stopped_ || !lost_.empty()) return abort_s;
-  if (std::ranges::any_of(explained_, has_failed)) return failure_s;
+  const bool is_over = std::ranges::any_of(signs_, [](const auto& sign) { return sign.first != Sign::error; }) ||
+                       std::ranges::find(ended_, SessionState::failed, &Rank::state) != ended_.end();
+  if (is_over) return abort_s;
+  if (!signs_.empty()) return failure_s;
   return all_ended() ? std::optional(exit_s) : std::nullopt;
 }
 
 std::optional<Failure> Outcome::failure() const {
-  // A rank that crashed while its job was sound is the cause, whatever the others made of its loss.
-  for (const auto find : {&Outcome::absence, &Outcome::first_crash, &Outcome::first_error, &Outcome::loss}) {
-    if (std::optional<Failure> found = (this->*find)()) return found;
+  if (std::optional<Failure> found = absence()) return found;
+  // A rank that died while its job was sound is the cause, however soon the others told of its loss.
+  const auto is_death = [](const auto& sign) { return sign.first == Sign::crash || sign.first == Sign::vanishing; };
+  const auto stop = std::ranges::find(signs_, Sign::stop, &std::pair<Sign, const Rank*>::first);
+  if (const auto death = std::find_if(signs_.begin(), stop, is_death); death != stop) {
+    return explain(death->first, *death->second);
   }
+  // The runtime says more of a lost host than a lifeline can.
+  const auto first = std::ranges::min_element(signs_, {}, [](const auto& sign) { return sign.first == Sign::loss; });
+  if (first != signs_.end()) return explain(first->first, *first->second);
   for (const Rank* rank : ended_) {
-    if (rank->state == SessionState::failed)
-      return blame(*rank, fmt::format("{} {} after its job had failed", name(*rank), rank->exit->describe()));
+    if (rank->state != SessionState::failed) continue;
+    return blame(*rank, fmt::format("{} {} after its job had failed", name(*rank), rank->exit->describe()));
   }
   return std::nullopt;
 }
@@ -79,39 +104,6 @@ Words Outcome::missing_hosts() const {
     if (rank.hostname.empty()) missing.ranks.push_back(rank.node);
   }
   return missing.rank_hosts();
-}
-
-bool Outcome::has_crashed(const Rank& rank) const {
-  const bool needed = ranks_.size() > 1 && rank.state != SessionState::none && rank.state != SessionState::closed;
-  return rank.state != SessionState::failed && (!rank.exit->ok() || needed);
-}
-
-std::optional<Failure> Outcome::first_crash() const {
-  const Rank* first = nullptr;
-  for (const Rank* rank : ended_) {
-    // Open MPI makes a rank exit when a peer's connection breaks, and that news can overtake the peer's own.
-    if (has_crashed(*rank) && (first == nullptr || (first->exit->status == 255 && rank->exit->status != 255)))
-      first = rank;
-  }
-  if (first == nullptr) return std::nullopt;
-  if (!first->cause.empty() && first->exit->signal == 0)
-    return blame(*first, fmt::format("{}: {}", name(*first), first->cause));
-  std::string cause = fmt::format("{} {}", name(*first), first->exit->describe());
-  if (first->step > 0) cause += fmt::format(" after step {}", first->step);
-  if (first->exit->ok()) cause += ", without closing its session";
-  if (first->exit->code() == 128 + SIGKILL) cause += " (as when a host runs out of memory; see dmesg there)";
-  return blame(*first, cause);
-}
-
-std::optional<Failure> Outcome::first_error() const {
-  const auto reporter = std::ranges::find(explained_, SessionState::failed, &Rank::state);
-  if (reporter == explained_.end()) return std::nullopt;
-  // The runtime's errors open with the rank at fault, which need not be the one that tells.
-  const std::string& cause = (*reporter)->cause;
-  const auto culprit = std::ranges::find_if(ranks_, [&](const Rank& rank) {
-    return cause.starts_with(fmt::format("{} {} on ", name_of(rank.node.role), rank.node.index));
-  });
-  return blame(culprit != ranks_.end() ? *culprit : **reporter, cause);
 }
 
 std::optional<Failure> Outcome::absence() const {
@@ -130,19 +122,48 @@ std::optional<Failure> Outcome::absence() const {
       ""};
 }
 
-std::optional<Failure> Outcome::loss() const {
-  if (lost_.empty()) return std::nullopt;
+Failure Outcome::explain(Sign sign, const Rank& rank) const {
+  if (sign == Sign::error) return error(rank);
+  if (sign == Sign::loss) return loss(rank);
+  if (sign == Sign::vanishing) return blame(rank, "psd_run's process beside " + name(rank) + " was killed");
+  if (sign != Sign::stop) return crash(rank);
+  return {name(rank) + " was ended from outside: by a signal, or because mpirun or one of its daemons had died", "", 1,
+          true};
+}
+
+Failure Outcome::crash(const Rank& rank) const {
+  const Exit& exit = *rank.exit;
+  std::string cause = fmt::format("{} {}", name(rank), exit.describe());
+  if (rank.step > 0) cause += fmt::format(" after step {}", rank.step);
+  if (exit.ok()) cause += ", without closing its session";
+  if (exit.code() == 128 + SIGKILL) cause += " (as when a host runs out of memory; see dmesg there)";
+  if (!rank.cause.empty() && exit.signal == 0) cause = fmt::format("{}: {}", name(rank), rank.cause);
+  Failure failure = blame(rank, cause);
+  if (!exit.ok()) failure.status = exit.code();
+  return failure;
+}
+
+Failure Outcome::error(const Rank& reporter) const {
+  // The runtime's errors open with the rank at fault, which need not be the one that tells.
+  const auto culprit = std::ranges::find_if(ranks_, [&](const Rank& rank) {
+    return reporter.cause.starts_with(fmt::format("{} {} on ", name_of(rank.node.role), rank.node.index));
+  });
+  return blame(culprit != ranks_.end() ? *culprit : reporter, reporter.cause);
+}
+
+Failure Outcome::loss(const Rank& first) const {
   Cluster lost;
-  for (const Rank* rank : lost_) lost.ranks.push_back(rank->node);
-  const Words hosts = lost.rank_hosts();
-  if (hosts.size() == 1) {
-    return blame(*lost_.front(), name(*lost_.front()) + " is out of reach: its host is down, or cut off from this one");
+  for (const auto& [sign, rank] : signs_) {
+    if (sign == Sign::loss) lost.ranks.push_back(rank->node);
   }
-  return Failure{fmt::format("{} are out of reach; this host may be the one that is cut off", join(hosts, ", ")), ""};
+  const Words hosts = lost.rank_hosts();
+  if (hosts.size() == 1)
+    return blame(first, name(first) + " is out of reach: its host is down, or cut off from this one");
+  return {fmt::format("{} are out of reach; this host may be the one that is cut off", join(hosts, ", ")), ""};
 }
 
 Failure Outcome::blame(const Rank& rank, std::string cause) const {
-  Failure failure{std::move(cause), "", rank.exit && !rank.exit->ok() ? rank.exit->code() : 1};
+  Failure failure{std::move(cause), ""};
   const std::string log = fmt::format("{} on {}", shell_quote(logs_ + '/' + log_name(rank.node)), rank.hostname);
   failure.last_lines = rank.tail.empty()
                            ? "the log is " + log

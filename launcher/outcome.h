@@ -17,6 +17,7 @@ struct Failure {
   /// Where the log of the rank at fault is, and how it ends. Empty if no one rank is at fault.
   std::string last_lines;
   int status = 1;
+  bool concerns_mpirun = false;  ///< Then what mpirun said tells more than a log.
 };
 
 class Outcome {
@@ -32,6 +33,8 @@ class Outcome {
   /// The first cause, as far as the ranks have told.
   [[nodiscard]] std::optional<Failure> failure() const;
   [[nodiscard]] bool all_ended() const { return ended_.size() == ranks_.size(); }
+  /// Whether no keeper that has started will say more.
+  [[nodiscard]] bool all_closed() const { return talking_ == 0; }
   [[nodiscard]] bool any_opened() const { return opener_ != nullptr; }
   /// The hosts of the ranks that have not started.
   [[nodiscard]] Words missing_hosts() const;
@@ -42,27 +45,30 @@ class Outcome {
     std::string hostname{};
     SessionState state = SessionState::none;
     std::optional<Exit> exit{};
+    bool stopped = false;
     std::int64_t step = 0;
     std::string cause{};
     std::string tail{};
   };
 
-  [[nodiscard]] bool has_crashed(const Rank& rank) const;
-  [[nodiscard]] std::optional<Failure> first_crash() const;
-  [[nodiscard]] std::optional<Failure> first_error() const;
+  enum class Sign : std::uint8_t { crash, abort, error, loss, stop, vanishing };
+
+  void note_end(Rank& rank, const Fields& event);
   [[nodiscard]] std::optional<Failure> absence() const;
-  [[nodiscard]] std::optional<Failure> loss() const;
+  [[nodiscard]] Failure explain(Sign sign, const Rank& rank) const;
+  [[nodiscard]] Failure crash(const Rank& rank) const;
+  [[nodiscard]] Failure error(const Rank& reporter) const;
+  [[nodiscard]] Failure loss(const Rank& first) const;
   [[nodiscard]] Failure blame(const Rank& rank, std::string cause) const;
   static std::string name(const Rank& rank);
 
   std::vector<Rank> ranks_;
   std::string logs_;
   int workers_;
+  int talking_ = 0;
   // In the order in which they were heard.
   std::vector<const Rank*> ended_;
-  std::vector<const Rank*> explained_;
-  std::vector<const Rank*> lost_;
-  bool any_stopped_ = false;
+  std::vector<std::pair<Sign, const Rank*>> signs_;
   const Rank* opener_ = nullptr;  ///< A worker that has begun to open a session.
 };
 

@@ -42,8 +42,8 @@ int start(Job& job, const std::string& out, const Environment& inherited, const 
   MasterProcess master(job, token, environment);
   job.master.port = master.port();
   environment[token_variable] = job.forwarded[token_variable] = token;
-  Lifelines lifelines(job.launcher.host, token, job.config.timeout_s);
-  job.launcher.port = lifelines.port();
+  EventReceiver events(job.launcher.host, token, job.config.timeout_s);
+  job.launcher.port = events.port();
 
   const JobFolder folder;
   job.hostfile = folder.write("hostfile", translate(job).hostfile);
@@ -52,7 +52,7 @@ int start(Job& job, const std::string& out, const Environment& inherited, const 
       "{} and {} on {}; the master is at {}, and the logs are in {}",
       count_of(job.cluster.count(Role::worker), "worker"), count_of(job.cluster.count(Role::server), "server"),
       count_of(job.cluster.rank_hosts().size(), "host"), job.master.address(), shell_quote(job.workload.logs)));
-  return supervise(job, environment, master, lifelines, log);
+  return supervise(job, environment, master, events, log);
 }
 
 int launch(Job job, const std::string& out, const Environment& environment) {

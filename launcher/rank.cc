@@ -6,7 +6,6 @@
 #include <array>
 
 #include "launcher/keeper.h"
-#include "launcher/network.h"
 #include "launcher/process.h"
 #include "launcher/stop_signal.h"
 #include "launcher/variables.h"
@@ -45,7 +44,7 @@ int be_front(const Descriptor& keeper, const ProcessHandle& daemon) {
   }
   if (unsigned char status = 0; read(keeper.get(), &status, 1) == 1) return status;
   end_descendants(0);
-  throw Error("the process that watched over a rank on " + own_hostname() + " has died");
+  return EXIT_FAILURE;
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 #include "launcher/rank_output.h"
 
 #include <fmt/core.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <system_error>
@@ -20,17 +19,18 @@ void keep_end(std::string& text) { text.erase(0, text.size() - std::min(text.siz
 
 }  // namespace
 
-RankOutput::RankOutput(const std::string& folder, const std::string& name, bool is_chief, const EventSender& events)
+RankOutput::RankOutput(const std::string& folder, const std::string& name, bool is_chief, EventSender& events)
     : name_(name), log_(open_log(folder, name)), is_chief_(is_chief), events_(events) {}
 
 void RankOutput::write(Stream stream, std::string_view text) {
+  if (text.empty()) return;
   if (!write_all(log_.get(), text) && !std::exchange(log_failed_, true)) {
     const std::string cause = std::generic_category().message(errno);
-    events_.send_text("print",
-                      fmt::format("psd_run: warning: {} on {} is incomplete: {}\n", name_, own_hostname(), cause));
+    events_.send(
+        "print",
+        {{"err", fmt::format("psd_run: warning: {} on {} is incomplete: {}\n", name_, own_hostname(), cause)}});
   }
-  if (is_chief_ && stream == Stream::output) write_all(STDOUT_FILENO, text);
-  if (is_chief_ && stream == Stream::errors) events_.send_text("print", text);
+  if (is_chief_) events_.send("print", {{stream == Stream::output ? "out" : "err", std::string(text)}});
   keep_end(tail_ += text);
 
   std::string& lines = open_lines_.at(static_cast<std::size_t>(stream)) += text;
@@ -42,13 +42,13 @@ void RankOutput::write(Stream stream, std::string_view text) {
 }
 
 /// The runtime's words may follow a progress bar's on the same line.
-void RankOutput::read_line(std::string_view line) const {
+void RankOutput::read_line(std::string_view line) {
   constexpr std::string_view error = "poseidon: error: ";
   if (const std::size_t at = line.find(error); at != std::string_view::npos) {
-    events_.send("cause", {{"text", std::string(line.substr(at + error.size(), EventSender::longest_text))}});
+    events_.send("cause", {{"text", std::string(line.substr(at + error.size()))}});
   } else if (const std::size_t warning = line.find("poseidon: warning: ");
              warning != std::string_view::npos && !is_chief_) {
-    events_.send_text("print", fmt::format("{}\n", line.substr(warning)));
+    events_.send("print", {{"err", fmt::format("{}\n", line.substr(warning))}});
   }
 }
 

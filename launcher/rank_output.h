@@ -14,18 +14,18 @@ class RankOutput {
  public:
   enum class Stream : std::uint8_t { output, errors };
 
-  RankOutput(const std::string& folder, const std::string& name, bool is_chief, const EventSender& events);
+  RankOutput(const std::string& folder, const std::string& name, bool is_chief, EventSender& events);
 
   void write(Stream stream, std::string_view text);
   [[nodiscard]] std::string last_lines() const;
 
  private:
-  void read_line(std::string_view line) const;
+  void read_line(std::string_view line);
 
   std::string name_;
   Descriptor log_;
   bool is_chief_;
-  const EventSender& events_;
+  EventSender& events_;
   bool log_failed_ = false;
   std::array<std::string, 2> open_lines_;
   std::string tail_;

@@ -20,59 +20,64 @@ constexpr double tick_s = 0.25;
 /// From SIGTERM to SIGKILL. mpirun waits for ever for a host that is cut off.
 constexpr double mpirun_grace_s = 3;
 constexpr double shortest_start_s = 30;
+constexpr double last_words_s = 1;
 
 class Supervisor {
  public:
-  Supervisor(const Job& job, const Words& argv, const Environment& environment, const RunLog& log)
-      : job_(job), log_(log), outcome_(job.cluster, job.workload.logs), mpirun_(argv, environment) {
+  Supervisor(const Job& job, const Words& argv, const Environment& environment, EventReceiver& events,
+             const RunLog& log)
+      : job_(job), events_(events), log_(log), outcome_(job.cluster, job.workload.logs), mpirun_(argv, environment) {
     mpirun_.input = {};
   }
 
-  int run(MasterProcess& master, Lifelines& lifelines) {
+  int run(MasterProcess& master) {
     while (!mpirun_.exit() && seconds_since(start_) < kill_at_s_) {
       wait_readable(std::array{mpirun_.descriptor(), mpirun_.output.descriptor(), mpirun_.errors.descriptor(),
-                               lifelines.descriptor(), stop_signal() == 0 ? stop_descriptor() : -1},
+                               events_.descriptor(), stop_signal() == 0 ? stop_descriptor() : -1},
                     tick_s);
       relay();
-      for (const int rank : lifelines.take_lost()) note({{"event", "lost"}, {"rank", std::to_string(rank)}});
       if (kill_at_s_ == never_s) steer(master);
     }
     mpirun_.signal(SIGKILL);
     const std::optional<Exit> exit = mpirun_.exit();
     master.stop();
-    end_descendants(mpirun_grace_s);
-    while (relay()) {
+    // A keeper's last words can come after mpirun has heard of its end.
+    while (relay() || wait_readable(events_.descriptor(), outcome_.all_closed() ? 0 : last_words_s)) {
+      if (seconds_since(start_) > kill_at_s_ + last_words_s) break;
     }
+    end_descendants(mpirun_grace_s);
     return report(exit);
   }
 
  private:
   /// Returns whether there was anything.
   bool relay() {
-    const std::string output = mpirun_.output.take();
-    show(STDOUT_FILENO, output);
-    const Words lines = mpirun_.errors.take_lines();
-    for (const std::string& line : lines) hear(line);
-    return !lines.empty() || !output.empty();
+    const std::vector<Fields> events = events_.take();
+    for (const Fields& event : events) note(event);
+    Words lines = mpirun_.output.take_lines();
+    append(lines, mpirun_.errors.take_lines());
+    for (const std::string& line : lines) hear_mpirun(line);
+    return !events.empty() || !lines.empty();
   }
 
-  void hear(const std::string& line) {
-    const Fields event = Fields::from_line(line);
-    if (event.text("event") == "print") return show(STDERR_FILENO, event.text("text"));
-    if (!event.empty()) return note(event);
-    // mpirun's own words mostly tell of what followed from a failure. Whoever gave it options wants to see them.
+  void note(const Fields& event) {
+    if (event.text("event") == "print") {
+      show(STDOUT_FILENO, event.text("out"));
+      return show(STDERR_FILENO, event.text("err"));
+    }
+    outcome_.note(event);
+    news_ = true;
+    if (const std::string text = outcome_.describe(event); !text.empty()) log_.note(text);
+  }
+
+  /// Its words mostly tell of what followed from a failure. Whoever gave it options wants to see them.
+  void hear_mpirun(const std::string& line) {
     if (line.find_first_not_of("- ") == std::string::npos) return;
     log_.note("mpirun: " + line);
     if (!job_.options.words.empty()) show(STDERR_FILENO, line + '\n');
     constexpr std::size_t kept_lines = 30;
     mpirun_lines_.push_back(line);
     if (mpirun_lines_.size() > kept_lines) mpirun_lines_.pop_front();
-  }
-
-  void note(const Fields& event) {
-    outcome_.note(event);
-    news_ = true;
-    if (const std::string text = outcome_.describe(event); !text.empty()) log_.note(text);
   }
 
   /// If nobody reads, as after `| head`, the job goes on: the log has it all.
@@ -112,11 +117,11 @@ class Supervisor {
 
   int report(const std::optional<Exit>& exit) {
     std::optional<Failure> failure = own_failure_ ? own_failure_ : outcome_.failure();
-    if (!failure && !outcome_.all_ended() && !(exit && exit->ok())) {
-      failure = {fmt::format("no rank's command had failed, but mpirun {}{}", exit ? exit->describe() : "did not end",
-                             mpirun_lines_.empty() ? "" : "; what it said is above"),
+    if (!failure && !outcome_.all_ended()) {
+      failure = {fmt::format("mpirun {} before the ranks had run", exit ? exit->describe() : "was ended"),
                  mpirun_said()};
     }
+    if (failure && failure->concerns_mpirun) failure->last_lines = mpirun_said();
     if (mid_line_) show(STDERR_FILENO, "\n");
     if (failure) {
       if (!failure->last_lines.empty()) log_.say(failure->last_lines);
@@ -131,6 +136,7 @@ class Supervisor {
   }
 
   const Job& job_;
+  EventReceiver& events_;
   const RunLog& log_;
   Outcome outcome_;
   Child mpirun_;
@@ -148,12 +154,13 @@ class Supervisor {
 
 }  // namespace
 
-int supervise(const Job& job, Environment environment, MasterProcess& master, Lifelines& lifelines, const RunLog& log) {
+int supervise(const Job& job, Environment environment, MasterProcess& master, EventReceiver& events,
+              const RunLog& log) {
   MpirunCommand command = translate(job);
   log.note("hosts: " + join(split(command.hostfile, '\n'), " "));
   log.note("running " + shell_line(command.argv));
   command.variables.merge(environment);
-  return Supervisor(job, command.argv, command.variables, log).run(master, lifelines);
+  return Supervisor(job, command.argv, command.variables, events, log).run(master);
 }
 
 }  // namespace poseidon::launcher

@@ -118,11 +118,15 @@ TEST_F(Ending, ACrashComesBeforeWhatFollowedFromItInAnyOrderOfNews) {
   EXPECT_EQ(cause(), "worker 1 on h was killed by SIGSEGV after step 3");
 }
 
+TEST_F(Ending, AProgramsOwnStatus255ComesBeforeTheStopsThatFollowIt) {
+  note("ended", 1, SessionState::open, {{"status", "255"}});
+  note("stopped", 0, SessionState::open);
+  EXPECT_EQ(cause(), "worker 1 on h exited with status 255");
+}
+
 TEST_F(Ending, TheLogIsThatOfTheRankAtFaultAndNotOfTheOneThatTells) {
-  note("tail", 1, SessionState::open, {{"text", "earlier"}});
-  note("tail", 1, SessionState::open, {{"text", "one\ntw"}});
-  note("tail", 1, SessionState::open, {{"text", "o"}, {"continued", "yes"}});
   note("cause", 0, SessionState::failed, {{"text", "worker 1 on h has been silent"}});
+  note("stopped", 1, SessionState::open, {{"tail", "one\ntwo"}});
   EXPECT_EQ(outcome_.failure().value_or(Failure{}).last_lines,
             "the last lines of /logs/worker1.log on h:\n  | one\n  | two");
 }
@@ -142,7 +146,8 @@ TEST(NodeTable, TakesRatesOverTheLastTenSeconds) {
     const std::int64_t late = std::max<std::int64_t>(second - 20, 0);
     const auto now_s = static_cast<double>(second);
     table.note({Role::worker, 0, "a", "ip", "training", second + late * 3, late * 500, second * 1000}, now_s);
-    table.note({Role::worker, 1, "b", "ip", "training", second + late * 3, (second - late) * 900, second * 1000}, now_s);
+    table.note({Role::worker, 1, "b", "ip", "training", second + late * 3, (second - late) * 900, second * 1000},
+               now_s);
   }
   EXPECT_EQ(status_table(table.status(30)),
             "role    index  host  address  state     step  steps/s  waited  waiting\n"
@@ -156,7 +161,8 @@ TEST(NodeTable, TakesRatesOverTheLastTenSeconds) {
 TEST(NodeTable, AHostNameStaysTextInMetricsAndInJson) {
   NodeTable table(1, 0);
   table.note(NodeReport::from(NodeReport{Role::worker, 0, "a\"} 1\n\\\xff", "ip", "training"}.fields()), 0);
-  EXPECT_THAT(status_metrics(table.status(0)), HasSubstr(R"(steps_total{role="worker",index="0",host="a\"} 1?\\?"} 0)"));
+  EXPECT_THAT(status_metrics(table.status(0)),
+              HasSubstr(R"(steps_total{role="worker",index="0",host="a\"} 1?\\?"} 0)"));
   EXPECT_THAT(status_json(table.status(0)), HasSubstr(R"("host":"a\"} 1?\\?")"));
 }
 

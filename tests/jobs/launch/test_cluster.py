@@ -85,7 +85,9 @@ def test_ranks_go_where_the_lists_say(hosts):
     config = site.config([2, "localhost", "node1", 2, " node2 "], [1, 0])
     site.run(*config, "hostname; scenario place")
     expected = ["node2", "node0", "node1", "node2", "node2"]
-    assert [site.log(f"worker{k}") for k in range(5)] == [f"{expected[k]}\nworker {k} of 5, 2 servers\n" for k in range(5)]
+    assert [site.log(f"worker{k}") for k in range(5)] == [
+        f"{expected[k]}\nworker {k} of 5, 2 servers\n" for k in range(5)
+    ]
     assert "server 0 on node1" in site.log("master")
     assert "server 1 on node0" in site.log("master")
 

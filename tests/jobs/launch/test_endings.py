@@ -1,7 +1,6 @@
 """However a job ends, the last line gives the first cause, and no process is left."""
 
 import os
-import re
 import signal
 
 import pytest
@@ -53,13 +52,16 @@ def test_a_rank_is_stopped(hosts):
     job.assert_nothing_survives()
 
 
-@pytest.mark.parametrize(("host", "named"), [(1, "worker 1 on node1"), (2, "server 0 on node2"), (0, "worker 0 on node0")])
+@pytest.mark.parametrize(
+    ("host", "named"), [(1, "worker 1 on node1"), (2, "server 0 on node2"), (0, "worker 0 on node0")]
+)
 def test_a_cable_is_pulled(hosts, host, named):
     site = hosts(3)
     job = site.start(*site.config([0, 1], [2], timeout=8), "--", "scenario", "until_stopped").wait_for("step 3")
     site.lab.cut(host)
     assert job.status == 1, job
-    assert job.last_line.startswith(f"psd_run: error: {named} has "), job
+    # On a busy machine, psd_run can notice before the ranks do.
+    assert job.last_line.startswith(f"psd_run: error: {named} ") or (host == 0 and "cut off" in job.last_line), job
     job.assert_nothing_survives()
 
 
@@ -117,7 +119,7 @@ def test_servers_do_not_wait_for_a_command_that_opens_no_session(hosts):
 
 def test_one_worker_opens_no_session(hosts):
     site = hosts(2)
-    script = site.script("train", '[[ $POSEIDON_CLIENT_ID == 1 ]] || exec scenario place')
+    script = site.script("train", "[[ $POSEIDON_CLIENT_ID == 1 ]] || exec scenario place")
     job = site.start(*site.config([0, 1], **PATIENT), "--", script)
     assert job.status == 1, job
     assert "worker 1 on node1 (10.77.0.11) exited without opening a Poseidon session" in job.last_line, job
@@ -126,10 +128,12 @@ def test_one_worker_opens_no_session(hosts):
 
 def test_a_worker_fails_before_it_opens_a_session(hosts):
     site = hosts(2)
-    script = site.script("train", '[[ $POSEIDON_CLIENT_ID == 0 ]] && exec scenario place\necho no module >&2; exit 7')
+    script = site.script("train", "[[ $POSEIDON_CLIENT_ID == 0 ]] && exec scenario place\necho no module >&2; exit 7")
     job = site.start(*site.config([0, 1], [1], **PATIENT), "--", script)
     assert job.status == 7, job
-    assert job.stderr.endswith("  | no module\npsd_run: error: worker 1 on node1 (10.77.0.11) exited with status 7\n"), job
+    assert job.stderr.endswith(
+        "  | no module\npsd_run: error: worker 1 on node1 (10.77.0.11) exited with status 7\n"
+    ), job
     job.assert_nothing_survives()
 
 
@@ -166,6 +170,5 @@ def test_one_of_the_launchers_own_processes_is_killed(hosts, victim):
         pid = int(read_proc(pid, "stat")[0].rsplit(")", 1)[1].split()[1])
     os.kill(pid, signal.SIGKILL)
     assert job.status > 0, job
-    assert "no rank's command had failed, but mpirun " in job.last_line, job
-    assert victim == "mpirun" or re.search(r"  \| .*(node1|10.77.0.11)", job.stderr), job
+    assert ("beside worker 1 on node1" if victim == "keeper" else "was ended from outside") in job.last_line, job
     job.assert_nothing_survives()

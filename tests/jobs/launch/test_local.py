@@ -43,7 +43,11 @@ def test_the_users_thread_count_and_mpirun_options_win(here):
     options = "--mca btl self,tcp -x 'GREETING=hello you'"
     here.run("-n", 2, "--mpirun_args", options, "--", sys.executable, "-c", SHOW, env={"OMP_NUM_THREADS": "7"})
     variables = shown(here, 1)[1]
-    assert [variables[name] for name in ("OMP_NUM_THREADS", "OMPI_MCA_btl", "GREETING")] == ["7", "self,tcp", "hello you"]
+    assert [variables[name] for name in ("OMP_NUM_THREADS", "OMPI_MCA_btl", "GREETING")] == [
+        "7",
+        "self,tcp",
+        "hello you",
+    ]
 
 
 def test_the_quoted_form_appends_three_flags(here):
@@ -59,7 +63,11 @@ def test_the_quoted_form_appends_three_flags(here):
 
 @pytest.mark.parametrize(
     "flags",
-    [["-c", "a.toml", "-o", "out"], ["--cluster-config", "a.toml", "--out=out"], ["--cluster_config=a.toml", "--out", "out"]],
+    [
+        ["-c", "a.toml", "-o", "out"],
+        ["--cluster-config", "a.toml", "--out=out"],
+        ["--cluster_config=a.toml", "--out", "out"],
+    ],
 )
 def test_every_spelling_of_the_flags(here, flags):
     (here.folder / "a.toml").write_text('worker_nodes = ["localhost"]\ncommand = "scenario place"\n')

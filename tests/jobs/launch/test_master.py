@@ -36,13 +36,16 @@ def test_the_status_names_the_straggler_in_every_format(here, job):
 
     nodes = wait_until(settled)["nodes"]
     assert [(node["role"], node["index"], node["host"]) for node in nodes] == [
-        (role, index, socket.gethostname()) for role, index in [("worker", 0), ("worker", 1), ("worker", 2), ("server", 0)]
+        (role, index, socket.gethostname())
+        for role, index in [("worker", 0), ("worker", 1), ("worker", 2), ("server", 0)]
     ]
     assert nodes[0]["waiting_ratio"] > nodes[1]["waiting_ratio"]
     assert nodes[0]["waited_seconds"] > 0
     wait_until(lambda: re.search(r"\nworker +1 .* training +\d+ +[\d.]+ .* straggler\n", here.run("--status").stdout))
     metrics = here.run("--status=prometheus").stdout
-    steps = re.search(rf'\nposeidon_steps_total{{role="worker",index="2",host="{socket.gethostname()}"}} (\d+)\n', metrics)
+    steps = re.search(
+        rf'\nposeidon_steps_total{{role="worker",index="2",host="{socket.gethostname()}"}} (\d+)\n', metrics
+    )
     assert int(steps[1]) >= nodes[2]["step"] > 0
 
 

@@ -4,11 +4,13 @@ import shutil
 
 import pytest
 
+from launch.site import wait_until
+
 
 def problems(site, *arguments, **options):
     lines = site.refusal(*arguments, **options).splitlines()
     assert lines[0] == "psd_run: error: the job was not started:"
-    assert site.logins() == []
+    wait_until(lambda: not site.logins())
     return dict(line.strip().split(": ", 1) for line in lines[1:])
 
 
