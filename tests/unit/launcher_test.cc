@@ -103,11 +103,11 @@ class Ending : public testing::Test {
 
   void note(const char* event, int rank, SessionState state, Fields details = {}) {
     details.add("event", event).add("rank", std::to_string(rank));
-    outcome_.note(details.add("state", std::to_string(static_cast<int>(state))));
+    outcome.note(details.add("state", std::to_string(static_cast<int>(state))));
   }
-  [[nodiscard]] std::string cause() const { return outcome_.failure().value_or(Failure{}).cause; }
+  [[nodiscard]] std::string cause() const { return outcome.failure().value_or(Failure{}).cause; }
 
-  Outcome outcome_{job_of({{"worker_nodes", "h,h"}, {"server_nodes", "h"}}).cluster, "/logs"};
+  Outcome outcome{job_of({{"worker_nodes", "h,h"}, {"server_nodes", "h"}}).cluster, "/logs"};
 };
 
 TEST_F(Ending, ACrashComesBeforeWhatFollowedFromItInAnyOrderOfNews) {
@@ -127,14 +127,14 @@ TEST_F(Ending, AProgramsOwnStatus255ComesBeforeTheStopsThatFollowIt) {
 TEST_F(Ending, TheLogIsThatOfTheRankAtFaultAndNotOfTheOneThatTells) {
   note("cause", 0, SessionState::failed, {{"text", "worker 1 on h has been silent"}});
   note("stopped", 1, SessionState::open, {{"tail", "one\ntwo"}});
-  EXPECT_EQ(outcome_.failure().value_or(Failure{}).last_lines,
+  EXPECT_EQ(outcome.failure().value_or(Failure{}).last_lines,
             "the last lines of /logs/worker1.log on h:\n  | one\n  | two");
 }
 
 TEST_F(Ending, AWorkerMayGoOnForAnyTimeAfterTheSessionIsClosed) {
   note("ended", 1, SessionState::closed);
   note("ended", 2, SessionState::closed);
-  EXPECT_FALSE(outcome_.patience_s());
+  EXPECT_FALSE(outcome.patience_s());
   note("ended", 0, SessionState::closed, {{"status", "3"}});
   EXPECT_EQ(cause(), "worker 0 on h exited with status 3");
 }

@@ -36,7 +36,8 @@ class Job:
     def __init__(self, site, argv, environment):
         self._site = site
         self._mark = "POSEIDON_TEST_MARK=" + os.urandom(8).hex()
-        self._files = [site.cleanup.enter_context(tempfile.NamedTemporaryFile()) for _ in range(2)]
+        streams = Path(site.cleanup.enter_context(tempfile.TemporaryDirectory()))
+        self._files = [site.cleanup.enter_context((streams / name).open("wb")) for name in ("out", "err")]
         self.launcher = subprocess.Popen(
             argv,
             env=environment | dict([self._mark.split("=")]),

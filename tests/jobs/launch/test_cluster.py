@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -67,7 +68,7 @@ def test_a_user_with_a_pem_file_and_no_command_gets_psd_worker(hosts):
         return [node["step"] for node in json.loads(site.run("--status=json", as_user=True).stdout)["nodes"][:3]]
 
     wait_until(lambda: min(steps()) >= 5)
-    assert os.stat(f"/proc/{job.process('psd_worker', 'POSEIDON_CLIENT_ID=2')}").st_uid == USER_ID
+    assert Path(f"/proc/{job.process('psd_worker', 'POSEIDON_CLIENT_ID=2')}").stat().st_uid == USER_ID
 
 
 def test_only_the_launcher_can_log_in_and_only_with_an_oddly_named_key(hosts):
@@ -119,8 +120,8 @@ def test_each_host_keeps_its_logs_at_the_same_path_and_the_master_may_be_far(hos
     wait_until(lambda: re.search(r"worker +0 +node1 .* training", site.run("--status").stdout))
     site.stop_training()
     job.succeeded().assert_nothing_survives()
-    (name,) = os.listdir(site.lab.path(0, out))
-    logs = [os.listdir(site.lab.path(host, out / name)) for host in range(4)]
+    (folder,) = site.lab.path(0, out).iterdir()
+    logs = [[log.name for log in site.lab.path(host, out / folder.name).iterdir()] for host in range(4)]
     assert logs == [[], ["worker0.log"], ["server0.log"], ["master.log"]]
 
 
@@ -131,7 +132,8 @@ def test_a_virtualenv_may_have_a_space_and_must_be_on_every_worker(hosts):
     for host in (0, 1):
         make_virtualenv(site.lab.path(host, virtualenv))
     assert site.refusal(*config, "python -V").splitlines()[1:] == [
-        f"  10.77.0.12: the virtualenv '{virtualenv}' is missing, or has no bin/python; make it, or correct 'virtualenv'"
+        f"  10.77.0.12: the virtualenv '{virtualenv}' is missing, or has no bin/python; "
+        "make it, or correct 'virtualenv'"
     ]
 
     make_virtualenv(site.lab.path(2, virtualenv))
