@@ -77,7 +77,12 @@ Job describe_job(const CommandLine& line, const Environment& environment) {
 
   const bool is_local = job.cluster.rank_hosts() == Words{this_host} && job.cluster.master == this_host;
   if (!is_local) job.master.host = job.cluster.master == this_host ? job.hostname : job.cluster.master;
-  if (!config.master_address.empty()) job.master.port = Endpoint::parse(config.master_address).port;
+  if (!config.master_address.empty()) {
+    const Endpoint given = Endpoint::parse(config.master_address);
+    job.master.port = given.port;
+    job.has_master_ip = is_outer_ipv4(given.host);
+    if (job.has_master_ip) job.master.host = given.host;
+  }
   if (!is_local && !line.dry_run && !job.login.pem_file.empty()) {
     const std::string what = fmt::format("pem_file: cannot read {}", shell_quote(job.login.pem_file));
     if (access(job.login.pem_file.c_str(), R_OK) != 0) throw_errno(what);

@@ -64,6 +64,12 @@ void EventSender::send(const char* event, Fields details) {
   }
 }
 
+void EventSender::finish(double patience_s) {
+  if (!socket_) return;
+  shutdown(socket_.get(), SHUT_WR);
+  wait_readable(std::array{socket_.get(), lifeline(), stop_, stop_descriptor()}, patience_s);
+}
+
 EventReceiver::EventReceiver(const std::string& ip, std::string token, double timeout_s)
     : listener_(ip),
       token_(std::move(token)),

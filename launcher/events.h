@@ -8,8 +8,9 @@
 //   opened    The command has begun to open a session
 //   print     `out` or `err` is for the terminal
 //   cause     `text` is the error that the runtime printed
-//   ended     The command has ended by itself, with `status` or by `signal`, after `step` steps. `tail` ends its log
-//   stopped   The keeper was told to end it. With `tail`
+//   ended     The command has ended by itself, with `status` or by `signal`, after `step` steps
+//   stopped   The keeper was told to end it
+//   tail      `tail` is the log's last lines
 // psd_run adds each event's `rank`, and two events of its own:
 //   closed    The keeper has closed its connection
 //   lost      The lifeline has broken
@@ -35,6 +36,8 @@ class EventSender {
               int stop);
 
   void send(const char* event, Fields details = {});
+  /// Returns once psd_run has read all. The kernel would drop what waits in a closed socket for a few minutes.
+  void finish(double patience_s);
   /// Readable once psd_run has ended, or has been out of reach for longer than the timeout.
   [[nodiscard]] int lifeline() const { return lifeline_.get(); }
 

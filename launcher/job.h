@@ -28,6 +28,7 @@ struct Job {
   /// The subnets between the hosts. Empty until the hosts have been asked.
   Words subnets;
   Endpoint master{"127.0.0.1", default_master_port};
+  bool has_master_ip = false;  ///< Whether the user has chosen it.
   /// Where psd_run takes the keepers' events.
   Endpoint launcher{"127.0.0.1"};
 };

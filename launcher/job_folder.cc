@@ -20,7 +20,10 @@ namespace {
 namespace fs = std::filesystem;
 
 fs::path user_folder() {
-  fs::path folder = fs::absolute(fs::temp_directory_path()) / fmt::format("poseidon-{}", geteuid());
+  std::error_code error;
+  const fs::path temporary = fs::temp_directory_path(error);
+  if (error) throw Error("the temporary folder, which TMPDIR names, cannot be used: " + error.message());
+  fs::path folder = fs::absolute(temporary) / fmt::format("poseidon-{}", geteuid());
   const std::string what = "cannot make " + shell_quote(folder.string());
   if (mkdir(folder.c_str(), S_IRWXU) != 0 && errno != EEXIST) throw_errno(what);
   struct stat status {};

@@ -6,6 +6,7 @@
 
 #include <array>
 
+#include "core/clock.h"
 #include "launcher/network.h"
 #include "launcher/process.h"
 #include "launcher/rank_environment.h"
@@ -21,6 +22,8 @@ namespace {
 /// mpirun itself leaves a rank one second between SIGTERM and SIGKILL.
 constexpr double grace_s = 0.8;
 constexpr double tick_s = 0.25;
+/// For a `tee` that a script has put behind its own output.
+constexpr double straggling_output_s = 1;
 
 class Keeper {
  public:
@@ -51,17 +54,20 @@ class Keeper {
     const bool parted = state == SessionState::none || state == SessionState::closed ||
                         (state != SessionState::failed && cluster_.ranks.size() == 1);
     const int status = exit && !exit->ok() ? exit->code() : exit && parted ? EXIT_SUCCESS : EXIT_FAILURE;
-    drain(command);
+    drain(command, 0);
     if (exit) {
       events_.send("ended", {{"status", std::to_string(exit->status)},
                              {"signal", std::to_string(exit->signal)},
-                             {"step", std::to_string(page_.step())},
-                             {"tail", output_.last_lines()}});
+                             {"step", std::to_string(page_.step())}});
+      drain(command, straggling_output_s);
     } else {
-      events_.send("stopped", {{"tail", output_.last_lines()}});
+      events_.send("stopped");
     }
+    events_.send("tail", {{"tail", output_.last_lines()}});
     end_descendants(grace_s);
-    drain(command);
+    drain(command, 0);
+    constexpr double week_s = 7 * 24 * 3600;
+    events_.finish(status == EXIT_SUCCESS ? week_s : 1);
 
     // The servers wait for this rank in vain. Left to itself, mpirun would cut the other workers short.
     if (status == EXIT_SUCCESS && state == SessionState::none && cluster_.count(Role::server) > 0) {
@@ -99,8 +105,13 @@ class Keeper {
     return !output.empty() || !errors.empty();
   }
 
-  /// As much as a pipe can hold, since a child of the command may go on writing for ever.
-  void drain(Child& command) {
+  /// What the pipes hold, and what comes in that time. A child of the command may go on writing for ever.
+  void drain(Child& command, double patience_s) {
+    for (const auto start = Clock::now(); seconds_since(start) < patience_s && !is_told_to_stop(0);) {
+      if (command.output.ended() && command.errors.ended()) return;
+      wait_readable(std::array{command.output.descriptor(), command.errors.descriptor()}, tick_s);
+      pass_on(command);
+    }
     for (int chunks = 0; chunks < 16 && pass_on(command); ++chunks) {
     }
   }

@@ -87,6 +87,11 @@ bool Address::is_on(const std::string& network) const {
   return network_of(ip, bits) == network_of(network.substr(0, slash), bits);
 }
 
+bool is_outer_ipv4(const std::string& host) {
+  in_addr address{};
+  return inet_pton(AF_INET, host.c_str(), &address) == 1 && address.s_addr != 0 && !Address{"", host}.is_loopback();
+}
+
 std::string own_hostname() {
   utsname system{};
   uname(&system);

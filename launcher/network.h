@@ -30,6 +30,9 @@ struct Address {
   [[nodiscard]] bool is_on(const std::string& network) const;
 };
 
+/// Whether it is an IPv4 address that another host could call.
+bool is_outer_ipv4(const std::string& host);
+
 std::string own_hostname();
 /// Of the interfaces that are up.
 std::vector<Address> own_addresses();

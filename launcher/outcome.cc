@@ -58,14 +58,14 @@ void Outcome::note_end(Rank& rank, const Fields& event) {
   ended_.push_back(&rank);
   const bool needed = ranks_.size() > 1 && rank.state != SessionState::none && rank.state != SessionState::closed;
   if (rank.state != SessionState::failed && (!exit.ok() || needed)) {
-    signs_.emplace_back(may_be_mpis_abort(exit) ? Sign::abort : Sign::crash, &rank);
+    signs_.emplace_back(needed && may_be_mpis_abort(exit) ? Sign::abort : Sign::crash, &rank);
   }
 }
 
 std::string Outcome::describe(const Fields& event) const {
   const auto number = static_cast<std::size_t>(event.number("rank"));
   const std::string kind = event.text("event");
-  if (number >= ranks_.size() || kind == "closed") return "";
+  if (number >= ranks_.size() || kind == "closed" || kind == "tail") return "";
   const Rank& rank = ranks_[number];
   const std::string news = kind == "ended" ? rank.exit->describe() : kind == "cause" ? rank.cause : kind;
   return fmt::format("{}: {}", name(rank), news);
@@ -137,7 +137,8 @@ Failure Outcome::crash(const Rank& rank) const {
   if (rank.step > 0) cause += fmt::format(" after step {}", rank.step);
   if (exit.ok()) cause += ", without closing its session";
   if (exit.code() == 128 + SIGKILL) cause += " (as when a host runs out of memory; see dmesg there)";
-  if (!rank.cause.empty() && exit.signal == 0) cause = fmt::format("{}: {}", name(rank), rank.cause);
+  // An error that the log goes on after has been handled.
+  if (!rank.cause.empty() && (rank.tail.empty() || rank.tail.ends_with(rank.cause))) cause += ": " + rank.cause;
   Failure failure = blame(rank, cause);
   if (!exit.ok()) failure.status = exit.code();
   return failure;

@@ -125,7 +125,7 @@ class Preflight {
       }
       log_.note(fmt::format("{} is {}, and uses {}", probe->host(), probe->report.hostname, probe->address.text()));
       if (!probe->report.mpi.empty()) subnets_.insert(probe->address.subnet());
-      if (probe->host() == job_.cluster.master) job_.master.host = probe->address.ip;
+      if (probe->host() == job_.cluster.master && !job_.has_master_ip) job_.master.host = probe->address.ip;
       if (probe->host() == this_host && spans_hosts_) job_.launcher.host = probe->address.ip;
     }
   }

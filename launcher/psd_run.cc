@@ -1,4 +1,5 @@
 // psd_run: turns a cluster description into a hostfile and an mpirun command, runs it, and reports how it ended.
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <unistd.h>
 
@@ -32,6 +33,7 @@ int start(Job& job, const std::string& out, const Environment& inherited, const 
   for (const auto& [name, value] : job.forwarded) environment[name] = value;
   environment[variable_of("pem_file")] = job.login.pem_file;
 
+  const JobFolder folder;
   job.workload.logs = make_new_log_folder(expand_home(out, std::getenv("HOME")));
   try {
     preflight(job, environment, log);
@@ -45,7 +47,6 @@ int start(Job& job, const std::string& out, const Environment& inherited, const 
   EventReceiver events(job.launcher.host, token, job.config.timeout_s);
   job.launcher.port = events.port();
 
-  const JobFolder folder;
   job.hostfile = folder.write("hostfile", translate(job).hostfile);
   folder.publish({job.master.address(), job.workload.folder, token});
   log.say(fmt::format(
@@ -97,6 +98,11 @@ int run(const Words& arguments) {
 }  // namespace poseidon::launcher
 
 int main(int argc, char** argv) {
+  // If a standard stream is closed, one of our own files must not get its number.
+  int filler = 0;
+  while ((filler = open("/dev/null", O_RDWR)) >= 0 && filler <= STDERR_FILENO) {
+  }
+  close(filler);
   try {
     return poseidon::launcher::run({argv + 1, argv + argc});
   } catch (const std::exception& error) {

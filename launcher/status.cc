@@ -25,7 +25,7 @@ RunningJob find_job(const std::string& master_address, const std::string& token)
   const std::string here = std::filesystem::current_path().string();
   const auto is_elsewhere = [&](const RunningJob& job) { return job.folder != here; };
   if (!std::ranges::all_of(jobs, is_elsewhere)) std::erase_if(jobs, is_elsewhere);
-  if (jobs.empty()) throw Error("no job of yours is running that was started on this host");
+  if (jobs.empty()) throw Error("no job of yours is running that was started on this host, with this TMPDIR");
   if (jobs.size() == 1) return jobs.front();
   std::string choices;
   for (const RunningJob& job : jobs) {
@@ -42,8 +42,11 @@ std::string job_status(const std::string& format, const std::string& master_addr
   const HttpResponse response =
       ask_master(Endpoint::parse(job.master_address), job.token, {"GET", path}, /*patience_s=*/5);
   if (response.status == 200) return response.body;
-  if (response.status == 401) throw Error(fmt::format("the master at {} has another token", job.master_address));
-  if (response.status != 0)
+  // If the token is the job's own, another job's master has taken the port.
+  if (response.status == 401 && job.folder.empty()) {
+    throw Error(fmt::format("the master at {} has another token", job.master_address));
+  }
+  if (response.status != 0 && response.status != 401)
     throw Error(fmt::format("{} answers with HTTP status {}", job.master_address, response.status));
   throw Error(fmt::format("the master at {} does not answer; the job may be training without it", job.master_address));
 }

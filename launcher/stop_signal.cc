@@ -2,7 +2,10 @@
 
 #include <poll.h>
 #include <sys/eventfd.h>
+#include <sys/time.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <climits>
@@ -31,6 +34,8 @@ void catch_stop_signals() {
   sigaction(SIGTERM, &action, nullptr);
   const bool under_nohup = std::signal(SIGHUP, SIG_IGN) == SIG_IGN;
   if (!under_nohup) sigaction(SIGHUP, &action, nullptr);
+  action.sa_handler = [](int /*signal*/) {};
+  sigaction(SIGALRM, &action, nullptr);
   static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
   static_cast<void>(std::signal(SIGCHLD, SIG_DFL));  // If it is ignored, no exit status can be had.
 }
@@ -39,9 +44,16 @@ void write_until_stopped(int descriptor, std::string_view text) {
   while (!text.empty()) {
     std::array<pollfd, 2> polled{{{descriptor, POLLOUT, 0}, {event.get(), POLLIN, 0}}};
     if (poll(polled.data(), polled.size(), -1) < 0) continue;
-    const std::string_view part = text.substr(0, PIPE_BUF);
-    if (polled[0].revents == 0 || !write_all(descriptor, part)) return;
-    text.remove_prefix(part.size());
+    if (polled[0].revents == 0) return;
+    // A terminal that has room for some of the text blocks until it has taken all, unless a signal cuts that short.
+    const itimerval patience{{0, 200'000}, {0, 200'000}};
+    const itimerval off{};
+    setitimer(ITIMER_REAL, &patience, nullptr);
+    const ssize_t written = write(descriptor, text.data(), std::min<std::size_t>(text.size(), PIPE_BUF));
+    const bool may_retry = (errno == EINTR || errno == EAGAIN) && stop_signal() == 0;
+    setitimer(ITIMER_REAL, &off, nullptr);
+    if (written < 0 && !may_retry) return;
+    text.remove_prefix(std::max<ssize_t>(written, 0));
   }
 }
 

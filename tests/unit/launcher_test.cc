@@ -124,6 +124,13 @@ TEST_F(Ending, AProgramsOwnStatus255ComesBeforeTheStopsThatFollowIt) {
   EXPECT_EQ(cause(), "worker 1 on h exited with status 255");
 }
 
+TEST_F(Ending, Status255OutsideASessionIsNotOpenMpis) {
+  note("cause", 1, SessionState::none, {{"text", "handled"}});
+  note("ended", 1, SessionState::none, {{"status", "255"}, {"tail", "poseidon: error: handled\nlater"}});
+  note("ended", 0, SessionState::none, {{"status", "1"}});
+  EXPECT_EQ(cause(), "worker 1 on h exited with status 255");
+}
+
 TEST_F(Ending, TheLogIsThatOfTheRankAtFaultAndNotOfTheOneThatTells) {
   note("cause", 0, SessionState::failed, {{"text", "worker 1 on h has been silent"}});
   note("stopped", 1, SessionState::open, {{"tail", "one\ntwo"}});

@@ -3,9 +3,13 @@
 import json
 import os
 import shlex
+import signal
 import sys
+import time
 
 import pytest
+
+from launch.site import wait_until
 
 SHOW = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ), len(os.sched_getaffinity(0))]))"
 
@@ -105,6 +109,46 @@ def test_a_tee_that_came_with_the_launcher_gets_its_last_words(here):
     assert job.status == 1
     job.assert_nothing_survives()
     assert (here.folder / "errors").read_text().endswith("exited with status 1\n")
+
+
+def test_a_scripts_own_filter_gets_to_finish(here):
+    script = here.script("train", "exec > >(sleep 0.2; cat) 2>&1; echo the reason; exit 3")
+    job = here.start("-n", 1, "--", script)
+    assert job.status == 3
+    assert job.stdout == "the reason\n"
+    assert "  | the reason\n" in job.stderr
+
+
+def test_a_signal_ends_a_job_whose_terminal_is_stuck(here, cleanup):
+    terminal = os.openpty()
+    for descriptor in terminal:
+        cleanup.callback(os.close, descriptor)
+    through = here.script("stuck", f'exec "$@" >{os.ttyname(terminal[1])} 2>&1')
+    job = here.start("-n", 1, "--", "yes", through=[through])
+    wait_until(lambda: sum(log.stat().st_size for log in here.folder.rglob("worker0.log")) > 200_000)
+    job.launcher.terminate()
+    assert job.status == -signal.SIGTERM
+    job.assert_nothing_survives()
+
+
+def test_a_job_ends_only_when_all_its_output_has_been_read(here):
+    job = here.start(
+        "-n",
+        1,
+        "--",
+        here.script("talk", "kill -STOP $LAUNCHER; seq 200000"),
+        through=[here.script("named", 'LAUNCHER=$$ exec "$@"')],
+    )
+    wait_until(lambda: any(log.stat().st_size > 100_000 for log in here.folder.rglob("worker0.log")))
+    time.sleep(2)
+    assert job.process("mpirun")
+    job.launcher.send_signal(signal.SIGCONT)
+    assert job.succeeded().stdout.count("\n") == 200000
+
+
+def test_closed_standard_streams(here):
+    here.run("-n", 1, "--", "echo", "hello", through=[here.script("closed", 'exec "$@" <&- >&- 2>&-')])
+    assert here.log("worker0") == "hello\n"
 
 
 def test_the_dry_run_prints_a_command_and_does_nothing(here):

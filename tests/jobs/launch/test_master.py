@@ -92,6 +92,13 @@ def test_another_account_needs_the_token(hosts):
     assert job.launcher.poll() is None
 
 
+def test_a_local_jobs_master_listens_where_it_is_told(hosts):
+    site = hosts(1)
+    job = site.run("-n", 1, "--master_address", "tcp://10.77.0.10:6000", "--", "true")
+    assert "the master is at tcp://10.77.0.10:6000," in job.stderr
+    assert "listening at tcp://10.77.0.10:6000," in site.log("master")
+
+
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGSTOP])
 def test_training_goes_on_without_the_master(here, job, sent):
     os.kill(job.process("ps_master"), sent)
