@@ -3,6 +3,7 @@ project(Poseidon VERSION 0.1.0 LANGUAGES CXX)
 
 option(POSEIDON_TESTS "Build the tests" OFF)
 option(POSEIDON_BENCH "Build the benchmarks" OFF)
+option(POSEIDON_PYTHON "Build the Python extension, as `pip install` does" OFF)
 option(POSEIDON_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(POSEIDON_WERROR "Treat the compiler's warnings as errors" OFF)
 
@@ -47,6 +48,9 @@ target_compile_definitions(ps_server PRIVATE POSEIDON_VERSION="${PROJECT_VERSION
 
 add_subdirectory(launcher)
 add_subdirectory(worker)
+if(POSEIDON_PYTHON)
+  add_subdirectory(python)
+endif()
 include(cmake/Install.cmake)
 
 if(POSEIDON_TESTS)

@@ -104,6 +104,7 @@ int check_host(const Fields& request) {
   HostReport report = examine(request);
   std::optional<Listener> listener;
   if (request.has("listen")) report.port = listener.emplace().port();
+  report.free_port = Listener().port();
   write_all(STDOUT_FILENO, report.fields().line());
 
   constexpr double patience_s = 30;  // For a launcher that was lost without a word.

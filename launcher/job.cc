@@ -20,7 +20,8 @@ Environment setting_variables(const Job& job) {
   if (std::max(settings["worker_nodes"].size(), settings["server_nodes"].size()) > longest_value) {
     settings["worker_nodes"] = settings["server_nodes"] = "";
   }
-  Environment variables;
+  Environment variables{{"MASTER_ADDR", job.rendezvous.host}, {"MASTER_PORT", std::to_string(job.rendezvous.port)}};
+  std::erase_if(variables, [&](const auto& variable) { return job.forwarded.contains(variable.first); });
   for (const auto& [key, value] : settings) {
     if (!value.empty()) variables[variable_of(key)] = value;
   }

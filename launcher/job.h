@@ -29,6 +29,8 @@ struct Job {
   Words subnets;
   Endpoint master{"127.0.0.1", default_master_port};
   bool has_master_ip = false;  ///< Whether the user has chosen it.
+  /// Where the chief may listen for torch.distributed.
+  Endpoint rendezvous{"127.0.0.1", 29500};
   /// Where psd_run takes the keepers' events.
   Endpoint launcher{"127.0.0.1"};
 };

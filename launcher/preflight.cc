@@ -63,6 +63,10 @@ class Preflight {
     for (const Probe& probe : probes) identify(probe);
     if (!far.empty()) choose_addresses(all);
     throw_problems();
+    const std::string& chiefs_host = std::ranges::find(job_.cluster.ranks, Role::worker, &Node::role)->host;
+    if (const auto chief = std::ranges::find(all, chiefs_host, &Probe::host); chief != all.end()) {
+      job_.rendezvous = {spans_hosts_ ? (*chief)->address.ip : job_.rendezvous.host, (*chief)->report.free_port};
+    }
     std::erase_if(all, [&](const Probe* probe) { return probe->report.mpi.empty(); });
     if (spans_hosts_) check_reach(all);
     throw_problems();

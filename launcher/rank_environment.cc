@@ -27,8 +27,15 @@ Environment rank_environment(Environment given, const Cluster& cluster, std::siz
   const auto unless_set = [&](const char* name, const std::string& value) {
     if (value_of(given, name).empty()) given[name] = value;
   };
-  const auto neighbours = std::ranges::count_if(
-      cluster.ranks, [&](const Node& node) { return node.role == Role::worker && node.host == me.host; });
+  const auto is_neighbour = [&](const Node& node) { return node.role == Role::worker && node.host == me.host; };
+  const auto neighbours = std::ranges::count_if(cluster.ranks, is_neighbour);
+  if (works) {
+    // As torchrun sets them.
+    given["RANK"] = std::to_string(me.index);
+    given["WORLD_SIZE"] = std::to_string(cluster.count(Role::worker));
+    given["LOCAL_RANK"] = std::to_string(std::ranges::count_if(std::span(cluster.ranks).first(rank), is_neighbour));
+    given["LOCAL_WORLD_SIZE"] = std::to_string(neighbours);
+  }
   unless_set("OMP_NUM_THREADS", std::to_string(works ? std::max<std::ptrdiff_t>(host.cores / neighbours, 1) : 1));
   unless_set("PYTHONUNBUFFERED", "1");
   if (!host.interface.empty()) {

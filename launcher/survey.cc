@@ -32,6 +32,7 @@ int neighbours_of(const Address& address, const HostReport& host, std::span<cons
 Fields HostReport::fields() const {
   Fields fields{{"version", version},   {"hostname", hostname},       {"mpi", mpi},
                 {"login_ip", login_ip}, {"launcher_ip", launcher_ip}, {"port", std::to_string(port)}};
+  fields.add("free_port", std::to_string(free_port));
   return fields.add_each("address", texts_of(addresses)).add_each("problem", problems);
 }
 
@@ -43,6 +44,7 @@ HostReport HostReport::from(const Fields& fields) {
                     fields.text("login_ip"),
                     fields.text("launcher_ip"),
                     static_cast<int>(fields.number("port")),
+                    static_cast<int>(fields.number("free_port")),
                     fields.all("problem")};
   for (const std::string& text : fields.all("address")) report.addresses.push_back(Address::parse(text));
   return report;

@@ -19,6 +19,7 @@ struct HostReport {
   std::string login_ip;
   std::string launcher_ip;
   int port = 0;  ///< Of its Listener.
+  int free_port = 0;
   Words problems;
 
   [[nodiscard]] Fields fields() const;

@@ -27,6 +27,7 @@ constexpr auto longest_nap = 2ms;
 /// With no task at all, only heartbeats and notices can come.
 constexpr auto idle_nap = 25ms;
 
+constexpr auto interrupt_interval = 50ms;
 constexpr double warning_interval_s = 60;
 /// How long a program may go on after its job has failed without closing the session.
 constexpr double grace_s = 5;
@@ -78,6 +79,16 @@ class Engine::Driver {
     engine_.drive_mutex_.unlock();
     length > 0ns ? std::this_thread::sleep_for(length) : std::this_thread::yield();
     engine_.drive_mutex_.lock();
+  }
+
+  /// The check may take long, as Python's waits for the GIL, so the thread drives meanwhile.
+  bool is_interrupted() {
+    engine_.drive_mutex_.unlock();
+    --engine_.drivers_;
+    const bool interrupted = engine_.is_interrupted_();
+    ++engine_.drivers_;
+    engine_.drive_mutex_.lock();
+    return interrupted;
   }
 
  private:
@@ -156,9 +167,13 @@ std::chrono::nanoseconds Engine::nap_after(Transport::Activity activity, bool ma
 }
 
 void Engine::drive_until(Driver& driver, const std::function<bool()>& done) {
-  while (!done()) {
+  for (auto next_check = Clock::now() + interrupt_interval; !done();) {
     const Transport::Activity activity = step();
     if (done()) return;
+    if (is_interrupted_ && liveness_.phase() == Phase::running && Clock::now() > next_check) {
+      if (driver.is_interrupted()) liveness_.fail(Liveness::Fault::error, name(transport_.rank()) + " was interrupted");
+      next_check = Clock::now() + interrupt_interval;
+    }
     const auto nap = nap_after(activity, /*may_spin=*/true);
     // A mutex is not fair, so another caller gets its turn only if this one really sleeps.
     if (drivers_ > 1) {

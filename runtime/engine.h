@@ -40,6 +40,8 @@ class Engine {
   void set_ranks(std::vector<std::string> names, std::vector<int> hosts);
   [[nodiscard]] const std::string& name(int rank) const { return liveness_.name(rank); }
   void set_timeouts(double timeout_s, double stall_timeout_s);
+  /// A caller that waits runs it now and then, with no lock held. True fails the job. Set it before any wait.
+  void set_interrupt_check(std::function<bool()> is_interrupted) { is_interrupted_ = std::move(is_interrupted); }
 
   void start(Task task);
   /// Returns when `done` holds. Throws if the job has failed; no task runs any more then, and no buffer is in use.
@@ -67,6 +69,7 @@ class Engine {
   void stop_thread();
 
   std::unique_ptr<Wire> wire_;
+  std::function<bool()> is_interrupted_;
 
   std::mutex drive_mutex_;  ///< Guards this group.
   Transport transport_;

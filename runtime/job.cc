@@ -23,6 +23,10 @@ struct Launch {
 
 std::optional<Launch> find_launch(const Environment& environment) {
   // The innermost launcher comes first: mpirun's ranks inherit Slurm's variables, which are wrong for them.
+  if (const auto size = environment.find("WORLD_SIZE");
+      size != environment.end() && environment.contains("TORCHELASTIC_RUN_ID")) {
+    return Launch{"WORLD_SIZE, from torchrun", size->second};
+  }
   for (const char* variable : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "WORLD_SIZE"}) {
     const auto found = environment.find(variable);
     if (found != environment.end() && !found->second.empty()) return Launch{variable, found->second};
@@ -101,7 +105,7 @@ std::unique_ptr<Wire> Job::connect(const Settings& settings) {
   if (launch && launch->size != std::to_string(wire->size())) {
     if (wire->size() == 1) wire->close();
     throw Error(
-        fmt::format("the launcher started {} ranks ({}), but MPI sees {}. Start the job with the mpirun of the "
+        fmt::format("the launcher started {} ranks ({}), but MPI sees {}. Start the job with psd_run, or the mpirun of the "
                     "Open MPI that Poseidon was built with, or set distributed=false to train each copy alone",
                     launch->size, launch->variable, wire->size()));
   }

@@ -68,7 +68,7 @@ class Planner {
   [[nodiscard]] std::string obstacle_to_factors(const Layer& layer) const {
     if (layer.factors == FactorKind::none) return "no factors";
     if (!config_.use_sfb) return "'use_sfb' is off";
-    if (layer.total_rows == 0) return "row count not given";
+    if (layer.total_rows == 0) return "no factor rows expected";
     if (layer.factors == FactorKind::linear && layer.weights.dtype == DType::float64) return "no fast float64 GEMM";
     if (costs_.estimate(SchemeKind::sfb, layer).memory_bytes > memory_left_bytes_) return "factors too large to keep";
     return {};

@@ -4,9 +4,11 @@
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
+#include <map>
 
 #include "core/log.h"
 #include "core/tensor_view.h"
+#include "runtime/adapter.h"
 #include "runtime/agreement.h"
 #include "runtime/collectives.h"
 #include "runtime/model_state.h"
@@ -39,9 +41,19 @@ class __attribute__((visibility("hidden"))) Session::State {
     return static_cast<int>(std::count(hosts.begin(), hosts.begin() + members, hosts[my_kind().me()]));
   }
 
+  /// Whether the plan differs from the last one for a model of these names and shapes.
+  bool is_news(std::span<const Layer> layers, std::span<const Choice> choices) {
+    std::string model;
+    std::string schemes = "plan";
+    for (const Layer& layer : layers) model += layer.name + describe(layer.weights);
+    for (const Choice& choice : choices) schemes += name_of(choice.scheme);
+    return std::exchange(last_plans[std::hash<std::string>()(model)], schemes) != schemes;
+  }
+
   std::shared_ptr<Job> job;
   Collectives collectives;
   std::optional<Rates> rates;
+  std::map<std::size_t, std::string> last_plans;
 };
 
 int run(const Settings& settings, const std::function<void(Session&)>& work) {
@@ -95,7 +107,7 @@ Model Session::add_model(std::vector<Parameter> parameters) {
   if (!state_->rates) state_->rates = measure_rates(job, state_->collectives);
   const CostModel costs({job.workers().hosts(), job.servers().hosts()}, *state_->rates);
   const std::vector<Choice> choices = choose_schemes(layers, costs, job.config());
-  if (is_chief()) {
+  if (is_chief() && state_->is_news(layers, choices)) {
     static_cast<void>(std::fputs(format_plan(layers, choices, costs).c_str(), stdout));
     static_cast<void>(std::fflush(stdout));
   }
@@ -113,5 +125,21 @@ void Session::broadcast(const Tensor& values, int root) { state_->collectives.br
 void Session::allgather(const ConstTensor& mine, const Tensor& all) { state_->collectives.allgather(mine, all); }
 void Session::barrier() { state_->collectives.barrier(); }
 void Session::close() { state_->close(); }
+
+std::vector<std::string> Adapter::share(Session& session, const std::string& call, std::string_view mine) {
+  std::vector<std::string> texts;
+  for (const Note& note : session.state_->collectives.share(call, bytes_of(mine))) texts.emplace_back(text_of(note));
+  return texts;
+}
+
+void Adapter::fail(Session& session, const std::string& cause) {
+  session.state_->job->engine().fail(Liveness::Fault::error, cause);
+}
+
+void Adapter::set_interrupt_check(Session& session, std::function<bool()> is_interrupted) {
+  session.state_->job->engine().set_interrupt_check(std::move(is_interrupted));
+}
+
+std::string Adapter::worker_name(const Session& session, int worker) { return session.state_->job->worker_name(worker); }
 
 }  // namespace poseidon

@@ -59,7 +59,7 @@ TEST(Plan, SaysWhyFactorsWereNotConsidered) {
   EXPECT_THAT(choose(wide, two_hosts, 1, no_sfb).why, HasSubstr("'use_sfb' is off"));
   EXPECT_NE(choose(wide, two_hosts, 1, no_sfb).scheme, SchemeKind::sfb);
   EXPECT_THAT(choose(layer({4096, 4096}), two_hosts, 1).why, HasSubstr("no factors"));
-  EXPECT_THAT(choose(layer({4096, 4096}, FactorKind::linear), two_hosts, 1).why, HasSubstr("row count not given"));
+  EXPECT_THAT(choose(layer({4096, 4096}, FactorKind::linear), two_hosts, 1).why, HasSubstr("no factor rows expected"));
   EXPECT_THAT(choose(layer({4096, 4096}, FactorKind::linear, 1800), two_hosts, 0.01).why, HasSubstr("too large"));
   wide.weights.dtype = DType::float64;
   EXPECT_THAT(choose(wide, two_hosts, 1).why, HasSubstr("float64"));

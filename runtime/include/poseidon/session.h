@@ -48,7 +48,8 @@ class POSEIDON_API Session {
   // gets an Error that shows both sides, and the session stays usable.
 
   /// Takes the parameters in the order in which forward needs them. Compares the workers' models, copies the chief's
-  /// weights to all, and chooses the plan, which the chief prints.
+  /// weights to all, and chooses the plan. The chief prints that, unless it has printed the same schemes for these names
+  /// last time.
   [[nodiscard]] Model add_model(std::vector<Parameter> parameters);
 
   /// In place. Every worker gets the same bits.
@@ -62,6 +63,7 @@ class POSEIDON_API Session {
   void close();
 
  private:
+  friend struct Adapter;
   friend int run(const Settings& settings, const std::function<void(Session&)>& work);
   class State;
   explicit Session(std::unique_ptr<State> state);

@@ -1,0 +1,21 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+
+file(GLOB sources CONFIGURE_DEPENDS native/*.cc)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${sources})
+target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(_native PRIVATE poseidon PkgConfig::xxhash)
+target_compile_definitions(_native PRIVATE POSEIDON_VERSION="${PROJECT_VERSION}")
+# nanobind's own sources do not survive a unity build, or our warnings.
+set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF COMPILE_OPTIONS -fno-strict-aliasing)
+
+# A wheel cannot hold links, so there the library is one file. The package's folder is the install's prefix.
+if(SKBUILD)
+  set_property(TARGET poseidon PROPERTY VERSION)
+  set_property(TARGET poseidon PROPERTY SOVERSION)
+  set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR}")
+  install(TARGETS _native LIBRARY DESTINATION .)
+endif()

@@ -1,0 +1,31 @@
+#include "python/native/arrays.h"
+
+#include <map>
+
+namespace poseidon::python {
+namespace {
+
+DType dtype_from(const nanobind::dlpack::dtype& dtype) {
+  using Code = nanobind::dlpack::dtype_code;
+  const std::map<Code, const char*> families{
+      {Code::Int, "int"}, {Code::UInt, "uint"}, {Code::Float, "float"}, {Code::Bfloat, "bfloat"}};
+  const auto family = families.find(static_cast<Code>(dtype.code));
+  if (family == families.end()) throw Error("Poseidon takes only integers and floating-point numbers");
+  return dtype_named(family->second + std::to_string(dtype.bits));
+}
+
+Shape shape_of(const auto& array) { return {array.shape_ptr(), array.shape_ptr() + array.ndim()}; }
+
+}  // namespace
+
+Tensor view_of(const Array& array) { return {array.data(), dtype_from(array.dtype()), shape_of(array)}; }
+ConstTensor view_of(const ConstArray& array) { return {array.data(), dtype_from(array.dtype()), shape_of(array)}; }
+
+DType dtype_named(const std::string& name) {
+  for (int number = 0; number <= static_cast<int>(DType::int64); ++number) {
+    if (name_of(static_cast<DType>(number)) == name) return static_cast<DType>(number);
+  }
+  throw Error("Poseidon cannot add values of type " + name);
+}
+
+}  // namespace poseidon::python

@@ -1,0 +1,155 @@
+// poseidon._native: the C++ API for the package's own use. python/poseidon/_native.pyi describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+#include <poseidon/poseidon.h>
+#include <xxhash.h>
+
+#include "python/native/arrays.h"
+#include "python/native/process_session.h"
+#include "runtime/adapter.h"
+
+namespace poseidon::python {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+/// Keeps each buffer alive from its push until its wait.
+class BoundModel {
+ public:
+  explicit BoundModel(Model model) : model_(std::make_unique<Model>(std::move(model))), buffers_(plan().size()) {}
+  BoundModel(const BoundModel&) = delete;
+  BoundModel& operator=(const BoundModel&) = delete;
+
+  ~BoundModel() {
+    if (!is_sessions_process()) static_cast<void>(model_.release());
+    const nb::gil_scoped_release release;
+    model_.reset();
+  }
+
+  void set_samples(std::int64_t samples) {
+    without_gil([&] { model_->set_samples(samples); });
+  }
+
+  void push_input(std::size_t index, const ConstArray& input) {
+    without_gil([&] { model_->push_input(index, view_of(input)); });
+  }
+
+  void push(std::size_t index, const Array& buffer, bool has_dense,
+            const std::vector<std::pair<ConstArray, ConstArray>>& factors) {
+    Gradient gradient{view_of(buffer), has_dense};
+    for (const auto& [x, dy] : factors) gradient.factors.push_back({view_of(x), view_of(dy)});
+    without_gil([&] { model_->push(index, gradient); });
+    buffers_[index] = buffer;
+  }
+
+  bool wait(std::size_t index) {
+    const bool has_gradient = without_gil([&] { return model_->wait(index); });
+    buffers_[index] = {};
+    return has_gradient;
+  }
+
+  [[nodiscard]] std::vector<std::string> plan() const {
+    std::vector<std::string> schemes;
+    for (const LayerPlan& layer : model_->plan()) schemes.push_back(layer.scheme);
+    return schemes;
+  }
+
+  [[nodiscard]] std::uint64_t bytes_sent(std::size_t index) const {
+    return without_gil([&] { return model_->bytes_sent(index); });
+  }
+
+ private:
+  std::unique_ptr<Model> model_;
+  std::vector<Array> buffers_;
+};
+
+using Description = std::tuple<std::string, std::string, Shape, FactorKind, std::int64_t>;
+
+BoundModel* add_model(Session& session, const std::vector<Description>& descriptions) {
+  std::vector<Parameter> parameters;
+  for (const auto& [name, dtype, shape, factors, rows] : descriptions) {
+    parameters.push_back({name, {nullptr, dtype_named(dtype), shape}, factors, rows});
+  }
+  return new BoundModel(without_gil([&] { return session.add_model(parameters); }));
+}
+
+void bind_model(nb::module_& module) {
+  nb::enum_<FactorKind>(module, "FactorKind")
+      .value("none", FactorKind::none)
+      .value("linear", FactorKind::linear)
+      .value("embedding", FactorKind::embedding);
+  nb::class_<BoundModel>(module, "Model")
+      .def("set_samples", &BoundModel::set_samples, "samples"_a)
+      .def("push_input", &BoundModel::push_input, "index"_a, "input"_a.noconvert())
+      .def("push", &BoundModel::push, "index"_a, "buffer"_a.noconvert(), "has_dense"_a, "factors"_a.noconvert())
+      .def("wait", &BoundModel::wait, "index"_a)
+      .def("plan", &BoundModel::plan)
+      .def("bytes_sent", &BoundModel::bytes_sent, "index"_a);
+}
+
+void bind_collectives(nb::class_<Session>& session) {
+  const auto allreduce = [](Session& self, const Array& values, Reduction reduction) {
+    without_gil([&] { self.allreduce(view_of(values), reduction); });
+  };
+  const auto broadcast = [](Session& self, const Array& values, int root) {
+    without_gil([&] { self.broadcast(view_of(values), root); });
+  };
+  const auto allgather = [](Session& self, const ConstArray& mine, const Array& all) {
+    without_gil([&] { self.allgather(view_of(mine), view_of(all)); });
+  };
+  const auto share = [](Session& self, const std::string& call, const std::string& text) {
+    return without_gil([&] { return Adapter::share(self, call, text); });
+  };
+  session.def("allreduce", allreduce, "values"_a.noconvert(), "reduction"_a)
+      .def("broadcast", broadcast, "values"_a.noconvert(), "root"_a)
+      .def("allgather", allgather, "mine"_a.noconvert(), "everyones"_a.noconvert())
+      .def("share", share, "call"_a, "text"_a)
+      .def("barrier", [](Session& self) { without_gil([&] { self.barrier(); }); });
+}
+
+void bind_session(nb::module_& module) {
+  nb::enum_<Reduction>(module, "Reduction")
+      .value("sum", Reduction::sum)
+      .value("mean", Reduction::mean)
+      .value("min", Reduction::min)
+      .value("max", Reduction::max);
+  const auto fail = [](Session& self, const std::string& cause) { without_gil([&] { Adapter::fail(self, cause); }); };
+  nb::class_<Session> session(module, "Session");
+  session.def_prop_ro("is_server", &Session::is_server)
+      .def_prop_ro("rank", &Session::rank)
+      .def_prop_ro("size", &Session::size)
+      .def_prop_ro("local_rank", &Session::local_rank)
+      .def_prop_ro("local_size", &Session::local_size)
+      .def_prop_ro("server_count", &Session::server_count)
+      .def("worker_name", &Adapter::worker_name, "worker"_a)
+      .def("add_model", &add_model, "parameters"_a)
+      .def("fail", fail, "cause"_a)
+      .def("close", [](Session& self) { without_gil([&] { self.close(); }); });
+  bind_collectives(session);
+  module.def("open_session", &open_session, "settings"_a, nb::rv_policy::reference);
+  module.def("stop_answering_signals", &stop_answering_signals);
+}
+
+std::uint64_t checksum(const ConstArray& values) {
+  const nb::gil_scoped_release release;
+  return XXH3_64bits(values.data(), values.nbytes());
+}
+
+}  // namespace
+}  // namespace poseidon::python
+
+NB_MODULE(_native, module) {
+  using namespace poseidon::python;
+  nb::set_leak_warnings(false);  // Autograd's hooks can keep a model until after the interpreter has ended.
+  module.attr("version") = POSEIDON_VERSION;
+  const nb::exception<poseidon::Error> error(module, "Error", PyExc_RuntimeError);
+  const nb::exception<poseidon::JobFailed> job_failed(module, "JobFailed", error);
+  bind_model(module);
+  bind_session(module);
+  module.def("checksum", &checksum, "values"_a.noconvert());
+}

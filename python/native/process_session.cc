@@ -1,0 +1,60 @@
+#include "python/native/process_session.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <exception>
+#include <utility>
+
+#include "runtime/adapter.h"
+
+namespace poseidon::python {
+namespace {
+
+std::atomic<pid_t> owner = 0;
+std::atomic<bool> answers_signals = true;
+thread_local std::exception_ptr interrupt;
+
+bool is_interrupted() {
+  // Python runs signal handlers on the main thread alone.
+  if (!answers_signals || gettid() != getpid()) return false;
+  const nanobind::gil_scoped_acquire acquire;
+  if (PyErr_CheckSignals() == 0) return false;
+  interrupt = std::make_exception_ptr(nanobind::python_error());
+  return true;
+}
+
+void close_at_exit(int status, void* pointer) {
+  if (!is_sessions_process()) return;
+  Session& session = *static_cast<Session*>(pointer);
+  try {
+    if (status != 0 && session.size() + session.server_count() > 1) {
+      Adapter::fail(session, "it exited with status " + std::to_string(status));
+    }
+    session.close();
+  } catch (const Error&) {
+    if (status == 0) std::_Exit(EXIT_FAILURE);  // The cause has been printed.
+  }
+}
+
+}  // namespace
+
+Session& open_session(const Settings& settings) {
+  const nanobind::gil_scoped_release release;
+  auto* const session = new Session(settings);  // A daemon thread may be using it until the very end.
+  owner = getpid();
+  Adapter::set_interrupt_check(*session, is_interrupted);
+  on_exit(close_at_exit, session);
+  return *session;
+}
+
+bool is_sessions_process() { return owner == getpid(); }
+
+void stop_answering_signals() { answers_signals = false; }
+
+void rethrow_interrupt() {
+  if (interrupt) std::rethrow_exception(std::exchange(interrupt, nullptr));
+}
+
+}  // namespace poseidon::python

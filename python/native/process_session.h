@@ -1,0 +1,34 @@
+// A Python process has one session, which lasts until it is closed or the process exits.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <poseidon/session.h>
+
+namespace poseidon::python {
+
+/// At exit it is closed, or with a status other than 0, its job is failed. Python's own handlers cannot see the status.
+Session& open_session(const Settings& settings);
+
+/// False in a forked child, which has neither the progress thread nor the right to use MPI.
+bool is_sessions_process();
+
+/// Waits no longer run Python's signal handlers. For when the interpreter is about to end.
+void stop_answering_signals();
+
+/// Throws what a signal handler has raised during this thread's last wait, if it has.
+void rethrow_interrupt();
+
+/// Runs a call that may wait.
+template <class Call>
+auto without_gil(Call call) {
+  if (!is_sessions_process()) throw Error("a forked process cannot use its parent's session");
+  try {
+    const nanobind::gil_scoped_release release;
+    return call();
+  } catch (const JobFailed&) {
+    rethrow_interrupt();
+    throw;
+  }
+}
+
+}  // namespace poseidon::python

@@ -1,0 +1,16 @@
+"""Trains one neural network on many machines. `poseidon.torch` has the adapter for PyTorch."""
+
+try:
+    from poseidon._native import Error, JobFailed
+    from poseidon._native import version as __version__
+except ImportError as error:
+    if "libmpi" not in str(error):
+        raise
+    raise ImportError(
+        f"Poseidon needs the Open MPI that it was built with ({error}): on Debian or Ubuntu, `apt install openmpi-bin`"
+    ) from None
+
+from poseidon._session import Session
+from poseidon._start import init
+
+__all__ = ["Error", "JobFailed", "Session", "__version__", "init"]

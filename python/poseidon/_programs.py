@@ -1,0 +1,16 @@
+"""The entry point of the four programs, which lie inside the package."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from poseidon import _native
+
+
+def run() -> NoReturn:
+    program = Path(_native.__file__).with_name("bin") / Path(sys.argv[0]).name
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execv(program, [program, *sys.argv[1:]])

@@ -1,0 +1,117 @@
+"""A worker's part in a job."""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeVar, cast
+
+from poseidon import _native
+from poseidon._native import Error
+from poseidon._values import copy_of, exposed, for_adding
+
+Value = TypeVar("Value")
+
+
+class Place(NamedTuple):
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+
+
+class Link:
+    """The session as the adapters use it. In a worker's child process, it knows the place but cannot talk."""
+
+    def __init__(self, place: Place, native: _native.Session | None) -> None:
+        self.place = place
+        self.unfinished: list[Callable[[], None]] = []
+        """Each ends what a step that raised has left under way. They run before any other traffic."""
+        self._native = native
+
+    @property
+    def can_talk(self) -> bool:
+        return self._native is not None
+
+    @property
+    def native(self) -> _native.Session:
+        if self._native is None:
+            raise Error("only a worker itself can talk to the others, and this process is a worker's child")
+        return self._native
+
+    def settled(self) -> _native.Session:
+        for finish in self.unfinished:
+            finish()
+        return self.native
+
+    def share(self, call: str, mine: Value) -> list[Value]:
+        """Every worker's value, by way of JSON."""
+        return [json.loads(text) for text in self.native.share(call, json.dumps(mine))]
+
+    def warn(self, text: str) -> None:
+        if self.place.rank == 0:
+            print(f"poseidon: warning: {text}", file=sys.stderr, flush=True)
+
+
+class Session:
+    """Made by `poseidon.init`.
+
+    Every worker calls the collectives in the same order, with values of one shape and type. They take numbers, NumPy
+    arrays and tensors, leave them as they are, and return a result of the same kind, bit for bit equal on all workers.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def __repr__(self) -> str:
+        return f"<poseidon.Session: worker {self.rank} of {self.size}>"
+
+    @property
+    def rank(self) -> int:
+        """Among the workers, from 0."""
+        return self._link.place.rank
+
+    @property
+    def size(self) -> int:
+        """The number of workers."""
+        return self._link.place.size
+
+    @property
+    def local_rank(self) -> int:
+        """Among the workers on this host."""
+        return self._link.place.local_rank
+
+    @property
+    def local_size(self) -> int:
+        return self._link.place.local_size
+
+    @property
+    def is_chief(self) -> bool:
+        return self.rank == 0
+
+    def allreduce(self, value: Value, op: Literal["sum", "mean", "min", "max"] = "sum") -> Value:
+        """The workers' values, combined element by element."""
+        if op not in _native.Reduction.__members__:
+            raise Error(f"op is {op!r}, but must be 'sum', 'mean', 'min' or 'max'")
+        copy = for_adding(copy_of(value), op)
+        self._link.settled().allreduce(exposed(copy, copy.values), _native.Reduction[op])
+        return cast(Value, copy.restore(copy.values))
+
+    def broadcast(self, value: Value, root: int = 0) -> Value:
+        """The value of worker `root`."""
+        copy = copy_of(value)
+        self._link.settled().broadcast(exposed(copy, copy.values), root)
+        return cast(Value, copy.restore(copy.values))
+
+    def allgather(self, value: object) -> Any:
+        """The workers' values along a new first axis. Python's numbers come back as a list."""
+        copy = copy_of(value)
+        everyones = copy.library.stack([copy.values] * self.size)
+        self._link.settled().allgather(exposed(copy, copy.values), exposed(copy, everyones))
+        return copy.restore(everyones)
+
+    def barrier(self) -> None:
+        self._link.settled().barrier()
+
+    def close(self) -> None:
+        """Waits until every worker has finished, and leaves the job. Otherwise that happens when the process exits."""
+        self._link.settled().close()

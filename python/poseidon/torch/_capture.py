@@ -1,0 +1,162 @@
+"""Takes the sufficient factors out of linear layers, embeddings and attention.
+
+A layer's `forward` is replaced by PyTorch's own code for it, in which `linear` and `embedding` mean the functions here.
+So the layer computes what it did in any version, and a use of its weight that passes them by is simply dense.
+
+Forward takes one path whatever the plan is, since a checkpoint's second run must save what its first did.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from poseidon._native import FactorKind
+from poseidon.torch import _engine
+from poseidon.torch._slot import Slot, slot_of
+
+
+def _rows(values: Tensor) -> Tensor:
+    return values.reshape(values.shape[:-1].numel(), values.shape[-1])
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, x: Tensor, bias: Tensor | None, slot: Slot) -> Tensor:
+        ctx.slot = slot
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x, weight if x.requires_grad else None)
+        # Detached, the casts stay out of autocast's cache, where a later use would find them without a graph.
+        y = functional.linear(x.detach(), weight.detach(), None if bias is None else bias.detach())
+        if slot.wants_input:
+            slot.send_input(_rows(x.detach()).to(y.dtype))
+        return y.detach()  # It may be a view, which an in-place ReLU could not take.
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dy is None:
+            return None, None, None, None
+        x, weight = ctx.saved_tensors
+        dy = _rows(dy)
+        rows = _rows(x).to(dy.dtype)
+        dweight = dy.t().mm(rows) if _needs_dense(ctx, rows, dy) else None
+        dx = dy.mm(weight.to(dy.dtype)).view(x.shape) if weight is not None else None
+        return dweight, dx, dy.sum(0) if ctx.needs_input_grad[2] else None, None
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, indices: Tensor, padding: int | None, slot: Slot) -> Tensor:
+        ctx.slot = slot
+        ctx.padding = -1 if padding is None else padding % len(weight)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(indices)
+        return functional.embedding(indices, weight, padding).detach()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dy is None:
+            return None, None, None, None
+        indices, dy = ctx.saved_tensors[0].reshape(-1), _rows(dy)
+        if ctx.padding >= 0:
+            kept = (indices != ctx.padding).nonzero().squeeze(1)
+            indices, dy = indices[kept], dy[kept]
+        if not _needs_dense(ctx, indices, dy):
+            return None, None, None, None
+        return torch.ops.aten.embedding_dense_backward(dy, indices, ctx.slot.shape[0], -1, False), None, None, None
+
+
+def _needs_dense(ctx: Any, x: Tensor, dy: Tensor) -> bool:
+    """Offers the factors to the weight's slot. Returns whether autograd must get their product instead."""
+    slot: Slot = ctx.slot
+    if not slot.is_attached or ctx.next_functions[0][0] is not slot.accumulator:
+        return True
+    accumulates = _engine.will_accumulate(slot.accumulator)
+    if not accumulates:
+        return accumulates is None
+    needs_graph = torch.is_grad_enabled()
+    return needs_graph or bool(_engine.tensor_hooks(slot.parameter)) or not slot.take_factors(x, dy)
+
+
+def _slot_for(weight: Tensor, x: Tensor, kind: FactorKind) -> Slot | None:
+    slot = slot_of(weight)
+    if slot is None or slot.kind != kind or not (weight.requires_grad and torch.is_grad_enabled()):
+        return None
+    is_ordinary = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested
+    return slot if is_ordinary and not _engine.is_transforming() else None
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    slot = _slot_for(weight, input, FactorKind.linear)
+    if slot is None or (bias is not None and bias.shape != weight.shape[:1]):
+        return functional.linear(input, weight, bias)
+    return _Linear.apply(weight, input, bias, slot)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def _embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    slot = _slot_for(weight, input, FactorKind.embedding)
+    if slot is None or max_norm is not None or scale_grad_by_freq or sparse:
+        return functional.embedding(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
+    return _Embedding.apply(weight, input, padding_idx, slot)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def _with_names(function: Any, names: dict[str, Any]) -> Callable[..., Any]:
+    copy = types.FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+@functools.cache
+def _capturing(forward: Callable[..., Any]) -> Callable[..., Any]:
+    names = vars(functional) | {"linear": _linear, "embedding": _embedding}
+    for name in ("multi_head_attention_forward", "_in_projection", "_in_projection_packed"):
+        if getattr(names.get(name), "__globals__", None) is vars(functional):
+            names[name] = _with_names(names[name], names)
+    return _with_names(forward, forward.__globals__ | {"F": types.SimpleNamespace(**names)})
+
+
+class _Forward:
+    """To whoever copies, pickles, scripts or compiles the layer, this is the layer's own method."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.__wrapped__ = types.MethodType(type(layer).forward, layer)
+        self._capturing = types.MethodType(_capturing(type(layer).forward), layer)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self.__wrapped__ if torch.compiler.is_compiling() else self._capturing)(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.__wrapped__.__self__, "forward")
+
+
+def capture(layer: nn.Module) -> Iterator[tuple[Tensor, FactorKind]]:
+    """Makes the layer offer its factors, if it can. Yields the weights that will have them."""
+    forward = type(layer).forward
+    weights: list[Tensor | None]
+    if forward is nn.Linear.forward or forward is nn.MultiheadAttention.forward:
+        weights, kind = list(layer.parameters(recurse=False)), FactorKind.linear
+    elif forward is nn.Embedding.forward and not layer.sparse:
+        weights, kind = list(layer.parameters(recurse=False)), FactorKind.embedding
+    else:
+        return
+    current = layer.forward
+    if getattr(current, "__func__", None) is not forward or current.__self__ is not layer:  # type: ignore[attr-defined]
+        return  # Somebody else has replaced it.
+    if not isinstance(current, _Forward):
+        layer.forward = _Forward(layer)
+    yield from ((w, kind) for w in weights if w is not None and w.dim() == 2 and w.is_floating_point())

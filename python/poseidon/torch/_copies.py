@@ -1,0 +1,51 @@
+"""Makes the workers' tensors equal, and sends only those that are not."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from poseidon._session import Link
+from poseidon.torch._tensors import as_bytes, checksum, export, packed, type_name
+
+_SMALL_BYTES = 64 << 10
+
+Prints = dict[str, tuple[str, int]]
+"""For each name, the tensor's form, as in "float32 [3, 4]", and its checksum."""
+
+
+def prints_of(tensors: Mapping[str, Tensor]) -> Prints:
+    return {name: (f"{type_name(t.dtype)} {list(t.shape)}", checksum(t)) for name, t in tensors.items()}
+
+
+def differing(everyones: Sequence[Prints]) -> list[str]:
+    """Leaves out what differs in form too, such as a cache that grows with a worker's longest input."""
+    return [
+        name
+        for name, (form, value) in everyones[0].items()
+        if all(name in theirs and theirs[name][0] == form for theirs in everyones)
+        and any(theirs[name][1] != value for theirs in everyones)
+    ]
+
+
+@torch.no_grad()
+def copy_from(link: Link, root: int, tensors: Sequence[Tensor]) -> None:
+    values = [packed(tensor) for tensor in tensors]
+    small = [as_bytes(each) for each in values if each.nbytes < _SMALL_BYTES]
+    if small:
+        together = torch.cat(small)
+        link.native.broadcast(export(together), root)
+        for each, part in zip(small, together.split([len(each) for each in small]), strict=True):  # type: ignore
+            each.copy_(part)
+    for tensor, each in zip(tensors, values, strict=True):
+        if each.nbytes >= _SMALL_BYTES:
+            link.native.broadcast(export(as_bytes(each)), root)
+        if each.data_ptr() != tensor.data_ptr() and link.place.rank != root:
+            tensor.data.copy_(each)
+
+
+def make_equal(link: Link, root: int, tensors: Mapping[str, Tensor], call: str) -> list[Prints]:
+    """Returns each worker's prints from before."""
+    everyones = link.share(call, prints_of(tensors))
+    copy_from(link, root, [tensors[name] for name in differing(everyones)])
+    return everyones

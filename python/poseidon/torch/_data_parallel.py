@@ -1,0 +1,143 @@
+"""The wrapper that users see."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import distributed, nn
+
+from poseidon._native import Error
+from poseidon.torch import _join
+from poseidon.torch._copies import copy_from, differing, prints_of
+from poseidon.torch._replica import Replica
+from poseidon.torch._team import team
+
+
+class DataParallel(nn.Module):
+    """When `backward()` returns, every `.grad` of `module` holds the mean over the workers.
+
+    Every worker wraps the same models in the same order, and starts from the chief's weights. The session starts here
+    if `poseidon.init` has not been called.
+
+    The arguments are DistributedDataParallel's. With `broadcast_buffers`, the workers take the chief's buffers after
+    each backward. `process_group` can only be the default one. The others are accepted, and not needed.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        device_ids: Sequence[int | torch.device] | None = None,
+        output_device: int | torch.device | None = None,
+        dim: int = 0,
+        broadcast_buffers: bool = True,
+        init_sync: bool = True,
+        process_group: object = None,
+        bucket_cap_mb: float | None = None,
+        find_unused_parameters: bool = False,
+        check_reduction: bool = False,
+        gradient_as_bucket_view: bool = False,
+        static_graph: bool = False,
+    ) -> None:
+        super().__init__()
+        self.module = module
+        self.device_ids = device_ids
+        self.broadcast_buffers = broadcast_buffers
+        self._syncs = True
+        self._replica: Replica | None = None
+        link = team().link
+        _check_process_group(process_group, link.place.size)
+        if link.place.size > 1 and link.can_talk:
+            link.settled()
+            replica = self._attach()
+            _start_from_chief(replica, init_sync)
+            team().enrol(replica)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            self._prepare()
+        return self.module(*args, **kwargs)
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        """False under `no_sync`. Some loops set it themselves."""
+        return self._syncs
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, syncs: bool) -> None:
+        self._syncs = syncs
+        if self._replica is not None:
+            self._replica.syncs = syncs
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """A backward in here adds to this worker's `.grad` only. The next one outside averages the sum."""
+        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
+        try:
+            yield
+        finally:
+            self.require_backward_grad_sync = before
+
+    def join(
+        self,
+        *states: _join.Stateful,
+        divide_by_initial_world_size: bool = False,
+        enable: bool = True,
+        throw_on_early_termination: bool = False,
+    ) -> contextlib.AbstractContextManager[None]:
+        """Goes round an epoch in which the workers have different numbers of batches.
+
+        A step's mean is over the workers that still have data. At the end, the others catch up: in weights, in buffers,
+        in the optimizers that have stepped, and in the given `states`, such as a scheduler or a loss scaler.
+        """
+        if not enable or team().link.place.size == 1:
+            return contextlib.nullcontext()
+        return _join.join(team(), states, int(divide_by_initial_world_size), throw_on_early_termination)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is a model of its own, which attaches itself if it is ever trained."""
+        return super().__getstate__() | {"_replica": None}  # type: ignore[no-any-return, no-untyped-call]
+
+    def _attach(self) -> Replica:
+        self._replica = Replica(self.module, team().link, team().on_backward, self.broadcast_buffers)
+        self._replica.syncs = self._syncs
+        weakref.finalize(self, self._replica.detach).atexit = False
+        return self._replica
+
+    @torch.compiler.disable  # type: ignore[misc]
+    def _prepare(self) -> None:
+        if team().link.place.size > 1:
+            team().settle()
+            replica = self._replica or self._attach()
+            replica.refresh()
+            replica.went_forward = True
+
+
+def _check_process_group(group: object, workers: int) -> None:
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return
+    if group is not None and group is not distributed.group.WORLD:
+        raise Error("DataParallel averages over all workers, so it takes no process_group but the default one")
+    if distributed.get_world_size() != workers:
+        raise Error(
+            f"torch.distributed has {distributed.get_world_size()} processes, but Poseidon has {workers} "
+            f"worker{'s' * (workers != 1)}. Start the job with psd_run, or under mpirun set POSEIDON_SERVERS=0"
+        )
+
+
+def _start_from_chief(replica: Replica, copies: bool) -> None:
+    link = team().link
+    parameters, buffers = replica.parameters(), replica.buffers()
+    everyones = link.share("DataParallel()", (prints_of(parameters), prints_of(buffers)))
+    forms = [[f"'{name}' {form}" for name, (form, _) in theirs.items()] + ["missing"] for theirs, _ in everyones]
+    for worker, theirs in enumerate(forms):
+        for index, (expected, found) in enumerate(zip(forms[0], theirs, strict=False)):
+            if found != expected:
+                raise Error(
+                    f"the workers' models differ: parameter {index} is {expected} for {link.native.worker_name(0)}, "
+                    f"and {found} for {link.native.worker_name(worker)}"
+                )
+    if copies:
+        tensors = parameters | buffers
+        copy_from(link, 0, [tensors[name] for name in differing([first | second for first, second in everyones])])

@@ -1,0 +1,141 @@
+"""All that depends on PyTorch's private calls. What can be done without is tried once, on a tiny graph."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node
+
+from poseidon._native import Error
+
+_is_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", lambda: False)  # TorchScript is on its way out.
+
+
+def accumulator_of(parameter: torch.Tensor) -> Node:
+    """The node that adds to `.grad`. While it is held, every graph uses the same one, also after an unfreezing."""
+    was_trained = parameter.requires_grad
+    with torch.inference_mode(False), torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(parameter.requires_grad_()).node
+    parameter.requires_grad_(was_trained)
+    return node
+
+
+def will_accumulate(node: Node) -> bool | None:
+    """In backward: whether the gradient goes to `.grad`. None means that `autograd.grad` returns it."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+    except RuntimeError:
+        return None
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func`, forward-mode differentiation or the JIT's tracer is watching."""
+    functorch = torch._C._are_functorch_transforms_active()
+    return functorch or torch.autograd.forward_ad._current_level >= 0 or _is_tracing()
+
+
+def tensor_hooks(parameter: torch.Tensor) -> object:
+    return parameter._backward_hooks
+
+
+def accumulation_hooks(parameter: torch.Tensor) -> dict[int, Callable[[torch.Tensor], None]]:
+    """The dictionary that autograd itself reads."""
+    return getattr(parameter, "_post_accumulate_grad_hooks", None) or {}
+
+
+class _End:
+    def __init__(self, action: Callable[[], None], looks_outwards: bool) -> None:
+        self._action = action
+        self._looks_outwards = looks_outwards
+
+    def queue(self) -> None:
+        torch.autograd.Variable._execution_engine.queue_callback(self)
+
+    def __call__(self) -> None:
+        # A reentrant checkpoint runs a backward of its own, inside one node of the user's.
+        outer = torch._C._current_autograd_node() if self._looks_outwards else None  # type: ignore[attr-defined]
+        if outer is None:
+            return self._action()
+
+        def go_on(*_: object) -> None:
+            handle.remove()
+            self.queue()
+
+        handle = outer.register_hook(go_on)
+
+
+def at_end_of_backward(action: Callable[[], None]) -> Callable[[], object]:
+    """Returns a weak reference, which dies with the backward. If that raises, `action` never runs."""
+    end = _End(action, _can_look_outwards())
+    end.queue()
+    return weakref.ref(end)
+
+
+def _run_in_backward(action: Callable[[], object], leaf: torch.Tensor) -> torch.Tensor:
+    result = leaf * 1
+    result.register_hook(lambda _: action() and None)  # type: ignore[no-untyped-call]
+    return result
+
+
+def _holds(probe: Callable[[], bool]) -> bool:
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            return probe()
+    except (AttributeError, TypeError):
+        return False
+
+
+def _leaf() -> torch.Tensor:
+    return torch.zeros((), device="cpu", requires_grad=True)
+
+
+@functools.cache
+def _can_look_outwards() -> bool:
+    """If not, each inner backward ends with an exchange of its own, which is slower but as exact."""
+    order: list[str] = []
+
+    class Outer(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx: Any, dy: torch.Tensor) -> torch.Tensor:
+            with torch.enable_grad():
+                torch.autograd.backward(_run_in_backward(_End(lambda: order.append("end"), True).queue, _leaf()))
+            order.append("outer")
+            return dy
+
+    def probe() -> bool:
+        torch.autograd.backward(Outer.apply(_leaf()))  # type: ignore[no-untyped-call]
+        return order == ["outer", "end"]
+
+    return _holds(probe)
+
+
+def _can_capture() -> bool:
+    answers: list[bool | None] = []
+    weight, other = _leaf(), _leaf()
+    node = accumulator_of(weight)
+
+    def loss() -> torch.Tensor:
+        return _run_in_backward(lambda: answers.append(will_accumulate(node)), weight * other)
+
+    torch.autograd.backward(loss())
+    torch.autograd.grad(loss(), other)
+    torch.autograd.grad(loss(), weight)
+    return answers == [True, False, None] and not is_transforming() and not tensor_hooks(weight)
+
+
+@functools.cache
+def check(warn: Callable[[str], None]) -> bool:
+    """Returns whether factors can be captured."""
+    if not hasattr(torch.autograd.Variable._execution_engine, "queue_callback"):
+        raise Error(f"PyTorch {torch.__version__} does not say when backward ends; use another version")
+    _can_look_outwards()
+    if _holds(_can_capture):
+        return True
+    warn(f"PyTorch {torch.__version__} lacks a private call that factors need, so every gradient goes dense")
+    return False

@@ -1,0 +1,155 @@
+"""One wrapped module on one worker: its parameters' slots, and its plan."""
+
+import itertools
+from collections.abc import Callable, Collection
+from typing import TypedDict
+
+import torch
+from torch import Tensor, nn
+
+from poseidon._native import Error, FactorKind
+from poseidon._session import Link
+from poseidon.torch import _engine
+from poseidon.torch._capture import capture
+from poseidon.torch._copies import Prints, prints_of
+from poseidon.torch._drift import DriftCheck
+from poseidon.torch._slot import Slot, slot_of
+from poseidon.torch._sparse import Extent, extent_of
+
+_serials = itertools.count()
+
+
+class Report(TypedDict):
+    """What a worker tells the others of a model at the end of backward. The keys within are parameters' names."""
+
+    went_forward: bool | None  # None if backward did not reach the model.
+    has_unsent: bool
+    unplanned: list[str]
+    rows_have_changed: bool
+    bases: dict[str, int]
+    sparse: dict[str, Extent]
+    buffers: Prints
+    sample: int
+
+
+def _check_supported(name: str, tensor: Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise Error(f"'{name}' has no shape yet; run one forward before DataParallel")
+    if tensor.device.type != "cpu":
+        raise Error(f"'{name}' is on {tensor.device}, but this version of Poseidon takes models on the CPU only")
+    if tensor.layout != torch.strided or type(tensor.data) is not Tensor:
+        raise Error(f"'{name}' is not an ordinary dense tensor, so Poseidon cannot average its gradient")
+
+
+class Replica:
+    def __init__(self, module: nn.Module, link: Link, on_backward: Callable[["Replica"], None], shares_buffers: bool):
+        self.module = module
+        self.syncs = True
+        self.went_forward = False
+        self.number: int | None = None
+        """The same on every worker."""
+        self.serial = next(_serials)
+        self.slots: dict[str, Slot] = {}
+        self.drift = DriftCheck()
+        self._link = link
+        self._on_backward = on_backward
+        self._shares_buffers = shares_buffers
+        self._ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+        self._planned: list[Slot] = []
+        self._expects_sparse: set[int] = set()
+        self.refresh(takes_over=True)
+
+    @property
+    def is_training(self) -> bool:
+        return self.module.training
+
+    def enter_backward(self) -> None:
+        self._on_backward(self)
+
+    def detach(self) -> None:
+        for slot in self.slots.values():
+            slot.detach()
+
+    def parameters(self) -> dict[str, Tensor]:
+        return {name: each for name, each in self.module.named_parameters() if name not in self._ignored}
+
+    def buffers(self) -> dict[str, Tensor]:
+        named = self.module.named_buffers() if self._shares_buffers else ()
+        return {name: each for name, each in named if name not in self._ignored and each.layout == torch.strided}
+
+    def refresh(self, takes_over: bool = False) -> None:
+        """Follows parameters that were added, replaced or converted. One that a newer wrapper has stays with that."""
+        slots: dict[str, Slot] = {}
+        kinds = None
+        for name, parameter in self.parameters().items():
+            slot = slot_of(parameter)
+            is_ours = slot is not None and slot.owner is self
+            if slot is not None and is_ours and slot.is_current:
+                slots[name] = slot
+            elif (slot is None or is_ours or takes_over) and (parameter.is_floating_point() or parameter.is_complex()):
+                _check_supported(name, parameter)
+                kinds = self._survey() if kinds is None else kinds
+                slots[name] = Slot(parameter, kinds.get(id(parameter), FactorKind.none), self)
+        if slots != self.slots:
+            for slot in set(self.slots.values()) - set(slots.values()):
+                slot.detach()
+            self.slots = slots
+
+    def _survey(self) -> dict[int, FactorKind]:
+        """Each weight's kind of factors. One that is tied between two kinds has none."""
+        kinds: dict[int, FactorKind] = {}
+        for name, layer in self.module.named_modules():
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+                if layer.max_norm is not None:
+                    raise Error(
+                        f"'{name}' has max_norm, which rescales other rows on each worker; "
+                        "use `weight.data.renorm_(2, 0, max_norm)` after each step instead"
+                    )
+                self._expects_sparse.update(id(weight) for weight in layer.parameters() if layer.sparse)
+            for weight, kind in capture(layer) if _engine.check(self._link.warn) else ():
+                kinds[id(weight)] = kind if kinds.get(id(weight), kind) == kind else FactorKind.none
+        return kinds
+
+    def report(self, was_reached: bool, takes_part: bool) -> Report:
+        slots = self.slots if takes_part else {}
+        bases = {name: value for name, slot in slots.items() if (value := slot.base_checksum()) is not None}
+        for slot in slots.values():
+            slot.sparse = None if slot.sparse is None else slot.sparse.coalesce()
+        return {
+            "went_forward": self.went_forward if was_reached else None,
+            "has_unsent": any(slot.has_unsent for slot in slots.values()),
+            "unplanned": [name for name, slot in slots.items() if slot.route is None and self._needs_route(slot)],
+            "rows_have_changed": any(slot.history.has_changed for slot in slots.values() if slot.route),
+            "bases": bases,
+            "sparse": {name: extent_of(slot.sparse) for name, slot in slots.items() if slot.sparse is not None},
+            "buffers": prints_of(self.buffers()),
+            "sample": self.drift.sample([slot.parameter for slot in self.slots.values()]),
+        }
+
+    def _needs_route(self, slot: Slot) -> bool:
+        return slot.has_unsent or (slot.parameter.requires_grad and id(slot.parameter) not in self._expects_sparse)
+
+    def plan(self, added: Collection[str]) -> None:
+        """A collective, between rounds. A parameter stays in the plan when it is frozen, as it may soon thaw."""
+        members = {name: slot for name, slot in self.slots.items() if slot.route is not None or name in added}
+        model = self._link.native.add_model([slot.describe(name) for name, slot in members.items()])
+        self._planned = list(members.values())
+        for index, (slot, scheme) in enumerate(zip(self._planned, model.plan(), strict=True)):
+            slot.follow(model, index, scheme)
+
+    def set_weight(self, weight: int) -> None:
+        for slot in self._planned[:1]:
+            assert slot.route is not None
+            slot.route[0].set_samples(weight)
+
+    def send_rest(self, with_bases: Collection[Slot] | None = None) -> None:
+        for slot in self._planned:
+            slot.send(None if with_bases is None else slot in with_bases)
+
+    def receive(self) -> None:
+        for slot in self._planned:
+            slot.receive()
+
+    def forget_backward(self) -> None:
+        for slot in (*self.slots.values(), *self._planned):
+            slot.forget_backward()

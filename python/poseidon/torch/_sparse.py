@@ -1,0 +1,37 @@
+"""A sparse gradient travels as its rows under every scheme, since an optimizer such as SparseAdam needs it sparse."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from poseidon._session import Link
+from poseidon.torch._tensors import export
+
+Extent = tuple[int, int]
+"""The number of sparse dimensions, and of entries."""
+
+
+def extent_of(coalesced: Tensor) -> Extent:
+    return coalesced.sparse_dim(), coalesced.indices().shape[1]
+
+
+def _gather(link: Link, mine: Tensor, counts: Sequence[int]) -> Tensor:
+    """Along the first axis, on which the workers have `counts` entries."""
+    everyones = mine.new_empty((len(counts), max(counts), *mine.shape[1:]))
+    padded = everyones[link.place.rank]
+    padded[: len(mine)], padded[len(mine) :] = mine, 0
+    link.native.allgather(export(padded), export(everyones))
+    return torch.cat([theirs[:count] for theirs, count in zip(everyones, counts, strict=True)])
+
+
+def sparse_mean(link: Link, like: Tensor, mine: Tensor | None, extents: Sequence[Extent | None], divisor: int) -> Tensor:
+    """`mine` is coalesced, and so is the result."""
+    dimensions = next(extent[0] for extent in extents if extent)
+    counts = [extent[1] if extent else 0 for extent in extents]
+    if mine is None:
+        indices, values = like.new_empty((0, dimensions), dtype=torch.int64), like.new_empty((0, *like.shape[dimensions:]))
+    else:
+        indices, values = mine.indices().t(), mine.values()
+    indices, values = _gather(link, indices, counts), _gather(link, values, counts)
+    return torch.sparse_coo_tensor(indices.t(), values.div_(divisor), like.shape, check_invariants=False).coalesce()

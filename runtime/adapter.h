@@ -1,0 +1,27 @@
+// What the Python package needs of a session beyond the public API. It is not installed, and may change at any time.
+#pragma once
+
+#include <poseidon/session.h>
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace poseidon {
+
+struct POSEIDON_API Adapter {
+  /// A collective: every worker's text, whatever its length. `call` says what it is for, and must be the same on all.
+  static std::vector<std::string> share(Session& session, const std::string& call, std::string_view mine);
+
+  /// Fails the job, as an exception does in `run`.
+  static void fail(Session& session, const std::string& cause);
+
+  /// A thread that waits calls this twenty times a second. True fails the job, since only that frees the buffers.
+  static void set_interrupt_check(Session& session, std::function<bool()> is_interrupted);
+
+  /// As in "worker 1 on node3".
+  static std::string worker_name(const Session& session, int worker);
+};
+
+}  // namespace poseidon

@@ -1,0 +1,176 @@
+"""Whole training loops: accumulation, clipping, scaling, buffers and uneven data."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from reference import WIDTH, Net, assert_close, assert_equal_on_all_workers, batch, compare, linear, mlp, seed, simple
+from torch import nn
+
+import poseidon
+from poseidon.torch import DataParallel
+
+
+def assert_same_weights(model, alone):
+    assert_equal_on_all_workers(model.state_dict().values())
+    for mine, expected in zip(model.parameters(), alone.parameters(), strict=True):
+        assert_close(mine, expected)
+
+
+def with_table(sparse=False):
+    return Net(lambda net, x: net.b(net.a(x.argmax(1)) + x), a=nn.Embedding(500, WIDTH, sparse=sparse), b=mlp())
+
+
+CLEARS = {
+    "to None": nn.Module.zero_grad,
+    "to zero": lambda model: model.zero_grad(set_to_none=False),
+    "not at all": lambda model: None,
+}
+
+
+@pytest.mark.parametrize("clear", CLEARS)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_accumulation_over_counts_that_differ(clear, sparse):
+    def backward(model, rank, step):
+        for _ in range(rank):
+            with model.no_sync():
+                simple(model, rank, step)
+        simple(model, rank, step)
+
+    compare(lambda: with_table(sparse), backward, steps=4, clear=CLEARS[clear])
+
+
+@pytest.mark.parametrize("change", [lambda gradient: gradient.data.zero_(), lambda gradient: gradient.data.neg_()])
+def test_a_gradient_that_is_changed_behind_autograds_back_while_it_accumulates(change):
+    def backward(model, rank, step):
+        x = batch(rank)
+        for count in range(3):
+            model.require_backward_grad_sync = count == 2
+            model(x.normal_()).square().mean().backward()
+            if count == rank < 2:
+                for parameter in model.parameters():
+                    change(parameter.grad)
+
+    compare(with_table, backward)
+
+
+def test_ten_batches_accumulated_four_at_a_time_for_two_epochs(session):
+    seed(0)
+    alone, x = mlp(), torch.randn(10, 3, 4, WIDTH)
+    model = DataParallel(copy.deepcopy(alone))
+    for net, data in ((alone, x), (model, x[:, session.rank])):
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9)
+        for _ in range(2):
+            for index, inputs in enumerate(data):
+                steps = index % 4 == 3
+                with model.no_sync() if not steps else contextlib.nullcontext():
+                    net(inputs).square().mean().backward()
+                if steps:
+                    optimizer.step()
+                    optimizer.zero_grad()
+    assert_same_weights(model, alone)
+
+
+def test_clipping_acts_on_the_mean(session):
+    model = DataParallel(nn.Linear(2, 1, bias=False))
+    for _ in range(2):
+        model.zero_grad()
+        model(torch.tensor([[3.0, 4.0], [-3.0, 4.0], [0.0, 4.0]])[session.rank]).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        assert model.module.weight.grad.tolist() == [pytest.approx([0, 1], abs=1e-6)]
+
+
+def test_a_loss_scaler_that_meets_inf_on_one_worker_skips_the_step_on_all(session):
+    model = DataParallel(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    scaler = torch.amp.GradScaler("cpu", init_scale=8)
+    for step in range(4):
+        before = model.module[0].weight.detach().clone()
+        optimizer.zero_grad()
+        overflow = torch.inf if (step, session.rank) == (2, 1) else 1
+        scaler.scale(model(batch(session.rank)).sum() * overflow).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert torch.equal(before, model.module[0].weight) == (step == 2)
+    assert scaler.get_scale() == 4
+    assert_equal_on_all_workers(model.parameters())
+
+
+def test_sparse_adam(session):
+    seed(0)
+    alone, x = nn.Embedding(50, 4, sparse=True), torch.randint(50, (4, 3, 5))
+    model = DataParallel(copy.deepcopy(alone))
+    for net, data in ((alone, x), (model, x[:, session.rank])):
+        optimizer = torch.optim.SparseAdam(list(net.parameters()))
+        for inputs in data:
+            optimizer.zero_grad()
+            net(inputs).square().mean().backward()
+            optimizer.step()
+    assert_same_weights(model, alone)
+
+
+@pytest.mark.parametrize("shares", [True, False])
+def test_batch_norm_evaluates_alike_on_every_worker(session, shares):
+    model = DataParallel(nn.Sequential(nn.BatchNorm1d(WIDTH), linear()), broadcast_buffers=shares)
+    model.module.register_buffer("cache", torch.zeros(session.rank))
+    for _ in range(3):
+        model(batch(session.rank) + 10 * session.rank).sum().backward()
+    answers = session.allgather(model.eval()(torch.ones(1, WIDTH)).sum().item())
+    assert len(set(answers)) == (1 if shares else 3)
+    assert (model.module[0].running_mean.mean() < 1) == (shares or session.is_chief)
+
+
+@pytest.mark.parametrize(("counts", "by_all"), [((10, 10, 11), False), ((3, 1, 2), True), ((0, 2, 2), False)])
+def test_uneven_data_for_two_epochs(session, counts, by_all):
+    seed(0)
+    alone, x = with_table(sparse=by_all), torch.randn(11, 3, 4, WIDTH)
+    model = DataParallel(copy.deepcopy(alone))
+
+    def optimizer_and_scheduler(net):
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9)
+        return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+
+    def train(loss, optimizer, scheduler):
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        scheduler.step()
+
+    theirs, mine = optimizer_and_scheduler(alone), optimizer_and_scheduler(model)
+    for _ in range(2):
+        for index in range(max(counts)):
+            losses = [alone(x[index, rank]).square().mean() for rank in range(3) if index < counts[rank]]
+            train(sum(losses) / (3 if by_all else len(losses)), *theirs)
+        # Only a worker that has not stepped its optimizer must name it.
+        with model.join(*mine[0 not in counts :], divide_by_initial_world_size=by_all):
+            for index in range(counts[session.rank]):
+                train(model(x[index, session.rank]).square().mean(), *mine)
+    assert_same_weights(model, alone)
+
+
+def test_uneven_data_can_be_refused(session):
+    model = DataParallel(mlp())
+
+    def epoch():
+        with model.join(throw_on_early_termination=True):
+            for step in range(2 + session.rank):
+                simple(model, 0, step)
+
+    with pytest.raises(poseidon.Error, match="a worker has run out of data"):
+        epoch()
+
+
+def test_a_plateau_scheduler_that_is_fed_each_workers_own_loss_is_reported(session, capsys):
+    model = DataParallel(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=3)
+    for step in range(6):
+        assert "diverged" not in capsys.readouterr().err
+        optimizer.zero_grad()
+        simple(model, session.rank, step)
+        optimizer.step()
+        scheduler.step(1.0 if session.rank == 2 else 1 / (1 + step))
+    simple(model, session.rank, 6)
+    assert ("diverged in 5 of 5 parameters, first in '0.weight' on worker 2" in capsys.readouterr().err) == session.is_chief
+    assert_equal_on_all_workers(model.parameters())

@@ -1,0 +1,114 @@
+"""What travels, and what is computed."""
+
+import pytest
+import torch
+from reference import WIDTH, Net, assert_close, batch, bytes_sent, compare, linear, mlp, scheme_of, simple
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from poseidon.torch import DataParallel, _engine
+
+
+class Products(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.shapes = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function is torch.ops.aten.mm.default:
+            self.shapes.append(result.shape)
+        return result
+
+
+@pytest.mark.schemes("sfb", "allreduce")
+def test_factors_take_the_place_of_the_weights_product():
+    model = DataParallel(nn.TransformerEncoderLayer(WIDTH, 4, 64))
+    weights = {name: each.shape for name, each in model.module.named_parameters() if each.dim() == 2}
+    simple(model, 0, 0)
+    before = {name: bytes_sent(model, name) for name in weights}
+    loss = model(batch(0)).sum()
+    with Products() as products:
+        loss.backward()
+    assert len(weights) == 4
+    for name, shape in weights.items():
+        goes_by_factors = scheme_of(model, name) == "sfb"
+        assert (shape in products.shapes) != goes_by_factors
+        assert (bytes_sent(model, name) - before[name] == 2 * 2 * sum(shape) * 4) == goes_by_factors
+
+
+@pytest.mark.schemes("sfb")
+@pytest.mark.parametrize("to_none", [True, False])
+@pytest.mark.parametrize("syncs", [True, False])
+def test_accumulated_gradients_and_autocast_travel_as_factors_too(to_none, syncs):
+    model = DataParallel(linear())
+    for _ in range(2):
+        before = bytes_sent(model, "weight") if model.module.weight.grad is not None else 0
+        model.zero_grad(set_to_none=to_none)
+        for count in range(3):
+            model.require_backward_grad_sync = syncs or count == 2
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = model(batch(0)).sum()
+            loss.backward()
+    assert bytes_sent(model, "weight") - before == 3 * 2 * 2 * (2 * WIDTH) * 2
+
+
+def test_a_table_of_a_million_rows_sends_those_that_were_touched(session, request):
+    torch.manual_seed(0)
+    model = DataParallel(nn.Embedding(1_000_000, 16))
+    rows = [torch.arange(100) * 9973, torch.arange(100) * 7, torch.arange(0)]
+    expected = torch.zeros(1_000_000, 16).index_add_(0, torch.cat(rows), torch.ones(200, 16), alpha=1 / 3)
+    for _ in range(2):
+        model.zero_grad()
+        model(rows[session.rank]).sum().backward()
+    assert_close(model.module.weight.grad, expected)
+    if request.config.scheme in ("auto", "sfb"):
+        assert bytes_sent(model, "weight") < 3 * 2 * 100 * (16 * 4 + 8)
+
+
+@pytest.mark.schemes("auto")
+def test_the_plan_follows_a_change_for_good_and_not_a_passing_one():
+    model = DataParallel(nn.Embedding(500_000, 16))
+
+    def train(steps, with_l2_term):
+        for _ in range(steps):
+            model.zero_grad()
+            (model(torch.arange(9)).sum() + (model.module.weight[0].sum() if with_l2_term else 0)).backward()
+        return scheme_of(model, "weight")
+
+    assert [train(1, False), train(3, True), train(1, False)] == ["sfb"] * 3
+    assert train(9, True) != "sfb"
+
+
+@pytest.mark.schemes("auto")
+def test_the_plan_follows_the_row_count():
+    model = DataParallel(nn.Embedding(300_000, 4))
+
+    def train(steps, rows):
+        for _ in range(steps):
+            model.zero_grad()
+            model(torch.zeros(rows, dtype=torch.int64)).sum().backward()
+        return scheme_of(model, "weight")
+
+    assert train(1, 1_000_000) != "sfb"
+    assert train(7, 4) != "sfb"
+    assert train(1, 4) == "sfb"
+
+
+@pytest.mark.schemes("sfb")
+@pytest.mark.parametrize("call", ["_will_engine_execute_node", "_current_autograd_node"])
+def test_without_a_private_call_the_gradient_is_the_same(session, monkeypatch, capsys, request, call):
+    def forget():
+        _engine.check.cache_clear()
+        _engine._can_look_outwards.cache_clear()
+
+    def forward(net, x):
+        return torch.utils.checkpoint.checkpoint(net.b, net.a(x), use_reentrant=True)
+
+    monkeypatch.delattr(torch._C, call)
+    forget()
+    request.addfinalizer(forget)
+    model = compare(lambda: Net(forward, a=linear(), b=mlp()))
+    goes_dense = call == "_will_engine_execute_node"
+    assert (scheme_of(model, "a.weight") != "sfb") == goes_dense
+    assert ("so every gradient goes dense" in capsys.readouterr().err) == (goes_dense and session.is_chief)
