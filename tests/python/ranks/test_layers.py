@@ -66,7 +66,7 @@ MODELS = {
     "a scalar": lambda: Net(lambda net, x: x * net.a, a=nn.Parameter(torch.tensor(2.0))),
     "complex": lambda: Net(lambda net, x: net.a(x.cfloat()).abs(), a=linear(dtype=torch.cfloat)),
     "float64": lambda: Net(lambda net, x: net.a(x.double()), a=linear(dtype=torch.float64)),
-    "encoder": lambda: nn.TransformerEncoderLayer(WIDTH, 4, 64, dropout=0.1),
+    "encoder": lambda: nn.Sequential(nn.Unflatten(0, (1, -1)), nn.TransformerEncoderLayer(WIDTH, 4, 64, batch_first=True)),
     "cross-attention": lambda: Net(lambda net, x: net.a(x, x * 2, x * 3)[0], a=nn.MultiheadAttention(WIDTH, 4)),
     "attention with other widths": lambda: Net(
         lambda net, x: net.a(x, x[:, :8], x[:, :12])[0], a=nn.MultiheadAttention(WIDTH, 4, kdim=8, vdim=12)

@@ -49,14 +49,13 @@ def test_a_random_loop(seed):
         common.choice(CLEARS)(model)
         for layer in [model.module.table, *model.module.layers]:
             layer.requires_grad_(own.random() < 0.85)
-        for _ in range(common.randint(1, 2)):
-            for remaining in reversed(range(own.randint(1, 3))):
-                with model.no_sync() if remaining else contextlib.nullcontext():
-                    loss = model(torch.randint(WIDTH, (own.randint(1, 5),)), own).square().sum()
-                    if own.random() < 0.2:
-                        loss = loss + model.module.layers[1].weight.square().sum()
-                    loss.backward()
-                if remaining and own.random() < 0.2:
-                    own.choice(CLEARS)(model)
+        for remaining in reversed(range(own.randint(1, 3))):
+            with model.no_sync() if remaining else contextlib.nullcontext():
+                loss = model(torch.randint(WIDTH, (own.randint(1, 3), 2)), own).square().sum()
+                if own.random() < 0.2:
+                    loss = loss + model.module.layers[1].weight.square().sum()
+                loss.backward()
+            if remaining and own.random() < 0.2:
+                own.choice(CLEARS)(model)
 
-    compare(build, backward, steps=5, tolerance=1e-9, clear=CLEARS[2])
+    compare(build, backward, steps=6, tolerance=1e-9, clear=CLEARS[2])

@@ -25,9 +25,9 @@ class Products(TorchDispatchMode):
 def test_factors_take_the_place_of_the_weights_product():
     model = DataParallel(nn.TransformerEncoderLayer(WIDTH, 4, 64))
     weights = {name: each.shape for name, each in model.module.named_parameters() if each.dim() == 2}
-    simple(model, 0, 0)
+    model(batch(0, 1)).sum().backward()
     before = {name: bytes_sent(model, name) for name in weights}
-    loss = model(batch(0)).sum()
+    loss = model(batch(0, 1)).sum()
     with Products() as products:
         loss.backward()
     assert len(weights) == 4
