@@ -11,6 +11,7 @@ from bench.exchanges import link, shared
 from bench.footprint import memory
 from bench.jobs import BIN
 from bench.launch import launch
+from bench.pytorch import pytorch
 from bench.table import Row, format_table
 from bench.training import steps_link, steps_shared
 
@@ -25,8 +26,8 @@ def kernels(quick: bool) -> Iterator[Row]:
         yield {"kernel": result["name"], "ms": ms} | {name: rate and rate / 1e9 for name, rate in rates.items()}
 
 
-SUITES = {suite.__name__: suite for suite in (kernels, shared, link, steps_link, steps_shared, memory, launch)}
-NEED_ROOT = {"link", "steps_link", "launch"}
+SUITES = {suite.__name__: suite for suite in (kernels, shared, link, steps_link, steps_shared, memory, launch, pytorch)}
+NEED_ROOT = {"link", "steps_link", "launch", "pytorch"}
 
 
 def main() -> None:

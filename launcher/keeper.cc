@@ -21,7 +21,7 @@ namespace {
 
 /// mpirun itself leaves a rank one second between SIGTERM and SIGKILL.
 constexpr double grace_s = 0.8;
-constexpr double tick_s = 0.25;
+constexpr double look_s = 0.25;
 /// For a `tee` that a script has put behind its own output.
 constexpr double straggling_output_s = 1;
 
@@ -89,7 +89,7 @@ class Keeper {
     while (!command.exit() && !is_told_to_stop(0)) {
       wait_readable(std::array{command.descriptor(), command.output.descriptor(), command.errors.descriptor(), stop_,
                                stop_descriptor()},
-                    tick_s);
+                    look_s);
       pass_on(command);
       command.reap_others();
       if (page_.state != SessionState::none && !std::exchange(opened, true)) events_.send("opened");
@@ -109,7 +109,7 @@ class Keeper {
   void drain(Child& command, double patience_s) {
     for (const auto start = Clock::now(); seconds_since(start) < patience_s && !is_told_to_stop(0);) {
       if (command.output.ended() && command.errors.ended()) return;
-      wait_readable(std::array{command.output.descriptor(), command.errors.descriptor()}, tick_s);
+      wait_readable(std::array{command.output.descriptor(), command.errors.descriptor()}, look_s);
       pass_on(command);
     }
     for (int chunks = 0; chunks < 16 && pass_on(command); ++chunks) {

@@ -17,17 +17,17 @@ namespace poseidon::launcher {
 namespace {
 
 std::atomic<int> first_signal = 0;
-Descriptor event;
+Descriptor wake_up;
 
 void note_signal(int signal) {
   int none = 0;
-  if (first_signal.compare_exchange_strong(none, signal)) eventfd_write(event.get(), 1);
+  if (first_signal.compare_exchange_strong(none, signal)) eventfd_write(wake_up.get(), 1);
 }
 
 }  // namespace
 
 void catch_stop_signals() {
-  event = Descriptor(eventfd(0, EFD_CLOEXEC), "cannot wait for signals");
+  wake_up = Descriptor(eventfd(0, EFD_CLOEXEC), "cannot wait for signals");
   struct sigaction action {};
   action.sa_handler = note_signal;
   sigaction(SIGINT, &action, nullptr);
@@ -42,7 +42,7 @@ void catch_stop_signals() {
 
 void write_until_stopped(int descriptor, std::string_view text) {
   while (!text.empty()) {
-    std::array<pollfd, 2> polled{{{descriptor, POLLOUT, 0}, {event.get(), POLLIN, 0}}};
+    std::array<pollfd, 2> polled{{{descriptor, POLLOUT, 0}, {wake_up.get(), POLLIN, 0}}};
     if (poll(polled.data(), polled.size(), -1) < 0) continue;
     if (polled[0].revents == 0) return;
     // A terminal that has room for some of the text blocks until it has taken all, unless a signal cuts that short.
@@ -58,6 +58,6 @@ void write_until_stopped(int descriptor, std::string_view text) {
 }
 
 int stop_signal() { return first_signal; }
-int stop_descriptor() { return event.get(); }
+int stop_descriptor() { return wake_up.get(); }
 
 }  // namespace poseidon::launcher

@@ -104,10 +104,10 @@ std::unique_ptr<Wire> Job::connect(const Settings& settings) {
   std::unique_ptr<Wire> wire = make_mpi_wire(config_.stall_timeout_s);
   if (launch && launch->size != std::to_string(wire->size())) {
     if (wire->size() == 1) wire->close();
-    throw Error(
-        fmt::format("the launcher started {} ranks ({}), but MPI sees {}. Start the job with psd_run, or the mpirun of the "
-                    "Open MPI that Poseidon was built with, or set distributed=false to train each copy alone",
-                    launch->size, launch->variable, wire->size()));
+    throw Error(fmt::format(
+        "the launcher started {} ranks ({}), but MPI sees {}. Start the job with psd_run, or the mpirun of the "
+        "Open MPI that Poseidon was built with, or set distributed=false to train each copy alone",
+        launch->size, launch->variable, wire->size()));
   }
   return wire;
 }

@@ -140,6 +140,8 @@ void Adapter::set_interrupt_check(Session& session, std::function<bool()> is_int
   session.state_->job->engine().set_interrupt_check(std::move(is_interrupted));
 }
 
-std::string Adapter::worker_name(const Session& session, int worker) { return session.state_->job->worker_name(worker); }
+std::string Adapter::worker_name(const Session& session, int worker) {
+  return session.state_->job->worker_name(worker);
+}
 
 }  // namespace poseidon

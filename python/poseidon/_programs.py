@@ -13,4 +13,4 @@ def run() -> NoReturn:
     program = Path(_native.__file__).with_name("bin") / Path(sys.argv[0]).name
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
-    os.execv(program, [program, *sys.argv[1:]])
+    os.execv(program, [str(program), *sys.argv[1:]])

@@ -37,7 +37,7 @@ class _Linear(torch.autograd.Function):
         return y.detach()  # It may be a view, which an in-place ReLU could not take.
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if dy is None:
             return None, None, None, None
         x, weight = ctx.saved_tensors
@@ -58,7 +58,7 @@ class _Embedding(torch.autograd.Function):
         return functional.embedding(indices, weight, padding).detach()
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if dy is None:
             return None, None, None, None
         indices, dy = ctx.saved_tensors[0].reshape(-1), _rows(dy)
@@ -94,7 +94,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     slot = _slot_for(weight, input, FactorKind.linear)
     if slot is None or (bias is not None and bias.shape != weight.shape[:1]):
         return functional.linear(input, weight, bias)
-    return _Linear.apply(weight, input, bias, slot)  # type: ignore[no-any-return, no-untyped-call]
+    return _Linear.apply(weight, input, bias, slot)  # type: ignore[no-any-return]
 
 
 def _embedding(
@@ -109,7 +109,7 @@ def _embedding(
     slot = _slot_for(weight, input, FactorKind.embedding)
     if slot is None or max_norm is not None or scale_grad_by_freq or sparse:
         return functional.embedding(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
-    return _Embedding.apply(weight, input, padding_idx, slot)  # type: ignore[no-any-return, no-untyped-call]
+    return _Embedding.apply(weight, input, padding_idx, slot)  # type: ignore[no-any-return]
 
 
 def _with_names(function: Any, names: dict[str, Any]) -> Callable[..., Any]:

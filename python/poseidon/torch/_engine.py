@@ -25,7 +25,7 @@ def accumulator_of(parameter: torch.Tensor) -> Node:
 def will_accumulate(node: Node) -> bool | None:
     """In backward: whether the gradient goes to `.grad`. None means that `autograd.grad` returns it."""
     try:
-        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+        return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:
         return None
 
@@ -55,7 +55,7 @@ class _End:
 
     def __call__(self) -> None:
         # A reentrant checkpoint runs a backward of its own, inside one node of the user's.
-        outer = torch._C._current_autograd_node() if self._looks_outwards else None  # type: ignore[attr-defined]
+        outer = torch._C._current_autograd_node() if self._looks_outwards else None
         if outer is None:
             return self._action()
 
@@ -102,14 +102,14 @@ def _can_look_outwards() -> bool:
             return x.clone()
 
         @staticmethod
-        def backward(ctx: Any, dy: torch.Tensor) -> torch.Tensor:
+        def backward(ctx: Any, dy: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
             with torch.enable_grad():
                 torch.autograd.backward(_run_in_backward(_End(lambda: order.append("end"), True).queue, _leaf()))
             order.append("outer")
             return dy
 
     def probe() -> bool:
-        torch.autograd.backward(Outer.apply(_leaf()))  # type: ignore[no-untyped-call]
+        torch.autograd.backward(Outer.apply(_leaf()))
         return order == ["outer", "end"]
 
     return _holds(probe)

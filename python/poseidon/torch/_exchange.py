@@ -4,7 +4,7 @@ Most gradients left during backward, in the *first round*. A *second round* carr
 the first plan, those of new parameters, parts that came after their parameter had left, and bases that differ.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from poseidon._native import Error
@@ -25,8 +25,10 @@ def check_paths(link: Link, reports: Mapping[int, Report]) -> Error | None:
     )
 
 
-def finish(link: Link, replica: Replica, reports: Mapping[int, Report], divisor: int, weight: int) -> list[Callable[[], None]]:
-    """`reports` are those of the workers that still train, and `weight` is this one's. Returns the hooks that are due."""
+def finish(
+    link: Link, replica: Replica, reports: Mapping[int, Report], divisor: int, weight: int
+) -> Sequence[Callable[[], None]]:
+    """`reports` are those of the workers that still train, and `weight` is this one's. Returns the hooks now due."""
     first = next(iter(reports))
     takes_part = link.place.rank in reports
     names = {name for report in reports.values() for name in report["bases"]}
@@ -34,6 +36,12 @@ def finish(link: Link, replica: Replica, reports: Mapping[int, Report], divisor:
     unplanned = {name for report in reports.values() for name in report["unplanned"]}
     unplanned |= {name for name in own_bases if replica.slots[name].route is None}
 
+    # These go first, so that the link has the first round's traffic to carry while they are summed.
+    sparse = {}
+    for name in sorted({name for report in reports.values() for name in report["sparse"]}):
+        extents = [reports[k]["sparse"].get(name) if k in reports else None for k in range(link.place.size)]
+        slot = replica.slots[name]
+        sparse[name] = sparse_mean(link, slot.parameter.detach(), slot.sparse, extents, divisor)
     replica.receive()
     if unplanned or any(report["rows_have_changed"] for report in reports.values()):
         replica.plan(unplanned)
@@ -42,14 +50,8 @@ def finish(link: Link, replica: Replica, reports: Mapping[int, Report], divisor:
         replica.send_rest({replica.slots[name] for name in own_bases if takes_part})
         replica.receive()
 
-    hooks: list[Callable[[], None]] = []
-    for name, slot in replica.slots.items():
-        sparse = None
-        if any(name in report["sparse"] for report in reports.values()):
-            extents = [reports[k]["sparse"].get(name) if k in reports else None for k in range(link.place.size)]
-            sparse = sparse_mean(link, slot.parameter.detach(), slot.sparse, extents, divisor)
-        if takes_part:
-            hooks += [partial(hook, slot.parameter) for hook in slot.deliver(sparse)]
+    slots = replica.slots if takes_part else {}
+    hooks = [partial(hook, slot.parameter) for name, slot in slots.items() for hook in slot.deliver(sparse.get(name))]
 
     buffers = replica.buffers()
     names_to_copy = differing([report["buffers"] for report in reports.values()])

@@ -25,7 +25,7 @@ class Stateful(Protocol):
 
 @contextlib.contextmanager
 def join(team: Team, named: Sequence[Stateful], weight: int, refuses_uneven: bool) -> Iterator[None]:
-    """A worker that has run out of data misses the others' updates. At the end, it takes the state of one that did not."""
+    """A worker without data misses the others' updates. At the end, it takes the state of one that did not."""
     optimizers: dict[Optimizer, None] = {}
     behind: dict[Replica, None] = {}
     leader = 0

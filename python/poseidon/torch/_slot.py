@@ -43,7 +43,7 @@ class _WithValue(torch.autograd.Function):
         return mean.clone()
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         return dy, None
 
 
@@ -163,7 +163,7 @@ class Slot:
         new = self.parameter.grad
         (self.parameter.grad, hooks), self._hidden = self._hidden, None
         if hooks:
-            self.parameter._post_accumulate_grad_hooks.update(hooks)  # type: ignore[union-attr]
+            self.parameter._post_accumulate_grad_hooks.update(hooks)
         if new is not None and new.requires_grad:
             self._graph = new if self._graph is None else self._graph + new
             new = new.detach().clone()
@@ -272,7 +272,7 @@ class Slot:
             value = mean if base is None or self._base_has_left else base + mean
             with torch.enable_grad():
                 graph = self._graph + base if base is not None and base.requires_grad else self._graph
-                parameter.grad = _WithValue.apply(graph, value)  # type: ignore[no-untyped-call]
+                parameter.grad = _WithValue.apply(graph, value)
         elif base is None or base.is_sparse:
             parameter.grad = mean
         elif self._base_has_left:

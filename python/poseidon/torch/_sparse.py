@@ -25,12 +25,17 @@ def _gather(link: Link, mine: Tensor, counts: Sequence[int]) -> Tensor:
     return torch.cat([theirs[:count] for theirs, count in zip(everyones, counts, strict=True)])
 
 
-def sparse_mean(link: Link, like: Tensor, mine: Tensor | None, extents: Sequence[Extent | None], divisor: int) -> Tensor:
+def sparse_mean(
+    link: Link, like: Tensor, mine: Tensor | None, extents: Sequence[Extent | None], divisor: int
+) -> Tensor:
     """`mine` is coalesced, and so is the result."""
     dimensions = next(extent[0] for extent in extents if extent)
     counts = [extent[1] if extent else 0 for extent in extents]
     if mine is None:
-        indices, values = like.new_empty((0, dimensions), dtype=torch.int64), like.new_empty((0, *like.shape[dimensions:]))
+        indices, values = (
+            like.new_empty((0, dimensions), dtype=torch.int64),
+            like.new_empty((0, *like.shape[dimensions:])),
+        )
     else:
         indices, values = mine.indices().t(), mine.values()
     indices, values = _gather(link, indices, counts), _gather(link, values, counts)

@@ -48,8 +48,8 @@ class POSEIDON_API Session {
   // gets an Error that shows both sides, and the session stays usable.
 
   /// Takes the parameters in the order in which forward needs them. Compares the workers' models, copies the chief's
-  /// weights to all, and chooses the plan. The chief prints that, unless it has printed the same schemes for these names
-  /// last time.
+  /// weights to all, and chooses the plan. The chief prints that, unless it has printed the same schemes for these
+  /// names last time.
   [[nodiscard]] Model add_model(std::vector<Parameter> parameters);
 
   /// In place. Every worker gets the same bits.

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from reference import WIDTH, Net, assert_close, batch, bytes_sent, compare, linear, mlp, scheme_of, simple
+from reference import WIDTH, Net, assert_close, batch, bytes_sent, compare, linear, mlp, scheme_of
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 

@@ -66,7 +66,9 @@ MODELS = {
     "a scalar": lambda: Net(lambda net, x: x * net.a, a=nn.Parameter(torch.tensor(2.0))),
     "complex": lambda: Net(lambda net, x: net.a(x.cfloat()).abs(), a=linear(dtype=torch.cfloat)),
     "float64": lambda: Net(lambda net, x: net.a(x.double()), a=linear(dtype=torch.float64)),
-    "encoder": lambda: nn.Sequential(nn.Unflatten(0, (1, -1)), nn.TransformerEncoderLayer(WIDTH, 4, 64, batch_first=True)),
+    "encoder": lambda: nn.Sequential(
+        nn.Unflatten(0, (1, -1)), nn.TransformerEncoderLayer(WIDTH, 4, 64, batch_first=True)
+    ),
     "cross-attention": lambda: Net(lambda net, x: net.a(x, x * 2, x * 3)[0], a=nn.MultiheadAttention(WIDTH, 4)),
     "attention with other widths": lambda: Net(
         lambda net, x: net.a(x, x[:, :8], x[:, :12])[0], a=nn.MultiheadAttention(WIDTH, 4, kdim=8, vdim=12)
@@ -120,14 +122,18 @@ def test_autocast_with_a_weight_that_is_also_used_directly():
         loss.backward()
 
     compare(mlp, backward, tolerance=2e-2)
-    compare(lambda: Net(lambda net, x: functional.linear(net.a(x), net.a.weight, net.a.bias), a=linear()), backward, 3, 2e-2)
+    compare(
+        lambda: Net(lambda net, x: functional.linear(net.a(x), net.a.weight, net.a.bias), a=linear()), backward, 3, 2e-2
+    )
 
 
 def test_the_workers_use_different_heads_and_nobody_uses_the_third():
     def backward(model, rank, step):
         model(batch(rank), "ab"[(rank + step) % 2]).sum().backward()
 
-    model = compare(lambda: Net(lambda net, x, head: getattr(net, head)(x), a=linear(), b=linear(), c=linear()), backward)
+    model = compare(
+        lambda: Net(lambda net, x, head: getattr(net, head)(x), a=linear(), b=linear(), c=linear()), backward
+    )
     assert model.module.c.weight.grad is None
 
 

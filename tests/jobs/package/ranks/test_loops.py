@@ -172,5 +172,7 @@ def test_a_plateau_scheduler_that_is_fed_each_workers_own_loss_is_reported(sessi
         optimizer.step()
         scheduler.step(1.0 if session.rank == 2 else 1 / (1 + step))
     simple(model, session.rank, 6)
-    assert ("diverged in 5 of 5 parameters, first in '0.weight' on worker 2" in capsys.readouterr().err) == session.is_chief
+    assert (
+        "diverged in 5 of 5 parameters, first in '0.weight' on worker 2" in capsys.readouterr().err
+    ) == session.is_chief
     assert_equal_on_all_workers(model.parameters())
