@@ -24,6 +24,8 @@ constexpr auto spin_time = 200us;
 constexpr int quiet_per_nap = 16;
 constexpr auto shortest_nap = 20us;
 constexpr auto longest_nap = 2ms;
+/// Only a much longer quiet allows more, so that a server which the plan does not use leaves its core to the worker.
+constexpr int quiet_per_long_nap = 256;
 /// With no task at all, only heartbeats and notices can come.
 constexpr auto idle_nap = 25ms;
 
@@ -163,7 +165,8 @@ std::chrono::nanoseconds Engine::nap_after(Transport::Activity activity, bool ma
   const auto quiet = Clock::now() - last_activity_;
   const auto reserve = transport_.link_reserve();
   if (activity == Transport::Activity::backlog || (may_spin && reserve < shortest_nap && quiet < spin_time)) return 0ns;
-  return std::clamp<std::chrono::nanoseconds>(std::max(quiet / quiet_per_nap, reserve), shortest_nap, longest_nap);
+  const auto limit = std::clamp<std::chrono::nanoseconds>(quiet / quiet_per_long_nap, longest_nap, idle_nap);
+  return std::clamp<std::chrono::nanoseconds>(std::max(quiet / quiet_per_nap, reserve), shortest_nap, limit);
 }
 
 void Engine::drive_until(Driver& driver, const std::function<bool()>& done) {
