@@ -17,5 +17,8 @@ if(SKBUILD)
   set_property(TARGET poseidon PROPERTY VERSION)
   set_property(TARGET poseidon PROPERTY SOVERSION)
   set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR}")
+  # An RPATH, unlike a RUNPATH, leaves the interpreter's own in force. conda's PyTorch needs conda's libstdc++.
+  target_link_options(_native PRIVATE LINKER:--disable-new-dtags)
+  target_link_options(poseidon PRIVATE LINKER:--disable-new-dtags)
   install(TARGETS _native LIBRARY DESTINATION .)
 endif()

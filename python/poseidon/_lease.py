@@ -22,6 +22,3 @@ class Reusable:
         lease = self._memory[first : first + self._size_bytes]
         self._last_lease = weakref.ref(lease)
         return lease
-
-    def release(self) -> None:
-        self._memory = None

@@ -30,21 +30,17 @@ class _Linear(torch.autograd.Function):
         ctx.slot = slot
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight if x.requires_grad else None)
+        slot.offer_input(x)
         # Detached, the casts stay out of autocast's cache, where a later use would find them without a graph.
-        y = functional.linear(x.detach(), weight.detach(), None if bias is None else bias.detach())
-        if slot.wants_input:
-            slot.send_input(_rows(x.detach()).to(y.dtype))
-        return y.detach()  # It may be a view, which an in-place ReLU could not take.
+        return functional.linear(x, weight.detach(), None if bias is None else bias.detach())
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if dy is None:
             return None, None, None, None
         x, weight = ctx.saved_tensors
-        dy = _rows(dy)
-        rows = _rows(x).to(dy.dtype)
-        dweight = dy.t().mm(rows) if _needs_dense(ctx, rows, dy) else None
-        dx = dy.mm(weight.to(dy.dtype)).view(x.shape) if weight is not None else None
+        dweight = dy.t().mm(x) if _needs_dense(ctx, x, dy) else None
+        dx = dy.mm(weight.to(dy.dtype)) if weight is not None else None
         return dweight, dx, dy.sum(0) if ctx.needs_input_grad[2] else None, None
 
 
@@ -73,7 +69,7 @@ class _Embedding(torch.autograd.Function):
 def _needs_dense(ctx: Any, x: Tensor, dy: Tensor) -> bool:
     """Offers the factors to the weight's slot. Returns whether autograd must get their product instead."""
     slot: Slot = ctx.slot
-    if not slot.is_attached or ctx.next_functions[0][0] is not slot.accumulator:
+    if not (slot.is_attached and slot.parameter.requires_grad) or ctx.next_functions[0][0] is not slot.accumulator:
         return True
     accumulates = _engine.will_accumulate(slot.accumulator)
     if not accumulates:
@@ -94,7 +90,12 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     slot = _slot_for(weight, input, FactorKind.linear)
     if slot is None or (bias is not None and bias.shape != weight.shape[:1]):
         return functional.linear(input, weight, bias)
-    return _Linear.apply(weight, input, bias, slot)  # type: ignore[no-any-return]
+    # Where PyTorch would save a copy of the input, so does this, and the user may then change the original.
+    x, device = input if input.dim() == 2 else _rows(input), input.device.type
+    if torch.is_autocast_enabled(device) and x.is_floating_point() and x.dtype != torch.float64:
+        x = x.to(torch.get_autocast_dtype(device))
+    y: Tensor = _Linear.apply(weight, x, bias, slot)
+    return y if input.dim() == 2 else y.view(*input.shape[:-1], len(weight))
 
 
 def _embedding(
@@ -131,17 +132,22 @@ class _Forward:
     """To whoever copies, pickles, scripts or compiles the layer, this is the layer's own method."""
 
     def __init__(self, layer: nn.Module) -> None:
-        self.__wrapped__ = types.MethodType(type(layer).forward, layer)
-        self._capturing = types.MethodType(_capturing(type(layer).forward), layer)
+        self._layer, self._forward = layer, type(layer).forward
+        self._capturing = _capturing(self._forward)
+        self.__wrapped__ = types.MethodType(self._forward, layer)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return (self.__wrapped__ if torch.compiler.is_compiling() else self._capturing)(*args, **kwargs)
+        layer = self._layer
+        forward = type(layer).forward
+        if torch.compiler.is_compiling() or forward is not self._forward:
+            return forward(layer, *args, **kwargs)
+        return self._capturing(layer, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self.__wrapped__.__self__, "forward")
+        return getattr, (self._layer, "forward")
 
 
 def capture(layer: nn.Module) -> Iterator[tuple[Tensor, FactorKind]]:

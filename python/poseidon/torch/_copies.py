@@ -41,7 +41,8 @@ def copy_from(link: Link, root: int, tensors: Sequence[Tensor]) -> None:
         if each.nbytes >= _SMALL_BYTES:
             link.native.broadcast(export(as_bytes(each)), root)
         if each.data_ptr() != tensor.data_ptr() and link.place.rank != root:
-            tensor.data.copy_(each)
+            once = tuple(slice(None if stride else 1) for stride in tensor.stride())  # It may be expanded.
+            tensor.data[once].copy_(each[once])
 
 
 def make_equal(link: Link, root: int, tensors: Mapping[str, Tensor], call: str) -> list[Prints]:

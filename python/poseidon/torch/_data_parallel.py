@@ -88,16 +88,18 @@ class DataParallel(nn.Module):
     ) -> contextlib.AbstractContextManager[None]:
         """Goes round an epoch in which the workers have different numbers of batches.
 
-        A step's mean is over the workers that still have data. At the end, the others catch up: in weights, in buffers,
-        in the optimizers that have stepped, and in the given `states`, such as a scheduler or a loss scaler.
+        A step's mean is over the workers that still have data. At the end, the others catch up: in weights,
+        gradients and buffers, in the optimizers that have stepped, and in the given `states`, such as a scheduler or a loss scaler.
         """
+        if not all(hasattr(each, "load_state_dict") for each in states):
+            raise TypeError("join takes objects that have a state_dict; give its options by name")
         if not enable or team().link.place.size == 1:
             return contextlib.nullcontext()
         return _join.join(team(), states, int(divide_by_initial_world_size), throw_on_early_termination)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is a model of its own, which attaches itself if it is ever trained."""
-        return super().__getstate__() | {"_replica": None}  # type: ignore[no-any-return, no-untyped-call]
+        return super().__getstate__() | {"_replica": None, "_syncs": True}  # type: ignore[no-any-return, no-untyped-call]
 
     def _attach(self) -> Replica:
         self._replica = Replica(self.module, team().link, team().on_backward, self.broadcast_buffers)

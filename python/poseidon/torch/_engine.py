@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import Node
+from torch.utils.hooks import RemovableHandle
 
 from poseidon._native import Error
 
@@ -49,6 +50,7 @@ class _End:
     def __init__(self, action: Callable[[], None], looks_outwards: bool) -> None:
         self._action = action
         self._looks_outwards = looks_outwards
+        self._outer_hook: RemovableHandle | None = None
 
     def queue(self) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(self)
@@ -58,19 +60,31 @@ class _End:
         outer = torch._C._current_autograd_node() if self._looks_outwards else None
         if outer is None:
             return self._action()
+        self._outer_hook = outer.register_hook(self._go_on)
 
-        def go_on(*_: object) -> None:
-            handle.remove()
-            self.queue()
+    def _go_on(self, *_: object) -> None:
+        self._unhook()
+        self.queue()
 
-        handle = outer.register_hook(go_on)
+    def _unhook(self) -> None:
+        if self._outer_hook is not None:
+            self._outer_hook.remove()
+        self._outer_hook = None
+
+    def may_come(self) -> bool:
+        """If the outer node has raised, its hook keeps this alive for as long as the user keeps the graph."""
+        if self._outer_hook is None or torch._C._current_autograd_node() is not None:
+            return True
+        self._unhook()
+        return False
 
 
-def at_end_of_backward(action: Callable[[], None]) -> Callable[[], object]:
-    """Returns a weak reference, which dies with the backward. If that raises, `action` never runs."""
+def at_end_of_backward(action: Callable[[], None]) -> Callable[[], bool]:
+    """Returns a way to ask whether the backward still runs. If it raises, `action` is never called."""
     end = _End(action, _can_look_outwards())
     end.queue()
-    return weakref.ref(end)
+    reference = weakref.ref(end)  # The engine drops it with the backward.
+    return lambda: (alive := reference()) is not None and alive.may_come()
 
 
 def _run_in_backward(action: Callable[[], object], leaf: torch.Tensor) -> torch.Tensor:

@@ -51,8 +51,26 @@ def join(team: Team, named: Sequence[Stateful], weight: int, refuses_uneven: boo
         return
     for replica in behind:
         make_equal(team.link, leader, replica.parameters() | replica.buffers(), "the end of join()")
+        _copy_gradients(team.link, leader, replica)
     found = [each for each in optimizers if each not in named and _first_shared(each) is not None]
     _copy_states(team.link, leader, [*named, *sorted(found, key=lambda each: _first_shared(each) or ())])
+
+
+def _copy_gradients(link: Link, leader: int, replica: Replica) -> None:
+    """For an update that follows the block. What a worker has accumulated under `no_sync` stays its own."""
+    mine = {name: slot.parameter for name, slot in replica.slots.items() if not slot.base_is_local}
+    layouts = {name: None if each.grad is None else each.grad.is_sparse for name, each in mine.items()}
+    leaders = link.share("the gradients at the end of join()", layouts)[leader]
+    dense = {}
+    for name, is_sparse in leaders.items():
+        parameter = replica.slots[name].parameter
+        if is_sparse is None and name in mine:
+            parameter.grad = None
+        elif is_sparse is False:
+            if name in mine and layouts[name] is not False:
+                parameter.grad = torch.zeros_like(parameter)
+            dense[name] = parameter.grad if name in mine and parameter.grad is not None else torch.zeros_like(parameter)
+    make_equal(link, leader, dense, "the gradients at the end of join()")
 
 
 def _first_shared(optimizer: Optimizer) -> tuple[int, int] | None:

@@ -42,7 +42,9 @@ def _check_supported(name: str, tensor: Tensor) -> None:
 
 
 class Replica:
-    def __init__(self, module: nn.Module, link: Link, on_backward: Callable[["Replica"], None], shares_buffers: bool):
+    def __init__(
+        self, module: nn.Module, link: Link, on_backward: Callable[["Replica", bool], None], shares_buffers: bool
+    ):
         self.module = module
         self.syncs = True
         self.went_forward = False
@@ -56,6 +58,7 @@ class Replica:
         self._shares_buffers = shares_buffers
         self._ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         self._planned: list[Slot] = []
+        self._displaced: set[Slot] = set()  # Until backward: `functional_call` puts the parameters back before that.
         self._expects_sparse: set[int] = set()
         self.refresh(takes_over=True)
 
@@ -63,11 +66,15 @@ class Replica:
     def is_training(self) -> bool:
         return self.module.training
 
-    def enter_backward(self) -> None:
-        self._on_backward(self)
+    def enter_backward(self, syncs: bool) -> None:
+        if self._displaced:
+            self.refresh()
+            while self._displaced:
+                self._displaced.pop().detach()
+        self._on_backward(self, syncs)
 
     def detach(self) -> None:
-        for slot in self.slots.values():
+        for slot in (*self.slots.values(), *self._displaced):
             slot.detach()
 
     def parameters(self) -> dict[str, Tensor]:
@@ -83,16 +90,16 @@ class Replica:
         kinds = None
         for name, parameter in self.parameters().items():
             slot = slot_of(parameter)
-            is_ours = slot is not None and slot.owner is self
-            if slot is not None and is_ours and slot.is_current:
+            if slot is not None and slot.owner is self and slot.is_current:
                 slots[name] = slot
-            elif (slot is None or is_ours or takes_over) and (parameter.is_floating_point() or parameter.is_complex()):
+            elif slot is not None and slot.owner is not self and not takes_over:
+                slot.holders.add(self)
+            elif isinstance(parameter, nn.Parameter) and (parameter.is_floating_point() or parameter.is_complex()):
                 _check_supported(name, parameter)
                 kinds = self._survey() if kinds is None else kinds
                 slots[name] = Slot(parameter, kinds.get(id(parameter), FactorKind.none), self)
         if slots != self.slots:
-            for slot in set(self.slots.values()) - set(slots.values()):
-                slot.detach()
+            self._displaced = (self._displaced | set(self.slots.values())) - set(slots.values())
             self.slots = slots
 
     def _survey(self) -> dict[int, FactorKind]:

@@ -5,6 +5,7 @@ sent, and at the end its mean is added to the base. The base itself travels only
 it does after `no_sync`. So `.grad` ends as the mean of what each worker's would have been.
 """
 
+import weakref
 from typing import Any, Protocol
 
 import torch
@@ -15,9 +16,8 @@ from poseidon._lease import Reusable
 from poseidon._native import FactorKind
 from poseidon._rows import RowHistory
 from poseidon.torch import _engine
-from poseidon.torch._tensors import checksum, export, packed, real, type_name
-
-Factors = list[tuple[Tensor, Tensor]]
+from poseidon.torch._accumulation import Factors, KeptFactors
+from poseidon.torch._tensors import checksum, export, real, type_name
 
 _slots: dict[int, "Slot"] = {}
 
@@ -32,7 +32,7 @@ class Owner(Protocol):
     @property
     def is_training(self) -> bool: ...
 
-    def enter_backward(self) -> None: ...
+    def enter_backward(self, syncs: bool) -> None: ...
 
 
 class _WithValue(torch.autograd.Function):
@@ -47,6 +47,10 @@ class _WithValue(torch.autograd.Function):
         return dy, None
 
 
+def _gradient_type(parameter: Tensor) -> torch.dtype:
+    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+
+
 def _plus(total: Tensor | None, more: Tensor) -> Tensor:
     """`total` must be ours to change."""
     return more if total is None else total.add_(more)
@@ -54,7 +58,10 @@ def _plus(total: Tensor | None, more: Tensor) -> Tensor:
 
 class Slot:
     def __init__(self, parameter: Tensor, kind: FactorKind, owner: Owner) -> None:
+        self.holders: weakref.WeakSet[Owner] = weakref.WeakSet([owner])
+        """Every wrapper whose module has the parameter."""
         if (earlier := slot_of(parameter)) is not None:
+            self.holders |= earlier.holders
             earlier.detach()
         _slots[id(parameter)] = self
         self.parameter = parameter
@@ -65,12 +72,12 @@ class Slot:
         self.route: tuple[_native.Model, int] | None = None
         self._goes_by_factors = False
         self.owner = owner
-        self._type = (parameter.dtype, parameter.device)
-        self._memory = Reusable(parameter.numel() * parameter.element_size())
+        self._dtype = _gradient_type(parameter)
+        self._memory = Reusable(parameter.numel() * self._dtype.itemsize)
         self._handles = [self.accumulator.register_prehook(self._before), self.accumulator.register_hook(self._after)]
         self._last_arrivals = 1
-        self._base_is_local = False
-        self._base_factors: tuple[Factors, int] | None = None  # Whose product the base is, with its checksum.
+        self.base_is_local = False
+        self._kept = KeptFactors()
         self._hidden: tuple[Tensor | None, dict[int, Any]] | None = None
         self._mixed_steps = 0
         self._rows = 0
@@ -93,9 +100,10 @@ class Slot:
 
     @property
     def is_current(self) -> bool:
-        """A change of type gives a parameter a new accumulator."""
+        """A conversion gives a parameter a new accumulator, even if it is converted back."""
         now = self.parameter
-        return self.is_attached and (now.dtype, now.device) == self._type and now.shape == self.shape
+        is_alike = self.is_attached and (_gradient_type(now), now.shape) == (self._dtype, self.shape)
+        return is_alike and _engine.accumulator_of(now) is self.accumulator
 
     def detach(self) -> None:
         if self.is_attached:
@@ -106,7 +114,7 @@ class Slot:
     # The plan
 
     def describe(self, name: str) -> tuple[str, str, list[int], FactorKind, int]:
-        values = real(self.parameter.detach())
+        values = real(torch.empty(self.shape, dtype=self._dtype, device="meta"))
         return name, type_name(values.dtype), list(values.shape), self.kind, self.history.plan()
 
     def follow(self, model: _native.Model, index: int, scheme: str) -> None:
@@ -125,17 +133,20 @@ class Slot:
     # Forward and backward
 
     @property
-    def wants_input(self) -> bool:
-        return self._goes_by_factors and self.owner.syncs and self.owner.is_training
+    def _syncs(self) -> bool:
+        return all(holder.syncs for holder in self.holders)
 
-    def send_input(self, x: Tensor) -> None:
-        assert self.route is not None
-        model, index = self.route
-        model.push_input(index, export(packed(x)))
+    def offer_input(self, x: Tensor) -> None:
+        """It runs no operator, for a selective checkpoint would miss one that only some runs have."""
+        if self.route and self._goes_by_factors and self.owner.is_training and self._syncs and x.is_contiguous():
+            model, index = self.route
+            model.push_input(index, export(x.detach()))
 
     def take_factors(self, x: Tensor, dy: Tensor) -> bool:
         """Returns False if the gradient should go dense. Before the first plan, factors are kept if they are small."""
-        self.owner.enter_backward()
+        self.owner.enter_backward(self._syncs)
+        if not self.is_attached:
+            return False
         self._rows += len(dy)
         if self.route is not None:
             is_wanted = self._goes_by_factors
@@ -148,8 +159,11 @@ class Slot:
         return is_wanted
 
     def _before(self, gradients: tuple[Tensor | None]) -> None:
-        self.owner.enter_backward()
-        if not self.owner.syncs:
+        syncs = self._syncs
+        self.owner.enter_backward(syncs)
+        if not self.is_attached:
+            return None
+        if not syncs:
             return self._accumulate_locally(has_dense=gradients[0] is not None)
         # The user's hooks are for a finished gradient, so they wait for the mean.
         hooks = _engine.accumulation_hooks(self.parameter)
@@ -166,11 +180,11 @@ class Slot:
             self.parameter._post_accumulate_grad_hooks.update(hooks)
         if new is not None and new.requires_grad:
             self._graph = new if self._graph is None else self._graph + new
-            new = new.detach().clone()
+        # What autograd leaves may share its memory with a gradient that is still in use.
         if new is not None and new.is_sparse:
-            self.sparse = _plus(self.sparse, new)
+            self.sparse = _plus(self.sparse, new.detach().clone())
         elif new is not None:
-            self._dense = _plus(self._dense, new)
+            self._dense = self._with(self._dense, new)
         # Reentrant checkpoints that share a weight bring its gradient in parts.
         self._arrivals += 1
         if self._arrivals == self._last_arrivals:
@@ -178,34 +192,16 @@ class Slot:
 
     @torch.no_grad()
     def _accumulate_locally(self, has_dense: bool) -> None:
-        """Under `no_sync`, `.grad` is what autograd would make it. Its factors are kept too, to travel in its place."""
-        self._base_is_local = True
+        self.base_is_local = True
         factors, self._factors = self._factors, []
-        if not factors:
-            self._base_factors = None
-            return
-        earlier = self._factors_of_base()
-        base = self.parameter.grad
-        if base is None or base.is_sparse:
-            zeros = torch.zeros_like(self.parameter)
-            base = self.parameter.grad = zeros if base is None else zeros.add_(base)
-        for x, dy in factors:
-            if self.kind == FactorKind.embedding:
-                base.index_add_(0, x, dy.to(base.dtype))
-            else:
-                base.addmm_(dy.t().to(base.dtype), x.to(base.dtype))
-        self._base_factors = None if has_dense or earlier is None else (earlier + factors, checksum(base))
-        if self._base_factors and sum(x.numel() + dy.numel() for x, dy in self._base_factors[0]) > base.numel():
-            self._base_factors = None
-
-    def _factors_of_base(self) -> Factors | None:
-        """The user may have changed `.grad` in ways that autograd does not see, so its very bytes are compared."""
-        base = self.parameter.grad
-        if base is None:
-            return []
-        if self._base_factors is not None and not base.is_sparse and self._base_factors[1] == checksum(base):
-            return self._base_factors[0]
-        return None if base.is_sparse or base.count_nonzero() else []
+        if factors:
+            base = gradient = self.parameter.grad
+            if gradient is None or gradient.is_sparse:
+                zeros = torch.zeros_like(self.parameter, dtype=self._dtype)
+                gradient = self.parameter.grad = zeros if base is None else zeros.add_(base)
+            self._kept.add(gradient, self.kind, factors, is_new=base is None)
+        if has_dense:
+            self._kept.forget()
 
     # The exchange
 
@@ -231,25 +227,26 @@ class Slot:
             return
         dense, factors, base = self._dense, self._factors, self.parameter.grad
         self._dense, self._factors = None, []
-        with_base = self._base_is_local if with_base is None else with_base
+        with_base = self.base_is_local if with_base is None else with_base
         if with_base and self.is_attached and base is not None and not base.is_sparse and not self._base_has_left:
             self._base_has_left = True
-            if (earlier := self._factors_of_base() if self._base_factors else None) is not None:
+            if (earlier := self._kept.of(base)) is not None:
                 factors = earlier + factors
             else:
-                dense = (self._lease().copy_(base) if dense is None else dense.add_(base)).detach()
+                dense = self._with(dense, base)
         self._is_mixed |= dense is not None and self._goes_by_factors
-        if dense is not None and not self._goes_by_factors:
-            self._memory.release()
         model, index = self.route
-        buffer = self._lease() if dense is None else packed(dense)
+        buffer = self._lease() if dense is None else dense
         model.push(index, export(buffer), dense is not None, [(export(x), export(dy)) for x, dy in factors])
         self._buffer = buffer
 
+    def _with(self, total: Tensor | None, more: Tensor) -> Tensor:
+        return self._lease().copy_(more.detach()) if total is None else total.add_(more.detach())
+
     def _lease(self) -> Tensor:
         if self.shape.numel() == 0:
-            return torch.empty(self.shape, dtype=self._type[0], device="cpu")
-        return torch.from_numpy(self._memory.lease()).view(self._type[0]).view(self.shape).data
+            return torch.empty(self.shape, dtype=self._dtype, device="cpu")
+        return torch.from_numpy(self._memory.lease()).view(self._dtype).view(self.shape).data
 
     def receive(self) -> None:
         if self.route is None or self._buffer is None:
@@ -262,12 +259,13 @@ class Slot:
     def deliver(self, sparse_mean: Tensor | None) -> list[Any]:
         """Puts the result in `.grad`. Returns the user's hooks that are now due."""
         mean = self._mean if sparse_mean is None else _plus(self._mean, sparse_mean)
-        self._base_is_local, self._base_factors = False, None
+        self.base_is_local = False
+        self._kept.forget()
         if mean is None or not self.is_attached:
             return []
         parameter, base = self.parameter, self.parameter.grad
         if not mean.is_sparse and not parameter.is_contiguous():
-            mean = torch.empty_like(parameter).copy_(mean)
+            mean = torch.empty_like(parameter, dtype=self._dtype).copy_(mean)
         if self._graph is not None:
             value = mean if base is None or self._base_has_left else base + mean
             with torch.enable_grad():

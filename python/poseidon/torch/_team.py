@@ -38,7 +38,7 @@ class Team:
         self._replicas: weakref.WeakValueDictionary[int, Replica] = weakref.WeakValueDictionary()
         self._numbers = 0
         self._steps = 0
-        self._backward: Callable[[], object] | None = None
+        self._backward: Callable[[], bool] | None = None
         self._reached: dict[Replica, bool] = {}  # With whether it synchronises.
         joined.unfinished.append(self.settle)
 
@@ -47,15 +47,15 @@ class Team:
         replica.number, self._numbers = self._numbers, self._numbers + 1
         self._replicas[replica.number] = replica
 
-    def on_backward(self, replica: Replica) -> None:
+    def on_backward(self, replica: Replica, syncs: bool) -> None:
         self.settle()
         if self._backward is None:
             self._backward = _engine.at_end_of_backward(functools.partial(self._end, "trains"))
-        self._reached.setdefault(replica, replica.syncs)
+        self._reached[replica] = syncs or self._reached.get(replica, False)
 
     def settle(self) -> None:
         """Ends a backward that raised. Its gradients are dropped on every worker."""
-        if self._backward is not None and self._backward() is None:
+        if self._backward is not None and not self._backward():
             self._end("raised")
 
     def shadow(self, weight: int) -> bool:

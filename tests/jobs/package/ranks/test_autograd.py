@@ -4,12 +4,13 @@ import contextlib
 import copy
 import io
 import pickle
+from functools import partial
 
 import pytest
 import torch
 from reference import WIDTH, Net, assert_close, batch, compare, linear, mlp, seed, simple
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import poseidon
 from poseidon.torch import DataParallel
@@ -99,7 +100,50 @@ def growing(model, rank, step):
     simple(model, rank, step)
 
 
+def converted_and_back(model, rank, step):
+    model.double().float()
+    simple(model, rank, step)
+
+
+def frozen_after_forward(model, rank, step):
+    loss = loss_of(model.requires_grad_(), rank)
+    model.module[2].requires_grad_(False)
+    loss.backward()
+
+
+def other_weights_for_one_call(model, rank, step):
+    loss = loss_of(model, rank)
+    for weights in (lambda each: each * 2, lambda each: nn.Parameter(each.detach() * 3)):
+        others = {name: weights(each) for name, each in model.named_parameters()}
+        loss = loss + torch.func.functional_call(model, others, batch(rank)).square().mean()
+    loss.backward()
+
+
+def another_class(model, rank, step):
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * 2
+
+    model.module[2].__class__ = Doubled if step % 2 else nn.Linear
+    simple(model, rank, step)
+
+
+def changed_in_place(model, rank, step):
+    x = batch(rank, 2).transpose(0, 1) * 2
+    x += model.module[2](x)
+    model(x).sum().backward()
+
+
+def selective_checkpoint(model, rank, step):
+    keep_all = partial(create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+    losses = [checkpoint(model.module, batch(rank, 2), use_reentrant=False, context_fn=keep_all).sum() for _ in "ab"]
+    for loss in losses:
+        loss.backward()
+
+
 LOOPS = [
+    *(converted_and_back, frozen_after_forward, other_weights_for_one_call, another_class, changed_in_place),
+    selective_checkpoint,
     *(l2_term, gradient_penalty, grad_of_the_weights, grad_by_hand, some_inputs, one_graph_twice, two_forwards),
     *(forward_without_backward, past_the_wrapper, torch_func, forward_mode, freezing, converted, growing),
 ]
@@ -198,6 +242,51 @@ def test_a_backward_that_raises_leaves_no_trace(failing):
         model(x, False).square().sum().backward()
 
     compare(lambda: Net(lambda net, x, fails: net.b(Fails.apply(net.a(x), fails)), a=linear(), b=mlp()), backward)
+
+
+def test_a_node_that_raises_after_a_backward_of_its_own():
+    class Reversible(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, model):
+            ctx.model = model
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, dy):
+            with torch.enable_grad():
+                ctx.model(dy).sum().backward()
+            raise MemoryError
+
+    kept = []
+
+    def backward(model, rank, step):
+        x = batch(rank).requires_grad_()
+        if isinstance(model, DataParallel):
+            kept.append(Reversible.apply(x, model).sum())
+            with pytest.raises(MemoryError):
+                kept[-1].backward()
+        simple(model, rank, step)
+
+    compare(mlp, backward)
+
+
+def test_memory_that_autograd_shares_is_not_overwritten():
+    def backward(model, rank, step):
+        given = torch.full((2 * WIDTH,), float(rank))
+        model().backward(given)
+        assert given.unique().tolist() == [rank]
+
+    compare(lambda: Net(lambda net: net.a.view(-1), a=nn.Parameter(torch.ones(2, WIDTH))), backward)
+
+
+def test_no_sync_covers_a_layer_that_a_newer_wrapper_shares(session):
+    first = DataParallel(mlp())
+    second = DataParallel(first.module[2])
+    with first.no_sync():
+        for step in range(session.rank):
+            simple(first, 0, step)
+    simple(first, 0, 0)
+    assert len(set(session.allgather(second.module.weight.grad.sum().item()))) == 1
 
 
 def test_a_backward_of_one_worker_alone_needs_no_sync(session):

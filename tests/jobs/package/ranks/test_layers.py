@@ -115,6 +115,17 @@ def test_half_precision_weights(dtype):
     compare(lambda: mlp().to(dtype), lambda model, rank, step: model(batch(rank).to(dtype)).sum().backward(), 3, 2e-2)
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="this PyTorch has no grad_dtype")
+def test_gradients_of_a_wider_type_than_the_weights():
+    def build():
+        net = mlp().bfloat16()
+        for parameter in net.parameters():
+            parameter.grad_dtype = torch.float32
+        return net
+
+    compare(build, lambda model, rank, step: model(batch(rank).bfloat16()).sum().backward(), 3, 2e-2)
+
+
 def test_autocast_with_a_weight_that_is_also_used_directly():
     def backward(model, rank, step):
         with torch.autocast("cpu", torch.bfloat16):
@@ -122,6 +133,7 @@ def test_autocast_with_a_weight_that_is_also_used_directly():
         loss.backward()
 
     compare(mlp, backward, tolerance=2e-2)
+    compare(lambda: Net(lambda net, x: x.add_(net.a(x)), a=linear()), backward, tolerance=2e-2)
     compare(
         lambda: Net(lambda net, x: functional.linear(net.a(x), net.a.weight, net.a.bias), a=linear()), backward, 3, 2e-2
     )

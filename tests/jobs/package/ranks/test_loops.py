@@ -114,6 +114,7 @@ def test_sparse_adam(session):
 def test_batch_norm_evaluates_alike_on_every_worker(session, shares):
     model = DataParallel(nn.Sequential(nn.BatchNorm1d(WIDTH), linear()), broadcast_buffers=shares)
     model.module.register_buffer("cache", torch.zeros(session.rank))
+    model.module.register_buffer("expanded", torch.tensor([session.rank]).expand(3, 2))
     for _ in range(3):
         model(batch(session.rank) + 10 * session.rank).sum().backward()
     answers = session.allgather(model.eval()(torch.ones(1, WIDTH)).sum().item())
@@ -147,6 +148,16 @@ def test_uneven_data_for_two_epochs(session, counts, by_all):
             for index in range(counts[session.rank]):
                 train(model(x[index, session.rank]).square().mean(), *mine)
     assert_same_weights(model, alone)
+
+
+def test_an_update_after_an_uneven_epoch(session):
+    model = DataParallel(mlp())
+    with model.join():
+        for step in range(2 + session.rank):
+            simple(model, session.rank, step)
+            if step == 2:
+                model.zero_grad()
+    assert_equal_on_all_workers(each.grad for each in model.parameters())
 
 
 def test_uneven_data_can_be_refused(session):
