@@ -29,8 +29,9 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, weight: Tensor, x: Tensor, bias: Tensor | None, slot: Slot) -> Tensor:
         ctx.slot = slot
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x, weight if x.requires_grad else None)
-        slot.offer_input(x)
+        ctx.save_for_backward(x, weight.detach() if x.requires_grad else None)  # See `Slot._recover`.
+        if not _engine.has_dispatch_mode():  # A selective checkpoint would miss an operator that only some runs have.
+            slot.offer_input(x)
         # Detached, the casts stay out of autocast's cache, where a later use would find them without a graph.
         return functional.linear(x, weight.detach(), None if bias is None else bias.detach())
 
@@ -40,7 +41,7 @@ class _Linear(torch.autograd.Function):
             return None, None, None, None
         x, weight = ctx.saved_tensors
         dweight = dy.t().mm(x) if _needs_dense(ctx, x, dy) else None
-        dx = dy.mm(weight.to(dy.dtype)) if weight is not None else None
+        dx = None if weight is None else dy.mm((ctx.slot.parameter if torch.is_grad_enabled() else weight).to(dy.dtype))
         return dweight, dx, dy.sum(0) if ctx.needs_input_grad[2] else None, None
 
 

@@ -88,8 +88,8 @@ class DataParallel(nn.Module):
     ) -> contextlib.AbstractContextManager[None]:
         """Goes round an epoch in which the workers have different numbers of batches.
 
-        A step's mean is over the workers that still have data. At the end, the others catch up: in weights,
-        gradients and buffers, in the optimizers that have stepped, and in the given `states`, such as a scheduler or a loss scaler.
+        A step's mean is over the workers that still have data. At the end, the others catch up: in weights, gradients
+        and buffers, in the optimizers that have stepped, and in the given `states`, such as a scheduler or a scaler.
         """
         if not all(hasattr(each, "load_state_dict") for each in states):
             raise TypeError("join takes objects that have a state_dict; give its options by name")

@@ -37,6 +37,10 @@ def is_transforming() -> bool:
     return functorch or torch.autograd.forward_ad._current_level >= 0 or _is_tracing()
 
 
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def tensor_hooks(parameter: torch.Tensor) -> object:
     return parameter._backward_hooks
 
@@ -140,7 +144,8 @@ def _can_capture() -> bool:
     torch.autograd.backward(loss())
     torch.autograd.grad(loss(), other)
     torch.autograd.grad(loss(), weight)
-    return answers == [True, False, None] and not is_transforming() and not tensor_hooks(weight)
+    _ = is_transforming(), has_dispatch_mode(), tensor_hooks(weight)  # They raise if their calls are gone.
+    return answers == [True, False, None]
 
 
 @functools.cache

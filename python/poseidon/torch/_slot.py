@@ -79,6 +79,7 @@ class Slot:
         self.base_is_local = False
         self._kept = KeptFactors()
         self._hidden: tuple[Tensor | None, dict[int, Any]] | None = None
+        self._is_announced = False
         self._mixed_steps = 0
         self._rows = 0
         self.forget_backward()
@@ -137,7 +138,6 @@ class Slot:
         return all(holder.syncs for holder in self.holders)
 
     def offer_input(self, x: Tensor) -> None:
-        """It runs no operator, for a selective checkpoint would miss one that only some runs have."""
         if self.route and self._goes_by_factors and self.owner.is_training and self._syncs and x.is_contiguous():
             model, index = self.route
             model.push_input(index, export(x.detach()))
@@ -159,7 +159,7 @@ class Slot:
         return is_wanted
 
     def _before(self, gradients: tuple[Tensor | None]) -> None:
-        syncs = self._syncs
+        syncs, self._is_announced = self._syncs, True
         self.owner.enter_backward(syncs)
         if not self.is_attached:
             return None
@@ -171,7 +171,10 @@ class Slot:
         self.parameter.grad = None
         hooks.clear()
 
-    def _after(self, *_: object) -> None:
+    def _after(self, _: object, gradients: tuple[Tensor | None]) -> None:
+        was_announced, self._is_announced = self._is_announced, False
+        if not was_announced:
+            self._recover(gradients[0])
         if self._hidden is None:
             return
         new = self.parameter.grad
@@ -189,6 +192,20 @@ class Slot:
         self._arrivals += 1
         if self._arrivals == self._last_arrivals:
             self.send()
+
+    def _recover(self, new: Tensor | None) -> None:
+        """PyTorch 2.8 drops the first hook if a custom Function saves the parameter under a checkpoint.
+
+        The gradient has then gone into the base, which so becomes this worker's own.
+        """
+        self.owner.enter_backward(self._syncs)
+        if self.is_attached:
+            self._handles[0] = self.accumulator.register_prehook(self._before)
+        self.base_is_local = True
+        if not self._syncs:
+            self._accumulate_locally(has_dense=new is not None)
+        elif self._base_has_left and new is not None:
+            self._dense = self._with(self._dense, new.to_dense())
 
     @torch.no_grad()
     def _accumulate_locally(self, has_dense: bool) -> None:

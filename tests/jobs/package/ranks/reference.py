@@ -68,7 +68,8 @@ def assert_close(found, expected, tolerance=1e-5, what=""):
     if expected is not None:
         assert (found.layout, found.dtype) == (expected.layout, expected.dtype), what
         found, expected = found.detach().to_dense(), expected.detach().to_dense()
-        assert (found - expected).abs().max() <= tolerance * expected.abs().max().clamp(min=1e-3), what
+        error = ((found - expected).abs().max() / expected.abs().max().clamp(min=1e-3)).item()
+        assert error <= tolerance, f"{what} is off by {error:.2g}"
 
 
 def mean_of(gradients):

@@ -168,6 +168,29 @@ def test_checkpoints_that_share_a_layer(reentrant, outside):
     compare(lambda: Net(forward, a=linear(), b=linear()), backward, steps=6)
 
 
+def test_a_custom_function_that_saves_a_weight_under_a_checkpoint():
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x * weight[0]
+
+        @staticmethod
+        def backward(ctx, dy):
+            x, weight = ctx.saved_tensors
+            return dy * weight[0], torch.zeros_like(weight).index_add_(0, torch.tensor([0]), (dy * x).sum(0, True))
+
+    def forward(net, x):
+        return checkpoint(lambda x: Scale.apply(net.a(x), net.a.weight), x, use_reentrant=False)
+
+    def backward(model, rank, step):
+        with model.no_sync():
+            simple(model, rank, step)
+        simple(model, rank, step)
+
+    compare(lambda: Net(forward, a=linear()), backward)
+
+
 def test_a_checkpoint_whose_plan_is_made_between_its_forward_and_its_backward():
     compare(lambda: Net(lambda net, x: checkpoint(net.a, x, use_reentrant=False), a=mlp()), two_forwards)
 
@@ -357,7 +380,7 @@ def test_the_module_stays_an_ordinary_one():
     assert b"poseidon" not in pickle.dumps(model.module)
     x = torch.randint(9, (2, 3))
     if hasattr(torch.jit, "script"):
-        assert_close(torch.jit.script(model.module)(x), model(x))
+        assert_close(torch.jit.script(copy.deepcopy(model.module))(x), model(x))
         torch.jit.save(torch.jit.trace(model.module, x, check_trace=False), io.BytesIO())
     assert_close(torch.export.export(model.module, (x,)).module()(x), model(x))
 
