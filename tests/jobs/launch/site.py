@@ -157,7 +157,8 @@ class Site:
         return f"./{name}"
 
     def log(self, name):
-        (path,) = self.folder.rglob(f"poseidon_log_*/{name}.log")
+        """Waits for it to exist."""
+        (path,) = wait_until(lambda: list(self.folder.rglob(f"poseidon_log_*/{name}.log")))
         return path.read_text()
 
     def stop_training(self):

@@ -112,7 +112,7 @@ def test_a_tee_that_came_with_the_launcher_gets_its_last_words(here):
 
 
 def test_a_scripts_own_filter_gets_to_finish(here):
-    script = here.script("train", "exec > >(sleep 0.2; cat) 2>&1; echo the reason; exit 3")
+    script = here.script("train", "exec > >(sleep 0.05; exec cat) 2>&1; echo the reason; exit 3")
     job = here.start("-n", 1, "--", script)
     assert job.status == 3
     assert job.stdout == "the reason\n"

@@ -32,7 +32,9 @@ def status_of(job, request):
 def test_the_status_names_the_straggler_in_every_format(here, job):
     def settled():
         status = json.loads(here.run("--status=json").stdout)
-        return status if status["straggler"] == 1 and status["nodes"][3]["state"] == "serving" else None
+        *workers, server = status["nodes"]
+        is_whole = server["state"] == "serving" and all(node["waiting_ratio"] is not None for node in workers)
+        return status if is_whole and status["straggler"] == 1 and workers[0]["waiting_ratio"] > 0.5 else None
 
     nodes = wait_until(settled)["nodes"]
     assert [(node["role"], node["index"], node["host"]) for node in nodes] == [
