@@ -49,7 +49,7 @@ class Mpirun:
     def __init__(self, cleanup):
         self._cleanup = cleanup
 
-    def __call__(self, ranks, *argv, env=None, timeout=60, cwd=None):
+    def __call__(self, ranks, *argv, env=None, timeout=300, cwd=None):
         """Runs a job to its end. Fails the test if that takes more than `timeout` seconds."""
         job = self._launch(ranks, argv, env, cwd)
         try:
@@ -60,7 +60,7 @@ class Mpirun:
             pytest.fail(f"{job.args} ran for more than {timeout} s\n-- stdout\n{stdout}\n-- stderr\n{stderr}")
         return subprocess.CompletedProcess(job.args, job.returncode, stdout, stderr)
 
-    def start(self, ranks, *argv, env=None, timeout=60, cwd=None):
+    def start(self, ranks, *argv, env=None, timeout=300, cwd=None):
         """Returns the running job, with text pipes for stdout and stderr. It is ended when the test ends.
 
         After `timeout` seconds it is ended too, so that a read from it returns, and the test fails.

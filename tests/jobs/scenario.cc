@@ -208,7 +208,7 @@ int main(int argc, char** argv) {
       {"until_stopped", until_stopped},
       {"finish_early", mishap([](Trainer&) {}, false)},
       {"stall", mishap([](Trainer&) { sleep_for(1h); }, false)},
-      {"slow", mishap([](Trainer& trainer) { sleep_for(5s), trainer.train(1); }, false)},
+      {"slow", mishap([](Trainer& trainer) { sleep_for(9s), trainer.train(1); }, false)},
       {"freeze", mishap([](Trainer&) { kill(getpid(), SIGSTOP); }, false)},
   };
   return run({}, scenarios.at(name));

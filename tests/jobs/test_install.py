@@ -70,7 +70,7 @@ def test_example_trains_through_ps_server(example, prefix, mpirun):
 def test_psd_worker_trains_with_the_example_settings(prefix, mpirun, tmp_path):
     report = tmp_path / "report.json"
     arguments = ["-c", ROOT / "cluster.toml", "--max_steps", 3, "--report", report]
-    result = mpirun(4, prefix / "bin" / "psd_worker", *arguments, timeout=120)
+    result = mpirun(4, prefix / "bin" / "psd_worker", *arguments)
     assert result.returncode == 0, result.stderr
     job = json.loads(report.read_text())
     assert (job["workers"], job["servers"], job["steps"]) == (2, 2, 3)

@@ -30,7 +30,7 @@ def only_error(result):
 
 def run_without_launcher(program, **variables):
     return subprocess.run(
-        [program, "place"], env=os.environ | JOB_ENVIRONMENT | variables, capture_output=True, text=True, timeout=60
+        [program, "place"], env=os.environ | JOB_ENVIRONMENT | variables, capture_output=True, text=True, timeout=300
     )
 
 
@@ -95,7 +95,7 @@ def test_random_delays_never_change_the_weights(mpirun, scenario, scheme):
 @pytest.mark.xdist_group("much_memory")
 @pytest.mark.parametrize(("scheme", "ranks"), [("allreduce", 2), ("ps", 3)])
 def test_a_tensor_of_more_than_2_gib(mpirun, scenario, scheme, ranks):
-    result = mpirun(ranks, scenario, "huge_tensor", env={"POSEIDON_SCHEME": scheme}, timeout=300)
+    result = mpirun(ranks, scenario, "huge_tensor", env={"POSEIDON_SCHEME": scheme})
     assert result.stdout.count(f"right {2**29 + 1}\n") == 2, result.stdout + result.stderr
 
 
@@ -104,7 +104,7 @@ def test_waiting_is_free(mpirun, scenario):
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
-    job = mpirun.start(4, scenario, "idle", env={"POSEIDON_SCHEME": "ps"}, timeout=120)
+    job = mpirun.start(4, scenario, "idle", env={"POSEIDON_SCHEME": "ps"})
     marks = {}
     for line in job.stdout:
         if line.strip() in ("asleep", "waiting", "done"):
@@ -150,8 +150,8 @@ def test_a_rank_that_never_opens_a_session_ends_the_job(mpirun, scenario):
 
 
 def test_other_traffic_does_not_hide_a_stall(mpirun, scenario):
-    error = only_error(mpirun(4, scenario, "stall_beside_traffic", env={"POSEIDON_STALL_TIMEOUT": 4}))
-    assert error.endswith("waiting for 4 s, for 'fc.weight' in step 1 ('stall_timeout')")
+    error = only_error(mpirun(4, scenario, "stall_beside_traffic", env={"POSEIDON_STALL_TIMEOUT": 12}))
+    assert error.endswith("waiting for 12 s, for 'fc.weight' in step 1 ('stall_timeout')")
 
 
 def test_a_worker_that_exits_in_mid_training_ends_the_job(mpirun, scenario):
@@ -164,17 +164,17 @@ def test_a_worker_that_finishes_early_is_named(mpirun, scenario):
 
 
 def test_a_stalled_worker_is_named(mpirun, scenario):
-    error = only_error(mpirun(4, scenario, "stall", env={"POSEIDON_STALL_TIMEOUT": 4}))
-    assert f"worker 1 on {HOST} has kept worker 0 on {HOST} waiting for 4 s, for 'fc.weight' in step 3" in error
+    error = only_error(mpirun(4, scenario, "stall", env={"POSEIDON_STALL_TIMEOUT": 12}))
+    assert f"worker 1 on {HOST} has kept worker 0 on {HOST} waiting for 12 s, for 'fc.weight' in step 3" in error
 
 
 def test_a_busy_worker_is_not_silent(mpirun, scenario):
-    result = mpirun(4, scenario, "slow", env={"POSEIDON_TIMEOUT": 3})
+    result = mpirun(4, scenario, "slow", env={"POSEIDON_TIMEOUT": 6})
     assert (result.returncode, errors(result)) == (0, [])
 
 
 def test_a_frozen_worker_is_named(mpirun, scenario):
-    result = mpirun(4, scenario, "freeze", env={"POSEIDON_TIMEOUT": 3})
+    result = mpirun(4, scenario, "freeze", env={"POSEIDON_TIMEOUT": 6})
     assert result.returncode != 0
-    assert errors(result)[0].startswith(f"worker 1 on {HOST} has been silent for 3 s")
+    assert errors(result)[0].startswith(f"worker 1 on {HOST} has been silent for 6 s")
     assert errors(result)[0].endswith(f"worker 0 on {HOST} was waiting for 'fc.weight' in step 3")

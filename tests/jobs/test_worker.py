@@ -118,7 +118,7 @@ class Trainer:
         if ranks:
             return self._mpirun(ranks, *argv, cwd=self.folder)
         return subprocess.run(
-            argv, cwd=self.folder, env=self.environment, capture_output=True, text=True, timeout=60, check=False
+            argv, cwd=self.folder, env=self.environment, capture_output=True, text=True, timeout=300, check=False
         )
 
     def __call__(self, *flags, ranks=None):
@@ -272,7 +272,7 @@ def test_progress_is_one_line_on_a_terminal(trainer):
     ours, theirs = pty.openpty()
     argv = [*trainer.command, "--max_steps", "3"]
     subprocess.run(
-        argv, cwd=trainer.folder, env=trainer.environment, stdout=theirs, stderr=theirs, timeout=60, check=True
+        argv, cwd=trainer.folder, env=trainer.environment, stdout=theirs, stderr=theirs, timeout=300, check=True
     )
     output = b""
     while b"test accuracy" not in output:

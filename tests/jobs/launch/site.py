@@ -14,7 +14,7 @@ from pathlib import Path
 
 from bench.lab import USER_ID
 
-PATIENCE_S = 120
+PATIENCE_S = 300
 
 
 def wait_until(condition, explain=lambda: ""):

@@ -8,6 +8,7 @@ import pytest
 RANKS = Path(__file__).with_name("ranks")
 
 
+@pytest.mark.xdist_group("schemes")
 @pytest.mark.parametrize("scheme", ["sfb", "auto", "ps", "allreduce"])
 def test_the_ranks_tests(mpirun, tmp_path, scheme):
     tests = [sys.executable, "-m", "pytest", "-x", "-q", "-p", "no:cacheprovider", "--confcutdir", RANKS, RANKS]

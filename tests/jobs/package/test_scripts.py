@@ -8,8 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[3]
 SCRIPTS = Path(__file__).with_name("scripts")
+
+# One at a time, or importing PyTorch in so many processes would starve the tests beside them.
+pytestmark = pytest.mark.xdist_group("scripts")
 
 
 def test_a_ddp_script_gets_ddps_result_with_one_import_changed(hosts):
@@ -55,7 +60,7 @@ rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
 torch.distributed.init_process_group("gloo", init_method="file://{tmp_path}/store", rank=rank, world_size=2)
 DataParallel(torch.nn.Linear(2, 2))
 """
-    result = mpirun(2, sys.executable, "-c", code, env={"GLOO_SOCKET_IFNAME": "lo"}, timeout=300)
+    result = mpirun(2, sys.executable, "-c", code, env={"GLOO_SOCKET_IFNAME": "lo"})
     assert result.returncode != 0
     assert "torch.distributed has 2 processes, but Poseidon has 1 worker." in result.stderr
 
