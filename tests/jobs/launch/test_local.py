@@ -141,7 +141,7 @@ def test_a_job_ends_only_when_all_its_output_has_been_read(here):
     )
     wait_until(lambda: any(log.stat().st_size > 100_000 for log in here.folder.rglob("worker0.log")))
     time.sleep(2)
-    assert job.process("mpirun")
+    assert job.process("psd_run", "OMPI_COMM_WORLD_RANK=0")
     job.launcher.send_signal(signal.SIGCONT)
     assert job.succeeded().stdout.count("\n") == 200000
 
