@@ -1,6 +1,8 @@
 """A host that cannot do its part is named, with the remedy, before anything starts."""
 
+import os
 import shutil
+import signal
 
 import pytest
 
@@ -55,7 +57,7 @@ def test_a_key_that_others_may_read_and_one_that_is_missing(hosts):
 def test_every_bad_host_is_named_in_one_run(hosts):
     site = hosts(5)
     site.lab.cut(1)
-    site.lab.run(2, "kill", "-STOP", (site.lab.folder / "node2.pid").read_text().strip())
+    os.kill(int((site.lab.folder / "node2.pid").read_text()), signal.SIGSTOP)
     site.lab.path(3, site.lab.private / ".bashrc").write_text("read -r -p 'Update now? '\n")
     found = problems(site, *site.config([0, 1, 2, 3, 4, "nowhere.invalid"]))
     assert list(found) == ["10.77.0.11", "10.77.0.12", "10.77.0.13", "nowhere.invalid"]
