@@ -4,6 +4,8 @@
 #include <array>
 #include <exception>
 
+#include "core/combine.h"
+#include "core/tensor_view.h"
 #include "runtime/plan.h"
 #include "runtime/store_state.h"
 
