@@ -1,8 +1,12 @@
 """Notices replicas that have drifted apart, and gives them the chief's weights.
 
+Between two updates a script may change its weights for a moment, on each worker in another way, as SAM and weight noise
+do. So a weight is overwritten only if an update left it different, and it still is as that update left it on every
+worker. Any other difference is the script's own, and is reported once.
+
 All weights are compared in step 2, when most mistakes show, and every 100 steps after it. An adapter may also give a
-small sample in every step, which catches a different update at once. Hosts with different CPUs drift all the time, by
-rounding, so the samples rest after a repair until a full check has found nothing.
+small sample in every step, which brings the next check forward. After a check that finds a difference the samples rest,
+and the checks come after 1, 2, 4 ... steps until one finds none.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,23 +20,56 @@ _PERIOD_STEPS = 100
 class DriftCheck:
     def __init__(self) -> None:
         self.step = 0
+        self._next_step = 2
+        self._retry_steps = 0
+        """0 if the last check found no difference."""
+        self._updated: Prints = {}
         self._repairs = 0
-        self._trusts_samples = True
+        self._has_reported = False
 
-    def run(self, link: Link, make_equal: Callable[[str], Sequence[Prints]], samples: Sequence[int] = ()) -> None:
-        """A collective, once a step. `make_equal` takes the call's name, and returns the prints from before."""
+    def note_update(self, prints: Callable[[], Prints]) -> None:
+        """Right after an optimizer's update, with the weights that it has updated. It is no collective."""
+        if self.step + 1 == self._next_step:
+            self._updated |= prints()
+
+    def run(
+        self,
+        link: Link,
+        prints: Callable[[], Prints],
+        make_equal: Callable[[Sequence[str], str], object],
+        samples: Sequence[int] = (),
+    ) -> None:
+        """A collective, once a step. `make_equal` takes the names of the weights to copy, and a name for the call."""
         self.step += 1
-        if self.step % _PERIOD_STEPS != 2 and not (self._trusts_samples and len(set(samples)) > 1):
+        if self.step < self._next_step:
+            if not self._retry_steps and len(set(samples)) > 1:
+                self._next_step = self.step + 1
             return
-        prints = make_equal(f"the check of the weights in step {self.step}")
-        drifted = differing(prints)
-        self._trusts_samples = not drifted
-        self._repairs += bool(drifted)
-        if drifted and self._repairs.bit_count() == 1:  # Ever more rarely.
-            worker = next(k for k, theirs in enumerate(prints) if theirs[drifted[0]] != prints[0][drifted[0]])
+        call = f"the check of the weights in step {self.step}"
+        now, updated = zip(*link.share(call, (prints(), self._updated)), strict=True)
+        self._updated = {}
+        unequal = differing(now)
+        self._retry_steps = min(2 * self._retry_steps or 1, _PERIOD_STEPS) if unequal else 0
+        self._next_step = self.step + (self._retry_steps or _PERIOD_STEPS)
+
+        drifted = [name for name in unequal if all(a[name] == b.get(name) for a, b in zip(now, updated, strict=True))]
+        were_equal = set(updated[0]).intersection(*updated) - set(differing(updated))
+        if drifted:
+            make_equal(drifted, call)
+            self._repairs += 1
+            if self._repairs.bit_count() == 1:  # Ever more rarely.
+                link.warn(
+                    f"before step {self.step}, the replicas had diverged in {_where(link, drifted, now)}, and now take "
+                    "the chief's weights. See that every worker applies the same update, with the same learning rate"
+                )
+        elif not self._has_reported and (left := [name for name in unequal if name not in were_equal]):
+            self._has_reported = True
             link.warn(
-                f"before step {self.step}, the replicas had diverged in {len(drifted)} of {len(prints[0])} "
-                f"parameters, first in '{drifted[0]}' on {link.native.worker_name(worker)}, and now take the chief's "
-                "weights. Hosts with different CPUs do this; otherwise, see that every worker applies the same update, "
-                "with the same learning rate"
+                f"in step {self.step}, the replicas differ in {_where(link, left, now)}. They are left as they are, "
+                "since the script changes them outside an optimizer's step"
             )
+
+
+def _where(link: Link, names: Sequence[str], everyones: Sequence[Prints]) -> str:
+    worker = next(k for k, theirs in enumerate(everyones) if theirs[names[0]] != everyones[0][names[0]])
+    return f"{len(names)} of {len(everyones[0])} parameters, first in '{names[0]}' on {link.native.worker_name(worker)}"

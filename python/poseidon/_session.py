@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from poseidon import _native
+from poseidon._collectives import Allgather, Allreduce, Broadcast
 from poseidon._native import Error, JobFailed
+from poseidon._samples import SampleCount
 from poseidon._stores import Stores
-from poseidon._values import copy_of, exposed, for_adding
 
 Value = TypeVar("Value")
 
@@ -39,6 +40,8 @@ class Link:
         self.exchanges = place.size > 1 or (native is not None and native.is_traced)
         """Whether gradients pass through the runtime. A lone worker's do only for the sake of the trace."""
         self.stores = Stores(self)
+        self.samples = SampleCount()
+        self.collectives_made = 0
         self.global_step = 0
         self.count_steps: Callable[[], int] = lambda: self.global_step
         """A framework that counts them itself replaces this."""
@@ -58,6 +61,11 @@ class Link:
         for finish in list(self.unfinished):
             finish()
         return self.native
+
+    def together(self) -> _native.Session:
+        """For one of the user's collectives."""
+        self.stores.clear_the_way()
+        return self.settled()
 
     def share(self, call: str, mine: Value) -> list[Value]:
         """Every worker's value, by way of JSON."""
@@ -93,6 +101,7 @@ class Session:
 
     Every worker calls the collectives in the same order, with values of one shape and type. They take numbers, NumPy
     arrays and tensors, leave them as they are, and return a result of the same kind, bit for bit equal on all workers.
+    Gradients flow back through them, and every worker's backward must then pass through the result.
     """
 
     def __init__(self, link: Link) -> None:
@@ -137,30 +146,17 @@ class Session:
         """
         return self._link.native.should_stop
 
-    def _together(self) -> _native.Session:
-        self._link.stores.clear_the_way()
-        return self._link.settled()
-
     def allreduce(self, value: Value, op: Literal["sum", "mean", "min", "max"] = "sum") -> Value:
         """The workers' values, combined element by element."""
-        if op not in _native.Reduction.__members__:
-            raise Error(f"op is {op!r}, but must be 'sum', 'mean', 'min' or 'max'")
-        copy = for_adding(copy_of(value), op)
-        self._together().allreduce(exposed(copy, copy.values), _native.Reduction[op])
-        return cast(Value, copy.restore(copy.values))
+        return cast(Value, Allreduce(self._link, op)(value))
 
     def broadcast(self, value: Value, root: int = 0) -> Value:
         """The value of worker `root`."""
-        copy = copy_of(value)
-        self._together().broadcast(exposed(copy, copy.values), root)
-        return cast(Value, copy.restore(copy.values))
+        return cast(Value, Broadcast(self._link, root)(value))
 
     def allgather(self, value: object) -> Any:
         """The workers' values along a new first axis. Python's numbers come back as a list."""
-        copy = copy_of(value)
-        everyones = copy.library.stack([copy.values] * self.size)
-        self._together().allgather(exposed(copy, copy.values), exposed(copy, everyones))
-        return copy.restore(everyones)
+        return Allgather(self._link)(value)
 
     def barrier(self) -> None:
         """Under staleness, it also gives every worker the same parameters, with all updates so far."""

@@ -108,7 +108,12 @@ class Exchange:
     def check_drift(self, store: Store) -> None:
         """A collective, once a step."""
         named = dict(zip(self._names or map(str, itertools.count()), self.trained, strict=False))
-        self._drift.run(self.link, lambda call: store.make_equal(0, named, call))
+        self._drift.note_update(lambda: store.prints_of(named))
+        self._drift.run(
+            self.link,
+            lambda: store.prints_of(named),
+            lambda names, call: store.make_equal(0, {name: named[name] for name in names}, call),
+        )
 
     def _set_samples(self, samples: int) -> None:
         self._samples = samples

@@ -10,7 +10,7 @@ from functools import partial
 from poseidon._native import Error
 from poseidon._prints import differing
 from poseidon._session import Link
-from poseidon.torch._copies import copy_from, make_equal
+from poseidon.torch._copies import copy_from, prints_of
 from poseidon.torch._replica import Replica, Report
 from poseidon.torch._sparse import sparse_mean
 
@@ -58,6 +58,16 @@ def finish(
     names_to_copy = differing([report["buffers"] for report in reports.values()])
     copy_from(link, first, [buffers[name] for name in names_to_copy])
     if len(reports) == link.place.size:
-        samples = [report["sample"] for report in reports.values()]
-        replica.drift.run(link, lambda call: make_equal(link, 0, replica.parameters(), call), samples)
+        _check_drift(link, replica, list(reports.values()))
     return hooks
+
+
+def _check_drift(link: Link, replica: Replica, reports: Sequence[Report]) -> None:
+    def make_equal(names: Sequence[str], _: str) -> None:
+        parameters = replica.parameters()
+        copy_from(link, 0, [parameters[name] for name in names])
+
+    if any(report["starts_step"] for report in reports):
+        samples = [report["sample"] for report in reports]
+        replica.drift.run(link, lambda: prints_of(replica.parameters()), make_equal, samples)
+    replica.was_updated = False

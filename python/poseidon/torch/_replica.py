@@ -1,11 +1,13 @@
 """One wrapped module on one worker: its parameters' slots, and its plan."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Collection, Iterable
 from typing import TypedDict
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from poseidon._drift import DriftCheck
 from poseidon._native import Error, FactorKind
@@ -31,6 +33,7 @@ class Report(TypedDict):
     bases: dict[str, int]
     sparse: dict[str, Extent]
     buffers: Prints
+    starts_step: bool  # False while gradients accumulate for an optimizer.
     sample: int
 
 
@@ -70,6 +73,9 @@ class Replica:
         self.serial = next(_serials)
         self.slots: dict[str, Slot] = {}
         self.drift = DriftCheck()
+        self.was_updated = False
+        """Since the last exchange."""
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._link = link
         self._on_backward = on_backward
         self._shares_buffers = shares_buffers
@@ -146,8 +152,21 @@ class Replica:
             "bases": dict(zip(bases, checksums(list(bases.values())), strict=True)),
             "sparse": {name: extent_of(slot.sparse) for name, slot in slots.items() if slot.sparse is not None},
             "buffers": prints_of(self.buffers()),
-            "sample": sample_of([slot.parameter for slot in self.slots.values()], self.drift.step),
+            "starts_step": self.was_updated or not self._optimizers,
+            "sample": self._sample(),
         }
+
+    def _sample(self) -> int:
+        """Learning rates that differ give notice of an update that will."""
+        rates = {float(group.get("lr") or 0) for optimizer in self._optimizers for group in optimizer.param_groups}
+        return hash((sample_of([slot.parameter for slot in self.slots.values()], self.drift.step), *sorted(rates)))
+
+    def note_update(self, optimizer: Optimizer, updated: Collection[Slot]) -> None:
+        self.was_updated = True
+        self._optimizers.add(optimizer)
+        self.drift.note_update(
+            lambda: prints_of({name: slot.parameter for name, slot in self.slots.items() if slot in updated})
+        )
 
     def _needs_route(self, slot: Slot) -> bool:
         return slot.has_unsent or (slot.parameter.requires_grad and id(slot.parameter) not in self._expects_sparse)

@@ -10,12 +10,14 @@ from collections.abc import Callable
 from typing import NamedTuple, TypedDict
 
 import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from poseidon._native import Error
 from poseidon._session import Link
 from poseidon._start import link
 from poseidon.torch import _engine, _exchange
 from poseidon.torch._replica import Replica, Report
+from poseidon.torch._slot import Slot, slot_of
 
 _UNEVEN = "If the workers' data is uneven, train under `with model.join():`"
 
@@ -133,6 +135,18 @@ class Team:
         return next(filter(None, (_exchange.check_paths(self.link, each) for each in reports)), None)
 
 
+@torch.compiler.disable  # type: ignore[misc]
+def _after_update(optimizer: Optimizer, *_: object) -> None:
+    updated: dict[object, set[Slot]] = {}
+    for group in optimizer.param_groups:
+        for slot in filter(None, map(slot_of, group["params"])):
+            updated.setdefault(slot.owner, set()).add(slot)
+    for replica, slots in updated.items():
+        assert isinstance(replica, Replica)
+        replica.note_update(optimizer, slots)
+
+
 @functools.cache
 def team() -> Team:
+    register_optimizer_step_post_hook(_after_update)
     return Team(link())

@@ -1,10 +1,14 @@
 """The session's collectives, on every kind of value."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
+from reference import WIDTH, assert_close, mlp, seed
 
 import poseidon
+from poseidon.torch import DataParallel
 
 pytestmark = pytest.mark.schemes("auto")
 
@@ -47,3 +51,56 @@ def test_mistakes_are_errors_and_the_session_goes_on(session):
     with pytest.raises(poseidon.Error, match="too late to set 'block_size'"):
         poseidon.init(block_size=64)
     assert session.allreduce([1, 2]).tolist() == [3, 6]
+
+
+COLLECTIVES = {
+    "allgather": (lambda session, x: session.allgather(x), lambda every: every),
+    "sum": (lambda session, x: session.allreduce(x), lambda every: every.sum(0)),
+    "mean": (lambda session, x: session.allreduce(x, "mean"), lambda every: every.mean(0)),
+    "max with ties": (
+        lambda session, x: session.allreduce(x.relu() + x * 0, "max"),
+        lambda every: every.relu().amax(0),
+    ),
+    "min": (lambda session, x: session.allreduce(x, "min"), lambda every: every.amin(0)),
+    "complex": (lambda session, x: session.allgather(x * (1 + 2j)).conj().imag, lambda every: every * -2),
+    "broadcast": (
+        lambda session, x: session.broadcast(x if session.rank == 1 else torch.empty_like(x), root=1),
+        lambda every: every[1],
+    ),
+}
+
+
+@pytest.mark.parametrize(("name", "with_penalty"), [*((name, False) for name in COLLECTIVES), ("allgather", True)])
+def test_gradients_flow_through_a_collective(session, name, with_penalty):
+    """Each worker has a loss of its own, and every loss depends on every worker's features."""
+    across, within = COLLECTIVES[name]
+    seed(0)
+    alone, x = mlp().double(), torch.randn(3, 4, WIDTH).double().requires_grad_()
+    model = DataParallel(copy.deepcopy(alone))
+
+    def loss(shared, own, rank):
+        return (shared * own).sin().sum() * (rank + 1)
+
+    for _ in range(2):
+        every, own = alone(x), model(x[session.rank])
+        total = sum(loss(within(every), every[rank], rank) for rank in range(3))
+        mine = loss(across(session, own), own, session.rank)
+        if with_penalty:
+            total, mine = (
+                each + torch.autograd.grad(each, x, create_graph=True)[0].square().sum() for each in (total, mine)
+            )
+        (total / 3).backward()
+        mine.backward()
+        for found, expected in zip(model.parameters(), alone.parameters(), strict=True):
+            assert_close(found.grad, expected.grad, 1e-10)
+
+
+def test_a_collective_under_torch_func(session):
+    slope = torch.func.grad(lambda x: session.allgather(x).square().sum())(torch.tensor(session.rank + 1.0))
+    assert slope == 3 * 2 * (session.rank + 1)
+
+
+def test_gradients_of_different_collectives_are_not_mixed_up(session):
+    results = [session.allreduce(torch.ones(2, requires_grad=True)) for _ in range(2)]
+    with pytest.raises(poseidon.Error, match=r"calls differ: .* the backward of allreduce\(\)"):
+        results[session.is_chief].sum().backward()

@@ -57,9 +57,13 @@ def test_weights_and_buffers_follow_the_chief(session):
     torch.manual_seed(session.rank)
     model = DataParallel(nn.Sequential(nn.Linear(WIDTH, 500), nn.BatchNorm1d(500)))
     assert_equal_on_all_workers(model.parameters())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for step in range(3):
+        optimizer.zero_grad()
         simple(model, session.rank, step)
+        optimizer.step()
         model.module[0].weight.data[-1, -1] += session.rank * (step == 0)
+    model.eval()(batch(0))
     assert_equal_on_all_workers([*model.parameters(), *model.buffers()])
 
 

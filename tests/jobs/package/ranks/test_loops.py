@@ -187,3 +187,35 @@ def test_a_plateau_scheduler_that_is_fed_each_workers_own_loss_is_reported(sessi
         "diverged in 5 of 5 parameters, first in '0.weight' on worker 2" in capsys.readouterr().err
     ) == session.is_chief
     assert_equal_on_all_workers(model.parameters())
+
+
+@pytest.mark.parametrize("put_back", ["before the update", "after the update"])
+def test_weights_that_are_changed_for_a_moment_are_left_alone(session, capsys, put_back):
+    model = DataParallel(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    weight = model.module[2].weight.data
+    for step in range(6):
+        optimizer.zero_grad()
+        before = weight.clone()
+        weight[-1] += session.rank / (1 + step)
+        noisy = weight.clone()
+        simple(model, session.rank, step)
+        assert torch.equal(weight, noisy)
+        if put_back == "before the update":
+            weight.copy_(before)
+        optimizer.step()
+        if put_back == "after the update":
+            weight[-1] -= session.rank / (1 + step)
+        assert_close(weight, before - 0.1 * model.module[2].weight.grad)
+    assert ("the replicas differ" in capsys.readouterr().err) == (put_back == "after the update" and session.is_chief)
+
+
+def test_a_lasting_change_on_one_worker_is_mended(session):
+    model = DataParallel(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(3):
+        for _ in range(3):
+            simple(model, session.rank, step)
+        optimizer.step()
+        model.module[2].weight.data[-1, -1] += session.rank * (step == 0)
+    assert_equal_on_all_workers(model.parameters())

@@ -1,0 +1,106 @@
+"""The session's collectives, and the rule for their gradients.
+
+Every worker's loss may depend on every worker's value. So in backward the workers first add up their gradients of the
+result, into the *total*, and each then takes its value's part of that. The mean of the parameters' gradients is thus
+the gradient of the mean of the losses. An adapter's `_gradients.carry` puts this rule into its framework's graph.
+"""
+
+import abc
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+from poseidon import _native
+from poseidon._native import Error
+from poseidon._values import Copy, copy_of, exposed, for_adding
+
+if TYPE_CHECKING:
+    from poseidon._session import Link
+
+
+def _adapter_that_follows(value: object) -> str | None:
+    """The adapter whose framework wants the value's gradient."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
+        return "torch"
+    return None
+
+
+class Collective(abc.ABC):
+    """One call, on one worker."""
+
+    def __init__(self, link: "Link") -> None:
+        self.link = link
+
+    def __call__(self, value: object) -> Any:
+        adapter = self._adapter_for(value)
+        if adapter is None:
+            return self.run(value)
+        return importlib.import_module(f"poseidon.{adapter}._gradients").carry(self, value)
+
+    def _adapter_for(self, value: object) -> str | None:
+        return _adapter_that_follows(value)
+
+    def run(self, value: object) -> Any:
+        """The result, with no gradient."""
+        copy = copy_of(value)
+        result = copy.restore(self._exchange(copy))
+        self.link.collectives_made += 1
+        return result
+
+    @abc.abstractmethod
+    def _exchange(self, copy: Copy) -> Any: ...
+
+    @abc.abstractmethod
+    def part_of(self, total: Any) -> Any:
+        """The gradient of this worker's value, or None for none. It takes the tensors of any framework."""
+
+
+class Allreduce(Collective):
+    def __init__(self, link: "Link", op: str) -> None:
+        if op not in _native.Reduction.__members__:
+            raise Error(f"op is {op!r}, but must be 'sum', 'mean', 'min' or 'max'")
+        super().__init__(link)
+        self.op = op
+
+    @property
+    def selects(self) -> bool:
+        """If so, the workers whose value is the result share `part_of` equally, and the others get none of it."""
+        return self.op in ("min", "max")
+
+    def _exchange(self, copy: Copy) -> Any:
+        copy = for_adding(copy, self.op)
+        self.link.together().allreduce(exposed(copy, copy.values), _native.Reduction[self.op])
+        return copy.values
+
+    def part_of(self, total: Any) -> Any:
+        return total / self.link.place.size if self.op == "mean" else total
+
+
+class Broadcast(Collective):
+    def __init__(self, link: "Link", root: int) -> None:
+        super().__init__(link)
+        self._root = root
+
+    def _adapter_for(self, value: object) -> str | None:
+        """The root's value counts, since the others' are only placeholders."""
+        self.link.together()
+        adapters = self.link.share("broadcast()", _adapter_that_follows(value))
+        return dict(enumerate(adapters)).get(self._root)
+
+    def _exchange(self, copy: Copy) -> Any:
+        self.link.together().broadcast(exposed(copy, copy.values), self._root)
+        return copy.values
+
+    def part_of(self, total: Any) -> Any:
+        return total if self.link.place.rank == self._root else None
+
+
+class Allgather(Collective):
+    def _exchange(self, copy: Copy) -> Any:
+        everyones = copy.library.stack([copy.values] * self.link.place.size)
+        self.link.together().allgather(exposed(copy, copy.values), exposed(copy, everyones))
+        return everyones
+
+    def part_of(self, total: Any) -> Any:
+        return total[self.link.place.rank]
