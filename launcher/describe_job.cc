@@ -42,7 +42,7 @@ void read_source(Job& job, const CommandLine& line, const Environment& environme
   const std::string hostfile = sources == 0 ? value_of(environment, hostfile_variable) : line.hostfile;
   const std::string tf_config(trim(value_of(environment, "TF_CONFIG")));
   if (line.task.any() || (sources == 0 && !tf_config.empty() && tf_config != "{}")) {
-    job.meeting = read_meeting(line.task, config, environment);
+    job.meeting = read_meeting(line.task, config, job.workload.wish(), environment);
     job.is_evaluator = !job.meeting;
     job.login.by = Login::By::tasks;
     job.cluster = job.meeting ? job.meeting->cluster() : cluster_of({this_host}, {Role::worker});
@@ -50,7 +50,7 @@ void read_source(Job& job, const CommandLine& line, const Environment& environme
   } else if (!hostfile.empty() || (sources == 0 && job.is_in_slurm)) {
     if (hostfile.empty()) job.login.by = Login::By::slurm;
     const Words hosts = hostfile.empty() ? slurm_hosts(environment) : read_hostfile(hostfile);
-    job.cluster = cluster_of(hosts, assign_roles(config, hosts));
+    job.cluster = cluster_of(hosts, assign_roles(config, hosts, std::vector(hosts.size(), job.workload.wish())));
     check_cluster(job.cluster, config);
   } else {
     try {
@@ -93,6 +93,7 @@ Job describe_job(const CommandLine& line, const Environment& environment) {
   job.login = {job.options.ssh, job.options.ssh_options, config.username,
                expand_home(locate(config.pem_file, config), std::getenv("HOME")), config.ssh_port};
   job.is_in_slurm = is_in_slurm(environment);
+  job.workload = describe_workload(line, config, environment);
   read_source(job, line, environment);
   const Login::By by = job.login.by;
   if (by != Login::By::tasks) find_this_host(job.cluster, !line.dry_run && by == Login::By::ssh);
@@ -104,7 +105,6 @@ Job describe_job(const CommandLine& line, const Environment& environment) {
     throw Error(fmt::format("--min_workers is {}, but the job has {}", *line.recovery.min_workers,
                             count_of(workers, "worker")));
   }
-  job.workload = describe_workload(line, config, environment);
   // A scheduler gives each host its variables itself, and CUDA_VISIBLE_DEVICES may differ.
   job.forwarded = named_variables(environment, line.variables);
   if (by == Login::By::ssh) job.forwarded.merge(usual_variables(environment));

@@ -26,7 +26,7 @@ std::size_t Meeting::leader() const { return std::ranges::find(roles, Role::work
 std::string Meeting::summary() const {
   std::string letters;
   for (const Role role : roles) letters += name_of(role).front();
-  return fmt::format("{} from {} to {}, which 'servers' or 'roles' makes {} (w works, s serves)",
+  return fmt::format("{} from {} to {}, which 'servers', 'roles' or the command makes {} (w works, s serves)",
                      count_of(tasks.size(), "task"), tasks.front(), tasks.back(), letters);
 }
 

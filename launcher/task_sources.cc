@@ -8,7 +8,6 @@
 #include <map>
 
 #include "core/config_file.h"
-#include "core/roles.h"
 #include "launcher/network.h"
 #include "launcher/variables.h"
 
@@ -92,14 +91,16 @@ ClusterSpec parse_tf_config(const std::string& text) try {
   throw Error(std::string(what.substr(what.find(' ') + 1)));
 }
 
-Meeting counted_meeting(const TaskFlags& flags, const Config& config, const Environment& environment) {
+Meeting counted_meeting(const TaskFlags& flags, const Config& config, Wish wish, const Environment& environment) {
   if (!flags.tasks || !flags.task_index || flags.meet.empty())
     throw Error("--tasks, --task_index and --meet go together");
   if (*flags.task_index >= *flags.tasks) {
     throw Error(
         fmt::format("--task_index is {}, but there are {} tasks, counted from 0", *flags.task_index, *flags.tasks));
   }
-  Meeting meeting{{}, assign_roles(config, Words(*flags.tasks)), static_cast<std::size_t>(*flags.task_index)};
+  Meeting meeting{{},
+                  assign_roles(config, Words(*flags.tasks), std::vector(*flags.tasks, wish)),
+                  static_cast<std::size_t>(*flags.task_index)};
   for (int task = 0; task < *flags.tasks; ++task) meeting.tasks.push_back(fmt::format("task {}", task));
   if (flags.meet.starts_with("tcp://")) {
     meeting.address = endpoint_of(flags.meet);
@@ -113,11 +114,13 @@ Meeting counted_meeting(const TaskFlags& flags, const Config& config, const Envi
 
 }  // namespace
 
-std::optional<Meeting> read_meeting(const TaskFlags& flags, const Config& config, const Environment& environment) {
+std::optional<Meeting> read_meeting(const TaskFlags& flags, const Config& config, Wish wish,
+                                    const Environment& environment) {
   if (int{!flags.tf_config.empty()} + int{flags.has_lists()} + int{flags.has_count()} > 1) {
     throw Error("describe the tasks in one way: by --tf_config, by --worker_hosts, or by --tasks");
   }
-  if (flags.has_count() || (flags.task_index && !flags.has_lists())) return counted_meeting(flags, config, environment);
+  if (flags.has_count() || (flags.task_index && !flags.has_lists()))
+    return counted_meeting(flags, config, wish, environment);
   const std::string text =
       flags.tf_config.empty() ? value_of(environment, "TF_CONFIG") : read_text_file(flags.tf_config);
   try {

@@ -3,12 +3,14 @@
 
 #include <optional>
 
+#include "core/roles.h"
 #include "launcher/meeting.h"
 #include "launcher/task_flags.h"
 
 namespace poseidon::launcher {
 
 /// From the flags, or else from TF_CONFIG. It is empty for an evaluator, which is no part of the job.
-std::optional<Meeting> read_meeting(const TaskFlags& flags, const Config& config, const Environment& environment);
+std::optional<Meeting> read_meeting(const TaskFlags& flags, const Config& config, Wish wish,
+                                    const Environment& environment);
 
 }  // namespace poseidon::launcher

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <cstdlib>
+#include <filesystem>
 
 #include "launcher/process.h"
 
@@ -28,6 +29,12 @@ Workload Workload::from(const Fields& launchers) {
           fields.text("logs"),
           fields.text("path"),
           fields.text("virtualenv")};
+}
+
+Wish Workload::wish() const {
+  const std::string_view first = trim(command.front());
+  const std::filesystem::path program = quoted ? first.substr(0, first.find_first_of(" \t\n")) : first;
+  return program.filename() == "psd_worker" ? Wish::half_serve : Wish::to_work;
 }
 
 std::string Workload::virtualenv_here() const { return expand_home(virtualenv, std::getenv("HOME")); }

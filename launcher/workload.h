@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "core/roles.h"
 #include "launcher/cluster.h"
 #include "launcher/fields.h"
 #include "launcher/text.h"
@@ -25,6 +26,8 @@ struct Workload {
   /// The task's own, if there is one.
   static Workload from(const Fields& launchers);
 
+  /// As the program would say under bare mpirun.
+  [[nodiscard]] Wish wish() const;
   [[nodiscard]] std::string virtualenv_here() const;
   /// The PATH of the workers' command on this host.
   [[nodiscard]] std::string path_here() const;

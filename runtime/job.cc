@@ -9,7 +9,6 @@
 
 #include "core/gpu/gpu_device.h"
 #include "core/hostname.h"
-#include "core/roles.h"
 #include "core/status_page.h"
 #include "runtime/schemes.h"
 
@@ -38,13 +37,15 @@ std::optional<Launch> find_launch(const Environment& environment) {
 /// What a rank tells the others when it joins.
 struct Greeting {
   std::string host;
-  bool follows = false;
+  Wish wish = Wish::to_work;
   Settings settings;
+
+  [[nodiscard]] bool follows() const { return wish == Wish::to_serve; }
 
   [[nodiscard]] Note encode() const {
     Note note;
     write_bytes(note, bytes_of(host));
-    write(note, follows);
+    write(note, wish);
     for (const auto& [key, value] : settings) {
       write_bytes(note, bytes_of(key));
       write_bytes(note, bytes_of(value));
@@ -54,7 +55,7 @@ struct Greeting {
 
   static Greeting decode(ConstBytes note) {
     NoteReader reader(note);
-    Greeting greeting{std::string(text_of(reader.read_bytes())), reader.read<bool>(), {}};
+    Greeting greeting{std::string(text_of(reader.read_bytes())), reader.read<Wish>(), {}};
     while (!reader.empty()) {
       const std::string key(text_of(reader.read_bytes()));
       greeting.settings[key] = text_of(reader.read_bytes());
@@ -73,7 +74,7 @@ bool is_followed(std::string_view key) {
 void compare_settings(std::vector<Greeting>& greetings, std::size_t leader, std::size_t rank) {
   Greeting& other = greetings[rank];
   for (const auto& [key, value] : greetings[leader].settings) {
-    if (other.settings[key] == value || (other.follows && is_followed(key))) continue;
+    if (other.settings[key] == value || (other.follows() && is_followed(key))) continue;
     throw Error(fmt::format("the ranks differ in '{}': rank {} on {} has '{}', and rank {} on {} has '{}'", key, leader,
                             greetings[leader].host, value, rank, other.host, other.settings[key]));
   }
@@ -140,7 +141,7 @@ std::vector<Note> Job::share_with_all(std::uint64_t round, Note mine) {
   return notes;
 }
 
-void Job::join(bool follow) {
+void Job::join(Wish wish) {
   if (config_error_) throw Error(*config_error_);
   engine_.set_timeouts(config_.timeout_s, config_.stall_timeout_s);
   if (!config_.distributed) {
@@ -149,18 +150,20 @@ void Job::join(bool follow) {
     config_ = alone;
   }
 
-  Greeting mine{own_hostname(), follow, shared_settings(config_)};
+  Greeting mine{own_hostname(), wish, shared_settings(config_)};
   mine.settings.emplace(version_key, POSEIDON_VERSION);
   std::vector<Greeting> greetings;
   for (const Note& note : share_with_all(0, mine.encode())) greetings.push_back(Greeting::decode(note));
   const std::size_t leader = std::ranges::min_element(greetings, {}, &Greeting::follows) - greetings.begin();
   std::vector<std::string> hosts;
+  std::vector<Wish> wishes;
   for (std::size_t rank = 0; rank < greetings.size(); ++rank) {
     compare_settings(greetings, leader, rank);
     hosts.push_back(greetings[rank].host);
+    wishes.push_back(greetings[rank].wish);
   }
-  if (follow) take_settings(greetings[leader].settings);
-  take_roles(hosts);
+  if (mine.follows()) take_settings(greetings[leader].settings);
+  take_roles(hosts, wishes);
   logbook_.open();
   share_with_all(1, {});  // No worker may give an order before the servers listen.
   SessionState opening = SessionState::opening;
@@ -176,8 +179,8 @@ void Job::take_settings(const Settings& settings) {
   engine_.set_timeouts(config_.timeout_s, config_.stall_timeout_s);
 }
 
-void Job::take_roles(const std::vector<std::string>& hosts) {
-  const std::vector<Role> roles = assign_roles(config_, hosts);
+void Job::take_roles(const std::vector<std::string>& hosts, const std::vector<Wish>& wishes) {
+  const std::vector<Role> roles = assign_roles(config_, hosts, wishes);
   std::map<std::string, int> numbers;
   std::vector<int> host_numbers;
   std::vector<int> worker_ranks;

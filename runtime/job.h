@@ -8,6 +8,7 @@
 #include "core/communicator.h"
 #include "core/config.h"
 #include "core/driver_error.h"
+#include "core/roles.h"
 #include "core/shard_shares.h"
 #include "runtime/engine.h"
 #include "runtime/logbook.h"
@@ -28,8 +29,8 @@ class Job {
   ~Job();
 
   /// Compares the ranks' settings and gives each its role. Any other fault in the settings is thrown here.
-  /// With `follow`, this rank takes the settings of the first rank that does not.
-  void join(bool follow);
+  /// A rank that wishes to serve *follows*: it takes the settings of the first rank that does not.
+  void join(Wish wish);
 
   [[nodiscard]] const Config& config() const { return config_; }
   Engine& engine() { return engine_; }
@@ -70,7 +71,7 @@ class Job {
   std::unique_ptr<Wire> connect(const Settings& settings);
   std::vector<Note> share_with_all(std::uint64_t round, Note mine);
   void take_settings(const Settings& settings);
-  void take_roles(const std::vector<std::string>& hosts);
+  void take_roles(const std::vector<std::string>& hosts, const std::vector<Wish>& wishes);
 
   Config config_;
   std::optional<Error> config_error_;

@@ -91,6 +91,10 @@ Store Session::State::add_store(const std::vector<Parameter>& parameters, std::i
 void request_stop() noexcept { own_status_page().stop_is_requested = true; }
 
 int run(const Settings& settings, const std::function<void(Session&)>& work) {
+  return run(settings, DefaultServers::as_needed, work);
+}
+
+int run(const Settings& settings, DefaultServers servers, const std::function<void(Session&)>& work) {
   std::unique_ptr<Session::State> state;
   try {
     state = std::make_unique<Session::State>(settings);
@@ -101,7 +105,7 @@ int run(const Settings& settings, const std::function<void(Session&)>& work) {
   Session session(std::move(state));
   Job& job = *session.state_->job;
   try {
-    job.join(/*follow=*/!work);
+    job.join(!work ? Wish::to_serve : servers == DefaultServers::half ? Wish::half_serve : Wish::to_work);
     if (!session.is_server() && !work) {
       throw Error("a server was started on a worker's rank; list the ranks that serve in the setting 'roles'");
     }
@@ -118,7 +122,7 @@ Session::Session(std::unique_ptr<State> state) : state_(std::move(state)) {}
 
 Session::Session(const Settings& settings) : state_(std::make_unique<State>(settings)) {
   try {
-    state_->job->join(/*follow=*/false);
+    state_->job->join(Wish::to_work);
   } catch (const Error& error) {
     state_->job->engine().fail(Liveness::Fault::error, error.what());
     throw;

@@ -34,7 +34,7 @@ int main(int argc, char** argv) {
   const worker::CommandLine line = worker::parse_command_line(argc, argv);
   if (!line.options.checkpoint_dir.empty()) save_on_signals();
   bool is_done = true;
-  const int status = poseidon::run(line.settings, [&](poseidon::Session& session) {
+  const int status = poseidon::run(line.settings, poseidon::DefaultServers::half, [&](poseidon::Session& session) {
     if (!line.error.empty()) throw std::runtime_error(line.error);
     if (line.answer.empty()) {
       is_done = worker::train(session, line.options);

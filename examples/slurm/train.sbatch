@@ -7,6 +7,6 @@
 # Ninety seconds before the time limit, psd_run alone gets a signal, and the job saves. Submit it again to resume.
 #SBATCH --signal=B:USR1@90
 
-# Half of the tasks serve, unless POSEIDON_SERVERS or POSEIDON_ROLES says otherwise. Without exec, the shell would get
-# the signal.
+# Half of psd_worker's tasks serve, unless POSEIDON_SERVERS or POSEIDON_ROLES says otherwise. With a command of your
+# own, every task works. Without exec, the shell would get the signal.
 exec psd_run -o logs -- psd_worker --checkpoint_dir checkpoints "$@"

@@ -63,7 +63,7 @@ def test_the_gpu_module_is_the_real_one_for_current_architectures(prefix, double
 
 
 def test_example_trains(example, mpirun):
-    assert_fitted(mpirun(4, example), workers=2)
+    assert_fitted(mpirun(4, example), workers=4)
 
 
 def test_example_trains_through_ps_server(example, prefix, mpirun):

@@ -11,6 +11,7 @@ import pytest
 from conftest import JOB_ENVIRONMENT, processes_of
 
 HOST = socket.gethostname()
+TWO_SERVERS = {"POSEIDON_SERVERS": 2}
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def run_without_launcher(program, **variables):
 
 @pytest.mark.parametrize(
     ("ranks", "env", "workers", "servers"),
-    [(4, {}, 2, 2), (5, {}, 3, 2), (1, {}, 1, 0), (3, {"POSEIDON_SCHEME": "allreduce"}, 3, 0)],
+    [(4, {}, 4, 0), (5, {"POSEIDON_SCHEME": "ps"}, 3, 2), (1, {}, 1, 0), (3, {"POSEIDON_SERVERS": 1}, 2, 1)],
 )
 def test_ranks_split_into_workers_and_servers(mpirun, scenario, ranks, env, workers, servers):
     result = mpirun(ranks, scenario, "place", env=env)
@@ -86,8 +87,9 @@ def test_waiting_for_workers_that_still_train_is_no_stall(mpirun, scenario):
 
 def test_ps_server_serves_another_program(mpirun, scenario, bin_dir):
     server = [":", "-np", 2, bin_dir / "ps_server"]
-    result = mpirun(2, scenario, "random_delays", *server, env={"POSEIDON_SCHEME": "ps"})
+    result = mpirun(2, scenario, "random_delays", *server)
     assert result.returncode == 0, result.stderr
+    assert "Plan for 2 workers and 2 servers" in result.stdout
     assert result.stdout.count("hash ") == 2
     assert "on a worker's rank" in only_error(mpirun(2, bin_dir / "ps_server"))
 
@@ -124,20 +126,20 @@ def test_waiting_is_free(mpirun, scenario):
 
 
 def test_drift_is_reported_and_mended(mpirun, scenario):
-    result = mpirun(4, scenario, "drift")
+    result = mpirun(4, scenario, "drift", env=TWO_SERVERS)
     assert f"worker 1 on {HOST} differed from the chief in 1 of 2 parameters, first in 'fc.bias'" in result.stderr
     hashes = re.findall(r"^hash (\d+)$", result.stdout, re.MULTILINE)
     assert (len(hashes), len(set(hashes))) == (2, 1)
 
 
 def test_an_error_on_every_worker_is_printed_once(mpirun, scenario):
-    assert only_error(mpirun(6, scenario, "all_throw")).endswith(": no such file")
+    assert only_error(mpirun(5, scenario, "all_throw", env=TWO_SERVERS)).endswith(": no such file")
 
 
 @pytest.mark.parametrize("name", ["throw", "throw_while_chief_sleeps"])
 @pytest.mark.parametrize("scheme", ["ps", "sfb"])
 def test_one_workers_exception_ends_the_job(mpirun, scenario, name, scheme):
-    result = mpirun(4, scenario, name, env={"POSEIDON_SCHEME": scheme})
+    result = mpirun(4, scenario, name, env=TWO_SERVERS | {"POSEIDON_SCHEME": scheme})
     assert only_error(result) == f"worker 1 on {HOST}: the disk is on fire"
 
 
@@ -149,7 +151,9 @@ def test_a_job_has_failed_even_if_the_program_catches_that(mpirun, scenario):
 
 
 def test_a_cause_is_printed_even_if_the_exception_never_arrives(mpirun, scenario):
-    assert f"worker 1 on {HOST}: an exception ended it" in only_error(mpirun(4, scenario, "throw_and_unwind_slowly"))
+    assert f"worker 1 on {HOST}: an exception ended it" in only_error(
+        mpirun(4, scenario, "throw_and_unwind_slowly", env=TWO_SERVERS)
+    )
 
 
 def test_a_rank_that_never_opens_a_session_ends_the_job(mpirun, scenario):
@@ -158,32 +162,32 @@ def test_a_rank_that_never_opens_a_session_ends_the_job(mpirun, scenario):
 
 
 def test_other_traffic_does_not_hide_a_stall(mpirun, scenario):
-    error = only_error(mpirun(4, scenario, "stall_beside_traffic", env={"POSEIDON_STALL_TIMEOUT": 12}))
+    error = only_error(mpirun(4, scenario, "stall_beside_traffic", env=TWO_SERVERS | {"POSEIDON_STALL_TIMEOUT": 12}))
     assert error.endswith("waiting for 12 s, for 'fc.weight' in step 1 ('stall_timeout')")
 
 
 def test_a_worker_that_exits_in_mid_training_ends_the_job(mpirun, scenario):
-    assert mpirun(4, scenario, "exit_while_chief_sleeps").returncode != 0
+    assert mpirun(4, scenario, "exit_while_chief_sleeps", env=TWO_SERVERS).returncode != 0
 
 
 def test_a_worker_that_finishes_early_is_named(mpirun, scenario):
-    error = only_error(mpirun(4, scenario, "finish_early"))
+    error = only_error(mpirun(4, scenario, "finish_early", env=TWO_SERVERS))
     assert f"worker 1 on {HOST} has finished, but worker 0 on {HOST} still needs it for 'fc.weight' in step 3" in error
 
 
 def test_a_stalled_worker_is_named(mpirun, scenario):
-    error = only_error(mpirun(4, scenario, "stall", env={"POSEIDON_STALL_TIMEOUT": 12}))
+    error = only_error(mpirun(4, scenario, "stall", env=TWO_SERVERS | {"POSEIDON_STALL_TIMEOUT": 12}))
     assert f"worker 1 on {HOST} has kept worker 0 on {HOST} waiting for 12 s, for 'fc.weight' in step 3" in error
 
 
 def test_a_busy_worker_is_not_silent_and_the_summary_names_it(mpirun, scenario):
-    result = mpirun(4, scenario, "slow", env={"POSEIDON_TIMEOUT": 6})
+    result = mpirun(4, scenario, "slow", env=TWO_SERVERS | {"POSEIDON_TIMEOUT": 6})
     assert (result.returncode, errors(result)) == (0, [])
     assert f" for other workers: worker 1 on {HOST} " in result.stderr
 
 
 def test_a_frozen_worker_is_named(mpirun, scenario):
-    result = mpirun(4, scenario, "freeze", env={"POSEIDON_TIMEOUT": 6})
+    result = mpirun(4, scenario, "freeze", env=TWO_SERVERS | {"POSEIDON_TIMEOUT": 6})
     assert result.returncode != 0
     assert errors(result)[0].startswith(f"worker 1 on {HOST} has been silent for 6 s")
     assert errors(result)[0].endswith(f"worker 0 on {HOST} was waiting for 'fc.weight' in step 3")

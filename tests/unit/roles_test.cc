@@ -12,21 +12,43 @@ namespace {
 using testing::AllOf;
 using testing::HasSubstr;
 
-/// `hosts` has one letter a rank, and the result W or S for each. An error comes back as its text.
-std::string roles_of(const Settings& settings, std::string_view hosts) {
+/// `hosts` has one letter a rank, and the result W or S for each. An error comes back as its text. `programs` has u for
+/// a user's, and s for ps_server. The other ranks run psd_worker.
+std::string roles_of(const Settings& settings, std::string_view hosts, std::string_view programs = "") {
+  std::vector<Wish> wishes;
+  for (const char program : programs) wishes.push_back(program == 'u' ? Wish::to_work : Wish::to_serve);
+  wishes.resize(hosts.size(), Wish::half_serve);
   std::vector<std::string> names;
   for (const char host : hosts) names.emplace_back(1, host);
   const Config config = load_config(settings, {});
   try {
     std::string letters;
-    for (const Role role : assign_roles(config, names)) letters += role == Role::server ? 'S' : 'W';
+    for (const Role role : assign_roles(config, names, wishes)) letters += role == Role::server ? 'S' : 'W';
     return letters;
   } catch (const Error& error) {
     return error.what();
   }
 }
 
-TEST(Roles, HalfOfTheRanksServeByDefault) {
+TEST(Roles, AUsersProgramGetsServersOnlyIfTheSettingsNeedOrNameThem) {
+  EXPECT_EQ(roles_of({}, "aaaabbbb", "uuuuuuuu"), "WWWWWWWW");
+  EXPECT_EQ(roles_of({{"scheme", "sfb"}}, "aaaa", "uuuu"), "WWWW");
+  EXPECT_EQ(roles_of({{"servers", "1"}}, "aaaa", "uuuu"), "WWWS");
+  for (const Settings& settings :
+       {Settings{{"scheme", "ps"}}, Settings{{"staleness", "2"}}, Settings{{"staleness", "unbounded"}}}) {
+    EXPECT_EQ(roles_of(settings, "aaaa", "uuuu"), "WWSS");
+  }
+}
+
+TEST(Roles, TheRanksThatRunPsServerServeWhereverTheyAre) {
+  EXPECT_EQ(roles_of({}, "aabb", "uuss"), "WWSS");
+  EXPECT_EQ(roles_of({}, "aaaa", "suuu"), "SWWW");
+  EXPECT_EQ(roles_of({}, "aaaa", "s"), "SWWW");
+  EXPECT_EQ(roles_of({{"servers", "2"}}, "aabb", "uuss"), "WWSS");
+  EXPECT_EQ(roles_of({}, "aa", "ss"), "WS");
+}
+
+TEST(Roles, HalfOfPsdWorkersRanksServeByDefault) {
   EXPECT_EQ(roles_of({}, "a"), "W");
   EXPECT_EQ(roles_of({}, "aaa"), "WWS");
   EXPECT_EQ(roles_of({}, "aaaa"), "WWSS");

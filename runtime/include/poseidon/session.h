@@ -16,10 +16,14 @@ namespace poseidon {
 
 class Session;
 
+/// How many ranks serve where the settings name none: only as many as they need, or half, as under psd_worker.
+enum class DefaultServers : std::uint8_t { as_needed, half };
+
 /// The body of a `main`: joins the job, calls `work` on a worker or serves on a server, and leaves the job.
 /// An exception on any rank ends the whole job, and its text is printed once. Returns the exit status.
 /// With a null `work`, the process can only serve. It then takes the workers' settings, but for those that give roles.
 POSEIDON_API int run(const Settings& settings, const std::function<void(Session&)>& work);
+POSEIDON_API int run(const Settings& settings, DefaultServers servers, const std::function<void(Session&)>& work);
 
 /// Asks the job to stop, as psd_run does on a signal: see `Session::should_stop`. Any thread may call it.
 POSEIDON_API void request_stop() noexcept;
@@ -86,7 +90,7 @@ class POSEIDON_API Session {
  private:
   friend struct Adapter;
   friend class CheckpointFolder;
-  friend int run(const Settings& settings, const std::function<void(Session&)>& work);
+  friend int run(const Settings& settings, DefaultServers servers, const std::function<void(Session&)>& work);
   class State;
   explicit Session(std::unique_ptr<State> state);
   std::unique_ptr<State> state_;

@@ -150,8 +150,8 @@ def test_twins_and_tasks_of_another_job_are_refused(here):
         assert twin.status == 2
         assert f"task {index} has joined already" in twin.last_line
     assert "the chief's job has 3 tasks" in terminal(here, 3, "--", "true", tasks=4).wait_for("error").stderr
-    for job in (terminal(here, 2, "--", "true"), *jobs):
-        job.succeeded()
+    jobs.append(terminal(here, 2, "--", "scenario", "place"))
+    assert [job.succeeded().stdout for job in jobs] == [f"worker {k} of 3, 0 servers\n" for k in range(3)]
 
 
 def test_tasks_meet_by_a_folder_that_an_earlier_job_has_left_and_a_signal_to_one_saves(hosts):
@@ -229,5 +229,7 @@ def test_an_mpijobs_hostfile(hosts):
     site = hosts(3)
     (site.folder / "hostfile").write_text("node1 slots=2\r\n\r\nnode2  slots=2  # The last.\r\n")
     env = {"OMPI_MCA_orte_default_hostfile": "hostfile", "OMPI_MCA_plm_rsh_args": "-o ConnectionAttempts=10"}
-    assert site.run("--", "scenario", "place", env=env).stdout == "worker 0 of 2, 2 servers\n"
+    assert "POSEIDON_ROLES=worker,worker,worker,worker " in site.run("--dry-run", "--", "train", env=env).stdout
+    assert "POSEIDON_ROLES=worker,ps,worker,ps " in site.run("--dry-run", env=env).stdout
+    assert site.run("--scheme", "ps", "--", "scenario", "place", env=env).stdout == "worker 0 of 2, 2 servers\n"
     assert re.findall(r"server +\d +(\S+)", site.log("master").split("with this table")[1]) == ["node1", "node2"]

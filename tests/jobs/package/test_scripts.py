@@ -61,7 +61,7 @@ rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
 torch.distributed.init_process_group("gloo", init_method="file://{tmp_path}/store", rank=rank, world_size=2)
 DataParallel(torch.nn.Linear(2, 2))
 """
-    result = mpirun(2, sys.executable, "-c", code, env={"GLOO_SOCKET_IFNAME": "lo"})
+    result = mpirun(2, sys.executable, "-c", code, env={"GLOO_SOCKET_IFNAME": "lo", "POSEIDON_SERVERS": 1})
     assert result.returncode != 0
     assert "torch.distributed has 2 processes, but Poseidon has 1 worker." in result.stderr
 
