@@ -214,7 +214,7 @@ def test_a_lasting_change_on_one_worker_is_mended(session):
     model = DataParallel(mlp())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(3):
-        for _ in range(3):
+        for _ in range(1 + step):
             simple(model, session.rank, step)
         optimizer.step()
         model.module[2].weight.data[-1, -1] += session.rank * (step == 0)
