@@ -6,7 +6,9 @@
 
 #include "core/status_page.h"
 #include "core/tensor_view.h"
+#include "runtime/checkpoint_difference.h"
 #include "runtime/checkpoint_files.h"
+#include "runtime/divergence.h"
 #include "runtime/session_state.h"
 
 namespace poseidon {
@@ -14,10 +16,14 @@ namespace {
 
 using Facts = std::map<std::string, std::string>;
 
-Facts with_shapes(Facts facts, const NamedTensors& model, const NamedTensors& wanted) {
+/// The workers of a job that was killed a moment ago may still be ending.
+constexpr std::chrono::seconds lock_patience{2};
+/// A chief that is cut off ends after its `timeout`, and NFS keeps a lost host's locks for 90 s.
+constexpr std::chrono::seconds lost_chiefs_lease{120};
+
+Facts with_shapes(Facts facts, const NamedTensors& model, const std::set<std::string>& buffers) {
   for (const auto& [name, tensor] : model) {
-    const bool is_free = wanted.contains(name) && wanted.at(name).shape == Shape{-1};
-    facts['\'' + name + '\''] = is_free ? std::string(name_of(tensor.dtype)) : describe(tensor);
+    facts['\'' + name + '\''] = buffers.contains(name) ? std::string(name_of(tensor.dtype)) : describe(tensor);
   }
   return facts;
 }
@@ -39,87 +45,188 @@ void check_same_job(const Facts& saved, const Facts& mine) {
 
 class __attribute__((visibility("hidden"))) CheckpointFolder::State {
  public:
-  State(const Session::State& session, const std::string& path, Facts facts)
-      : job_(session.job), collectives_(session.collectives), files_(path), facts_(std::move(facts)) {}
+  State(const Session::State& session, const std::string& path, Facts facts, std::int64_t keep)
+      : job_(session.job), collectives_(session.collectives), files_(path, keep), facts_(std::move(facts)) {}
 
-  std::optional<Checkpoint> resume(const NamedTensors& model) {
+  std::optional<Checkpoint> resume(const NamedTensors& model, const std::set<std::string>& buffers) {
     const auto memory = std::make_shared<Buffer>();
-    std::string refusal;
-    try {
-      if (is_chief()) read(model, *memory);
-    } catch (const Error& error) {
-      refusal = error.what();
-    }
-    Note verdict;
-    write(verdict, memory->bytes().size());
-    write_bytes(verdict, bytes_of(refusal));
-    verdict = collectives_->share("the resume from a checkpoint", verdict).front();
-    NoteReader chiefs(verdict);
+    std::optional<DivergenceCheck> divergence;
+    const Note found = together("the resume from a checkpoint", [&] {
+      divergence.emplace(model, buffers);
+      return is_chief() ? read(*memory) : Note();
+    });
+    NoteReader chiefs(found);
+    const auto newest_step = chiefs.read<std::int64_t>();
     const auto size_bytes = chiefs.read<std::size_t>();
-    if (const ConstBytes text = chiefs.read_bytes(); !text.empty()) throw Error(std::string(text_of(text)));
-    has_resumed_ = true;
-    if (size_bytes == 0) return std::nullopt;
-
+    const std::string path(text_of(chiefs.read_bytes()));
     if (!is_chief()) memory->resize(size_bytes);
     collectives_->copy_from(0, host_device(), std::array{memory->bytes()}, "the checkpoint");
-    CheckpointFile file = decode_checkpoint(memory->bytes());
-    job_->plans().adopt(file.plans, job_->placement(), job_->config());
-    file.checkpoint.memory = memory;
-    return std::move(file.checkpoint);
+
+    std::optional<CheckpointFile> file;
+    together("the check of the checkpoint", [&] {
+      check_none_is_newer(newest_step);
+      if (!path.empty()) file = own_part(path, memory->bytes(), model, buffers);
+      return Note();
+    });
+    divergence_ = std::move(divergence);
+    if (!file) return std::nullopt;
+    job_->plans().adopt(file->plans, job_->placement(), job_->config());
+    if (is_chief()) {
+      own_status_page().saved_step = file->checkpoint.step;
+      static_cast<void>(
+          std::fputs(fmt::format("resumed from step {} ({})\n", file->checkpoint.step, path).c_str(), stdout));
+      static_cast<void>(std::fflush(stdout));
+    }
+    file->checkpoint.memory = memory;
+    return std::move(file->checkpoint);
   }
 
   void save(const Checkpoint& checkpoint) {
-    if (!has_resumed_) throw Error("call resume before save, or another job's checkpoints could be replaced");
-    if (checkpoint.step < 0) throw Error(fmt::format("there is no step {} to save", checkpoint.step));
+    check_step(checkpoint);
     if (!is_chief()) return;
-    const std::string plans = job_->plans().encode(job_->placement(), job_->config());
-    files_.write(checkpoint.step, encode_checkpoint({checkpoint, facts_, plans}));
-    own_status_page().saved_step = checkpoint.step;
+    check_finite(checkpoint);
+    write_file(checkpoint, {});
+  }
+
+  void save_together(const Checkpoint& mine) {
+    const std::string call = fmt::format("the save of step {}", mine.step);
+    Note summary;
+    const Note chiefs_summary = together(call, [&] {
+      check_step(mine);
+      check_finite(mine);
+      if (job_->workers().size() > 1) summary = summary_of(mine);
+      return summary;
+    });
+    Note own;
+    together(call, [&] {
+      if (!is_chief())
+        own = encode_checkpoint({{.differences = {difference_of(mine, summary, chiefs_summary)}}}).joined();
+      return Note();
+    });
+    const std::vector<Buffer> others = collectives_->collect(own, call);
+    together(call, [&] {
+      std::vector<Checkpoint::Difference> differences(1);
+      for (const Buffer& each : others)
+        differences.push_back(decode_checkpoint(each.bytes()).checkpoint.differences.at(0));
+      if (is_chief()) write_file(mine, std::move(differences));
+      return Note();
+    });
   }
 
  private:
+  enum class Outcome : std::uint8_t { done, refused, not_saved };
+
   [[nodiscard]] bool is_chief() const { return job_->workers().me() == 0; }
 
-  void read(const NamedTensors& model, Buffer& bytes) {
-    const std::optional<std::string> path = files_.read_newest(bytes);
+  /// Every worker does its `work`. All get the chief's result, or all throw the first worker's error.
+  Note together(const std::string& call, const std::function<Note()>& work) {
+    Note mine;
+    try {
+      const Note result = work();
+      write(mine, Outcome::done);
+      write_bytes(mine, is_chief() ? result : ConstBytes());
+    } catch (const Error& error) {
+      write(mine, dynamic_cast<const SaveFailed*>(&error) != nullptr ? Outcome::not_saved : Outcome::refused);
+      write_bytes(mine, bytes_of(error.what()));
+    }
+    const std::vector<Note> everyones = collectives_->share(call, mine);
+    Note result;
+    for (const Note& note : everyones) {
+      NoteReader reader(note);
+      const auto outcome = reader.read<Outcome>();
+      const ConstBytes rest = reader.read_bytes();
+      if (outcome == Outcome::not_saved) throw SaveFailed(std::string(text_of(rest)));
+      if (outcome == Outcome::refused) throw Error(std::string(text_of(rest)));
+      if (&note == &everyones.front()) result.assign(rest.begin(), rest.end());
+    }
+    return result;
+  }
+
+  /// On the chief. Returns the newest step that has a file, and the size and path of the one that was read.
+  Note read(Buffer& bytes) {
     const std::int64_t expected_step = own_status_page().step_saved_elsewhere.exchange(0);
+    const std::chrono::seconds timeout(static_cast<std::int64_t>(job_->config().timeout_s));
+    files_.take(expected_step > 0 ? timeout + lost_chiefs_lease : lock_patience);
+    const std::optional<std::string> path = files_.read_newest(bytes);
     if (!path && expected_step > 0) {
       throw Error(
           fmt::format("the chief has moved, and {} on this host lacks the checkpoint of step {}. To go on "
                       "without the chief's host, keep the checkpoints on shared storage",
                       files_.folder(), expected_step));
     }
-    if (!path) return files_.prepare();
-    std::int64_t step = 0;
-    try {
-      const CheckpointFile file = decode_checkpoint(bytes.bytes());
-      check_same_job(with_shapes(file.facts, file.checkpoint.model, model), with_shapes(facts_, model, model));
-      step = file.checkpoint.step;
-    } catch (const Error& error) {
-      throw Error(fmt::format("cannot resume from {}: {}", *path, error.what()));
-    }
-    files_.prepare();
+    Note found;
+    write(found, files_.newest_step().value_or(-1));
+    write(found, bytes.bytes().size());
+    write_bytes(found, bytes_of(path.value_or("")));
+    return found;
+  }
+
+  /// Where each host has a folder of its own, the job's hosts may have come in another order than last time.
+  void check_none_is_newer(std::int64_t chiefs_step) const {
+    const std::int64_t step = files_.newest_step().value_or(-1);
+    if (step <= chiefs_step) return;
+    throw Error(
+        fmt::format("{} has a checkpoint of step {} in {}, and {} has {}. Copy it to the chief's host to go on "
+                    "from it, or move it away",
+                    job_->worker_name(job_->workers().me()), step, files_.folder(), job_->worker_name(0),
+                    chiefs_step < 0 ? "none" : fmt::format("none after step {}", chiefs_step)));
+  }
+
+  [[nodiscard]] CheckpointFile own_part(const std::string& path, ConstBytes bytes, const NamedTensors& model,
+                                        const std::set<std::string>& buffers) const try {
+    CheckpointFile file = decode_checkpoint(bytes);
+    Checkpoint& checkpoint = file.checkpoint;
+    checkpoint.is_own = std::ssize(checkpoint.differences) == job_->workers().size() &&
+                        (job_->is_asynchronous() || !file.is_asynchronous);
+    if (checkpoint.is_own) apply_difference(checkpoint.differences[job_->workers().me()], checkpoint);
+    check_same_job(with_shapes(file.facts, checkpoint.model, buffers), with_shapes(facts_, model, buffers));
+    return file;
+  } catch (const Error& error) {
+    throw Error(fmt::format("cannot resume from {}: {}", path, error.what()));
+  }
+
+  void check_step(const Checkpoint& checkpoint) const {
+    if (!divergence_) throw Error("call resume before save, or another job's checkpoints could be replaced");
+    if (checkpoint.step < 0) throw Error(fmt::format("there is no step {} to save", checkpoint.step));
+  }
+
+  void check_finite(const Checkpoint& checkpoint) const {
+    const std::optional<std::string> name = divergence_ ? divergence_->find(checkpoint.model) : std::nullopt;
+    if (!name) return;
+    throw SaveFailed(
+        fmt::format("cannot save step {}: training has diverged, and '{}' is not finite on {}; the earlier "
+                    "checkpoints are as they were",
+                    checkpoint.step, *name, job_->worker_name(job_->workers().me())));
+  }
+
+  void write_file(Checkpoint checkpoint, std::vector<Checkpoint::Difference> differences) {
+    const std::int64_t step = checkpoint.step;
+    checkpoint.differences = std::move(differences);
+    const std::string plans = job_->plans().encode(job_->placement(), job_->config());
+    files_.write(step, encode_checkpoint({std::move(checkpoint), facts_, plans, job_->is_asynchronous()}));
     own_status_page().saved_step = step;
-    static_cast<void>(std::fputs(fmt::format("resumed from step {} ({})\n", step, *path).c_str(), stdout));
-    static_cast<void>(std::fflush(stdout));
   }
 
   std::shared_ptr<Job> job_;
   std::shared_ptr<Collectives> collectives_;
   CheckpointFiles files_;
   Facts facts_;
-  bool has_resumed_ = false;
+  std::optional<DivergenceCheck> divergence_;  ///< From the resume on.
 };
 
-CheckpointFolder::CheckpointFolder(Session& session, std::string path, Facts facts) {
+CheckpointFolder::CheckpointFolder(Session& session, std::string path, Facts facts, std::int64_t keep) {
   if (path.empty()) throw Error("the checkpoint folder's name is empty");
-  state_ = std::make_unique<State>(*session.state_, path, std::move(facts));
+  if (keep < 1) throw Error(fmt::format("keep is {}, but at least 1 checkpoint must be kept", keep));
+  state_ = std::make_unique<State>(*session.state_, path, std::move(facts), keep);
 }
 CheckpointFolder::CheckpointFolder(CheckpointFolder&& other) noexcept = default;
 CheckpointFolder& CheckpointFolder::operator=(CheckpointFolder&& other) noexcept = default;
 CheckpointFolder::~CheckpointFolder() = default;
 
-std::optional<Checkpoint> CheckpointFolder::resume(const NamedTensors& model) { return state_->resume(model); }
+std::optional<Checkpoint> CheckpointFolder::resume(const NamedTensors& model, const std::set<std::string>& buffers) {
+  return state_->resume(model, buffers);
+}
 void CheckpointFolder::save(const Checkpoint& checkpoint) { state_->save(checkpoint); }
+void CheckpointFolder::save_together(const Checkpoint& mine) { state_->save_together(mine); }
 
 }  // namespace poseidon

@@ -12,6 +12,7 @@
 #include <random>
 
 #include "core/log.h"
+#include "runtime/folder_lock.h"
 
 namespace poseidon {
 namespace {
@@ -60,6 +61,18 @@ class PartialFile {
   OpenFile stream_;
 };
 
+/// Returns what is wrong with the file, if anything. One that is there but may not be read is no damage, and throws.
+std::string read_whole(const fs::path& path, Buffer& bytes) try {
+  if (!fs::exists(path)) return "it is a link to a file that is not there";
+  const OpenFile stream(std::fopen(path.c_str(), "rbe"));
+  require(stream != nullptr);
+  const Bytes room = bytes.resize(fs::file_size(path));
+  const bool is_read = room.empty() || std::fread(room.data(), 1, room.size(), stream.get()) == room.size();
+  return is_read ? damage_of(room) : "the disk cannot read it";
+} catch (const std::system_error& error) {
+  throw Error(fmt::format("cannot read the checkpoint {}: {}", path.string(), error.code().message()));
+}
+
 }  // namespace
 
 fs::path CheckpointFiles::path_of(std::int64_t step) const {
@@ -79,15 +92,18 @@ std::vector<std::int64_t> CheckpointFiles::steps() const {
   return found;
 }
 
+std::optional<std::int64_t> CheckpointFiles::newest_step() const try {
+  const std::vector<std::int64_t> found = steps();
+  return found.empty() ? std::nullopt : std::optional(found.front());
+} catch (const std::system_error&) {
+  return std::nullopt;
+}
+
 std::optional<std::string> CheckpointFiles::read_newest(Buffer& bytes) try {
   damaged_.clear();
   for (const std::int64_t step : steps()) {
     const fs::path path = path_of(step);
-    const OpenFile stream(std::fopen(path.c_str(), "rbe"));
-    require(stream != nullptr);
-    const Bytes room = bytes.resize(fs::file_size(path));
-    const bool is_read = room.empty() || std::fread(room.data(), 1, room.size(), stream.get()) == room.size();
-    const std::string damage = is_read ? damage_of(room) : "the disk cannot read it";
+    const std::string damage = read_whole(path, bytes);
     last_step_ = step;
     if (damage.empty()) return path;
     log_line(fmt::format("warning: the checkpoint {} is damaged: {}", path.string(), damage));
@@ -99,8 +115,9 @@ std::optional<std::string> CheckpointFiles::read_newest(Buffer& bytes) try {
   throw Error(fmt::format("cannot read the checkpoints in {}: {}", folder(), error.code().message()));
 }
 
-void CheckpointFiles::prepare() const try {
+void CheckpointFiles::take(std::chrono::seconds patience) try {
   if (fs::create_directories(folder_)) sync_folder(folder_ / "..");
+  lock_ = lock_folder(folder_, patience);
   const PartialFile trial(folder_);
 } catch (const std::system_error& error) {
   throw Error(fmt::format("cannot write checkpoints in {}: {}", folder(), error.code().message()));
@@ -119,14 +136,14 @@ void CheckpointFiles::write(std::int64_t step, const EncodedCheckpoint& encoded)
   file.append(encoded.header);
   for (const ConstBytes bytes : encoded.values) file.append(bytes);
   file.publish(path_of(step));
-  int earlier = 0;
+  std::int64_t kept = 1;
   for (const std::int64_t other : steps()) {
-    if (other < step ? ++earlier > 1 : other > step && other <= last_step_) unlink(path_of(other).c_str());
+    if (other < step ? ++kept > keep_ : other > step && other <= last_step_) unlink(path_of(other).c_str());
   }
   last_step_ = step;
 } catch (const std::system_error& error) {
-  throw Error(fmt::format("cannot save step {} in {}: {}; the earlier checkpoints are as they were", step, folder(),
-                          error.code().message()));
+  throw SaveFailed(fmt::format("cannot save step {} in {}: {}; the earlier checkpoints are as they were", step,
+                               folder(), error.code().message()));
 }
 
 }  // namespace poseidon

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <charconv>
 
 #include "core/tensor_view.h"
 
@@ -15,11 +16,14 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
 
-constexpr std::string_view format_version = "1";
+/// The second adds the workers' differences. A file has the lowest version that can hold it.
+constexpr std::string_view chiefs_version = "1";
+constexpr std::string_view workers_version = "2";
 constexpr std::string_view header_start = R"({"__metadata__":{"crc32":")";
 constexpr std::size_t digits_at = sizeof(std::uint64_t) + header_start.size();
 constexpr std::size_t digit_count = 8;
 constexpr std::string_view state_prefix = "state/";
+constexpr std::string_view worker_prefix = "worker/";
 /// In the order of DType.
 constexpr std::array<std::string_view, 9> type_codes{"F32", "F64", "F16", "BF16", "I8", "U8", "I16", "I32", "I64"};
 
@@ -35,13 +39,23 @@ std::string checksum_digits(ConstBytes start, std::span<const ConstBytes> rest) 
 
 /// The widest types come first, which aligns all with no gap.
 std::vector<std::pair<std::string, ConstTensor>> in_file_order(const Checkpoint& checkpoint) {
-  std::vector<std::pair<std::string, ConstTensor>> tensors(checkpoint.model.begin(), checkpoint.model.end());
-  for (const auto& [name, tensor] : tensors) {
-    if (name.starts_with(state_prefix) || name == "__metadata__") {
-      throw Error(fmt::format("a checkpoint cannot hold a parameter named '{}'", name));
+  std::vector<std::pair<std::string, ConstTensor>> tensors;
+  const auto add = [&](const std::string& prefix, const NamedTensors& model, const NamedTensors& state) {
+    for (const auto& [name, tensor] : model) {
+      const bool is_like_a_workers = !checkpoint.differences.empty() && name.starts_with(worker_prefix);
+      if (name.starts_with(state_prefix) || is_like_a_workers || name == "__metadata__") {
+        throw Error(fmt::format("a checkpoint cannot hold a parameter named '{}'", name));
+      }
+      tensors.emplace_back(prefix + name, tensor);
     }
+    for (const auto& [name, tensor] : state)
+      tensors.emplace_back(fmt::format("{}{}{}", prefix, state_prefix, name), tensor);
+  };
+  add("", checkpoint.model, checkpoint.state);
+  for (std::size_t worker = 0; worker < checkpoint.differences.size(); ++worker) {
+    const Checkpoint::Difference& difference = checkpoint.differences[worker];
+    add(fmt::format("{}{}/", worker_prefix, worker), difference.model, difference.state);
   }
-  for (const auto& [name, tensor] : checkpoint.state) tensors.emplace_back(std::string(state_prefix) + name, tensor);
   for (const auto& [name, tensor] : tensors) check_tensor(tensor, fmt::format("'{}'", name));
   std::ranges::stable_sort(tensors, std::greater(), [](const auto& each) { return size_of(each.second.dtype); });
   return tensors;
@@ -58,14 +72,49 @@ ConstTensor tensor_in(ConstBytes values, const std::string& name, const nlohmann
   throw Error(fmt::format("its header is wrong about '{}'", name));
 }
 
+/// Puts a tensor where its name in the file says.
+void place_tensor(Checkpoint& checkpoint, std::string_view name, const ConstTensor& tensor) {
+  NamedTensors* model = &checkpoint.model;
+  NamedTensors* state = &checkpoint.state;
+  if (!checkpoint.differences.empty() && name.starts_with(worker_prefix)) {
+    const char* const last = name.data() + name.size();
+    std::size_t worker = checkpoint.differences.size();
+    const char* const end = std::from_chars(name.data() + worker_prefix.size(), last, worker).ptr;
+    if (worker >= checkpoint.differences.size() || end == last || *end != '/') {
+      throw Error(fmt::format("its header has no worker for '{}'", name));
+    }
+    model = &checkpoint.differences[worker].model;
+    state = &checkpoint.differences[worker].state;
+    name = {end + 1, last};
+  }
+  if (name.starts_with(state_prefix)) {
+    state->emplace(name.substr(state_prefix.size()), tensor);
+  } else {
+    model->emplace(name, tensor);
+  }
+}
+
+nlohmann::json metadata_of(const CheckpointFile& file) {
+  nlohmann::json workers;
+  for (const Checkpoint::Difference& difference : file.checkpoint.differences) {
+    workers.push_back({{"notes", difference.notes}, {"missing_state", difference.missing_state}});
+  }
+  nlohmann::json metadata{{"poseidon_checkpoint", workers.empty() ? chiefs_version : workers_version},
+                          {"step", std::to_string(file.checkpoint.step)},
+                          {"facts", nlohmann::json(file.facts).dump()},
+                          {"notes", nlohmann::json(file.checkpoint.notes).dump()},
+                          {"plans", file.plans}};
+  if (!workers.empty()) {
+    metadata["workers"] = workers.dump();
+    metadata["asynchronous"] = file.is_asynchronous ? "true" : "false";
+  }
+  return metadata;
+}
+
 }  // namespace
 
 EncodedCheckpoint encode_checkpoint(const CheckpointFile& file) try {
-  const nlohmann::json metadata{{"poseidon_checkpoint", format_version},
-                                {"step", std::to_string(file.checkpoint.step)},
-                                {"facts", nlohmann::json(file.facts).dump()},
-                                {"notes", nlohmann::json(file.checkpoint.notes).dump()},
-                                {"plans", file.plans}};
+  const nlohmann::json metadata = metadata_of(file);
   std::string header = fmt::format(R"({}{:0{}}",{})", header_start, 0, digit_count, metadata.dump().substr(1));
   EncodedCheckpoint encoded;
   std::size_t offset = 0;
@@ -105,18 +154,21 @@ CheckpointFile decode_checkpoint(ConstBytes bytes) try {
   const ConstBytes values = bytes.subspan(sizeof(std::uint64_t) + text.size());
   const nlohmann::json header = nlohmann::json::parse(text);
   const auto field = [&](const char* key) { return header.at("__metadata__").at(key).get<std::string>(); };
-  if (field("poseidon_checkpoint") != format_version) {
-    throw Error(fmt::format("its format has version {}, and this Poseidon reads version {}; upgrade Poseidon",
-                            field("poseidon_checkpoint"), format_version));
+  const std::string version = field("poseidon_checkpoint");
+  if (version != chiefs_version && version != workers_version) {
+    throw Error(fmt::format("its format has version {}, and this Poseidon reads up to version {}; upgrade Poseidon",
+                            version, workers_version));
   }
   CheckpointFile file{{nlohmann::json::parse(field("step"))}, nlohmann::json::parse(field("facts")), field("plans")};
   nlohmann::json::parse(field("notes")).get_to(file.checkpoint.notes);
+  file.is_asynchronous = version == workers_version && field("asynchronous") == "true";
+  for (const nlohmann::json& worker : nlohmann::json::parse(version == workers_version ? field("workers") : "[]")) {
+    Checkpoint::Difference& difference = file.checkpoint.differences.emplace_back();
+    worker.at("notes").get_to(difference.notes);
+    worker.at("missing_state").get_to(difference.missing_state);
+  }
   for (const auto& [name, entry] : header.items()) {
-    if (name.starts_with(state_prefix)) {
-      file.checkpoint.state[name.substr(state_prefix.size())] = tensor_in(values, name, entry);
-    } else if (name != "__metadata__") {
-      file.checkpoint.model[name] = tensor_in(values, name, entry);
-    }
+    if (name != "__metadata__") place_tensor(file.checkpoint, name, tensor_in(values, name, entry));
   }
   return file;
 } catch (const nlohmann::json::exception& error) {

@@ -15,12 +15,21 @@ struct CheckpointFile {
   Checkpoint checkpoint;
   std::map<std::string, std::string> facts = {};
   std::string plans = {};
+  /// Whether the differences come from training with staleness.
+  bool is_asynchronous = false;
 };
 
 /// The header, and then the caller's own memory.
 struct EncodedCheckpoint {
   Note header;
   std::vector<ConstBytes> values;
+
+  /// A copy of it all.
+  [[nodiscard]] Note joined() const {
+    Note bytes = header;
+    for (const ConstBytes each : values) bytes.insert(bytes.end(), each.begin(), each.end());
+    return bytes;
+  }
 };
 
 EncodedCheckpoint encode_checkpoint(const CheckpointFile& file);

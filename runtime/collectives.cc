@@ -43,6 +43,15 @@ Task gather(const Communicator& workers, MessageId id, Bytes all) {
   co_await done;
 }
 
+Task send_to_chief(const Communicator& workers, MessageId id, ConstBytes mine, std::span<const Buffer> others) {
+  Latch done;
+  if (workers.me() != 0) workers.transport().send({workers.peer(0), id, mine, urgent_priority}, done);
+  for (int worker = 1; const Buffer& buffer : others) {
+    workers.transport().receive({workers.peer(worker++), id, buffer.bytes().size(), buffer.bytes().data()}, done);
+  }
+  co_await done;
+}
+
 Task shift_along_ring(const Communicator& workers, MessageId id, ConstBytes out, Bytes in) {
   const int position = workers.ring_position(workers.me());
   Latch done;
@@ -157,6 +166,17 @@ void Collectives::copy_from(int root, Device& device, std::span<const Bytes> buf
   };
   const Access access = workers.me() == root ? Access::read : Access::write;
   run(in_pieces(workers.transport().executor(), device, {buffers.begin(), buffers.end()}, access, pass_on), call);
+}
+
+std::vector<Buffer> Collectives::collect(ConstBytes mine, const std::string& call) {
+  const Communicator& workers = job_.workers();
+  const std::vector<Note> sizes = share(call, note_of(mine.size()));
+  std::vector<Buffer> others;
+  for (int worker = 1; workers.me() == 0 && worker < workers.size(); ++worker) {
+    others.emplace_back().resize(NoteReader(sizes[worker]).read<std::size_t>());
+  }
+  run(send_to_chief(workers, next_id(), mine, others), call);
+  return others;
 }
 
 void Collectives::shift(ConstBytes out, Bytes in, const std::string& call) {

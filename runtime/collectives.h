@@ -30,6 +30,8 @@ class Collectives {
   std::vector<Note> share(const std::string& call, ConstBytes mine);
   /// Copies the root's bytes to all, along the ring. The caller has seen to it that the sizes agree.
   void copy_from(int root, Device& device, std::span<const Bytes> buffers, const std::string& call);
+  /// Returns every other worker's bytes, of whatever sizes, on the chief. Elsewhere, it returns none.
+  std::vector<Buffer> collect(ConstBytes mine, const std::string& call);
   /// Sends to the next worker of the ring while receiving from the one before. The sizes must agree.
   void shift(ConstBytes out, Bytes in, const std::string& call);
 

@@ -25,13 +25,15 @@ void restore(const poseidon::ConstTensor& saved, const Buffer& values) {
   std::copy_n(static_cast<const float*>(saved.data), values.size(), values.data());
 }
 
+void warn(std::string_view text) { fmt::print(stderr, "poseidon: warning: {}\n", text); }
+
 }  // namespace
 
 Checkpoints::Checkpoints(poseidon::Session& session, const Options& options, const Architecture& architecture,
                          const Samples& samples, const Network& network)
     : session_(session), options_(options), network_(network) {
   if (options.checkpoint_dir.empty()) return;
-  folder_.emplace(session, options.checkpoint_dir, facts_of(options, architecture, samples));
+  folder_.emplace(session, options.checkpoint_dir, facts_of(options, architecture, samples), options.checkpoint_keep);
   const std::optional<poseidon::Checkpoint> saved = folder_->resume(describe({}).model);
   if (!saved) return;
   for (const Variable& variable : network.variables()) {
@@ -40,6 +42,10 @@ Checkpoints::Checkpoints(poseidon::Session& session, const Options& options, con
   }
   start_ = {saved->step, std::stoll(saved->notes.at("epoch")), std::stoll(saved->notes.at("sample"))};
   saved_step_ = tried_step_ = start_.step;
+  if (session.is_chief() && options.max_steps && start_.step > *options.max_steps) {
+    warn(fmt::format("the checkpoint is of step {}, past --max_steps {}, so this job trains nothing", start_.step,
+                     *options.max_steps));
+  }
 }
 
 poseidon::Checkpoint Checkpoints::describe(const Position& next) const {
@@ -58,20 +64,27 @@ bool Checkpoints::is_due(std::int64_t step) const {
   return std::chrono::duration<double>(Clock::now() - tried_at_).count() >= options_.checkpoint_seconds;
 }
 
-void Checkpoints::save(const Position& next) {
-  if (!folder_ || saved_step_ == next.step) return;
-  folder_->save(describe(next));
-  saved_step_ = next.step;
-}
-
-void Checkpoints::try_to_save(const Position& next) {
+void Checkpoints::save_at_interval(const Position& next) {
   try {
-    save(next);
-  } catch (const poseidon::Error& error) {
-    fmt::print(stderr, "poseidon: warning: {}\n", error.what());
+    if (folder_) folder_->save(describe(next));
+  } catch (const poseidon::SaveFailed& error) {
+    warn(error.what());
   }
   tried_step_ = next.step;
   tried_at_ = Clock::now();
+}
+
+void Checkpoints::save_at_end(const Position& next) {
+  if (!folder_ || saved_step_ == next.step) return;
+  // Under staleness, each worker has velocities of its own.
+  session_.is_asynchronous() ? folder_->save_together(describe(next)) : folder_->save(describe(next));
+  saved_step_ = next.step;
+}
+
+void Checkpoints::try_to_save_at_end(const Position& next) try {
+  save_at_end(next);
+} catch (const poseidon::SaveFailed& error) {
+  if (session_.is_chief()) warn(error.what());
 }
 
 }  // namespace worker

@@ -24,10 +24,12 @@ class Checkpoints {
   /// Only on the chief.
   [[nodiscard]] bool is_due(std::int64_t step) const;
 
-  /// The network must have settled.
-  void save(const Position& next);
-  /// Only warns if it fails, since the disk may have room again next time.
-  void try_to_save(const Position& next);
+  /// The network must have settled. This only warns if it fails, since the disk may have room again next time.
+  void save_at_interval(const Position& next);
+  /// A collective, after the network has finished.
+  void save_at_end(const Position& next);
+  /// The same, but it only warns if it fails.
+  void try_to_save_at_end(const Position& next);
 
  private:
   using Clock = std::chrono::steady_clock;

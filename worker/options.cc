@@ -89,6 +89,8 @@ void add_training_flags(Flags& flags, Options& options) {
                options.checkpoint_seconds);
   flags.number<std::int64_t>("checkpoint_steps", "The steps between checkpoints, in place of a time", 1, 1'000'000'000,
                              options.checkpoint_steps);
+  flags.number<std::int64_t>("checkpoint_keep", with_default("How many checkpoints stay", options.checkpoint_keep), 1,
+                             1'000'000'000, options.checkpoint_keep);
   flags.path("save", "FILE", "Write the weights as safetensors", options.save);
   flags.path("report", "FILE", "Write the run's figures as JSON", options.report);
 }
@@ -108,7 +110,7 @@ CommandLine parse_command_line(int argc, const char* const* argv) {
 
   try {
     app.parse(argc, argv);
-    for (const char* flag : {"--checkpoint_seconds", "--checkpoint_steps"}) {
+    for (const char* flag : {"--checkpoint_seconds", "--checkpoint_steps", "--checkpoint_keep"}) {
       if (app.count(flag) > 0 && line.options.checkpoint_dir.empty()) fail("{} needs --checkpoint_dir", flag);
     }
   } catch (const CLI::CallForHelp&) {

@@ -26,6 +26,7 @@ struct Options {
   std::string checkpoint_dir;
   std::optional<std::int64_t> checkpoint_steps;
   double checkpoint_seconds = 60;
+  std::int64_t checkpoint_keep = poseidon::CheckpointFolder::default_keep;
   std::string save;
   std::string report;
 };

@@ -58,7 +58,7 @@ Ending run_steps(poseidon::Session& session, const Options& options, const Sampl
     if (checkpoints.is_due(step)) {
       network.settle();
       check_finite(network, step, options);
-      checkpoints.try_to_save(position);
+      checkpoints.save_at_interval(position);
     }
     const std::span<const std::uint32_t> batch = batches.at(step);
     samples.gather(deal(batch, session.rank() % sharers, sharers), network.images(), labels);

@@ -122,12 +122,12 @@ bool train(poseidon::Session& session, const Options& options) {
                 .batch = options.batch};
   const Ending ending = run_steps(session, options, data.train, network, checkpoints, report);
   if (ending.is_early) {
-    checkpoints.save(ending.next);
+    checkpoints.save_at_end(ending.next);
     if (session.is_chief()) fmt::print("stopped after step {}, which is saved\n", report.steps);
     std::fflush(stdout);
     return false;
   }
-  checkpoints.try_to_save(ending.next);
+  checkpoints.try_to_save_at_end(ending.next);
   run_test(session, data.test, network, report);
   if (!std::isfinite(report.test_loss)) diverged("the test loss is", report.steps, options);
   report.checksums = from_every_worker(session, checksum(network.variables()));
@@ -139,7 +139,7 @@ bool train(poseidon::Session& session, const Options& options) {
   }
   if (weights_file) write_safetensors(*weights_file, network.variables());
   if (report_file) write_report(*report_file, report, network.traffic());
-  checkpoints.save(ending.next);  // If it has failed above, the results are safe before it fails the job.
+  checkpoints.save_at_end(ending.next);  // If it has failed above, the results are safe before it fails the job.
   return true;
 }
 

@@ -1,4 +1,6 @@
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 #include <poseidon/checkpoint.h>
@@ -27,28 +29,41 @@ nanobind::dict copies_of(const NamedTensors& tensors) {
   return copies;
 }
 
-nanobind::object resume(CheckpointFolder& folder, const NamedArrays& model,
-                        const std::vector<std::string>& of_any_shape) {
-  NamedTensors wanted = views_of(model);
-  for (const std::string& name : of_any_shape) wanted.at(name).shape = {-1};
-  const std::optional<Checkpoint> saved = without_gil([&] { return folder.resume(wanted); });
-  if (!saved) return nanobind::none();
-  return nanobind::make_tuple(saved->step, copies_of(saved->model), copies_of(saved->state), saved->notes);
+std::optional<Checkpoint> resume(CheckpointFolder& folder, const NamedArrays& model,
+                                 const std::set<std::string>& buffers) {
+  return without_gil([&] { return folder.resume(views_of(model), buffers); });
 }
 
+template <void (CheckpointFolder::*method)(const Checkpoint&)>
 void save(CheckpointFolder& folder, std::int64_t step, const NamedArrays& model, const NamedArrays& state,
           const Texts& notes) {
-  without_gil([&] { folder.save({step, views_of(model), views_of(state), notes}); });
+  without_gil([&] { (folder.*method)({step, views_of(model), views_of(state), notes}); });
+}
+
+template <class Part>
+nanobind::class_<Part> bind_part(nanobind::module_& module, const char* name) {
+  return nanobind::class_<Part>(module, name)
+      .def("model", [](const Part& part) { return copies_of(part.model); })
+      .def("state", [](const Part& part) { return copies_of(part.state); })
+      .def_ro("notes", &Part::notes);
 }
 
 }  // namespace
 
 void bind_checkpoints(nanobind::module_& module) {
   using namespace nanobind::literals;
+  const nanobind::exception<SaveFailed> save_failed(module, "SaveFailed", module.attr("Error"));
+  bind_part<Checkpoint::Difference>(module, "Difference");
+  bind_part<Checkpoint>(module, "Saved")
+      .def_ro("step", &Checkpoint::step)
+      .def_ro("is_own", &Checkpoint::is_own)
+      .def_ro("differences", &Checkpoint::differences);
   nanobind::class_<CheckpointFolder>(module, "CheckpointFolder")
-      .def(nanobind::init<Session&, std::string, Texts>(), "session"_a, "path"_a, "facts"_a)
-      .def("resume", &resume, "model"_a.noconvert(), "of_any_shape"_a)
-      .def("save", &save, "step"_a, "model"_a.noconvert(), "state"_a.noconvert(), "notes"_a);
+      .def(nanobind::init<Session&, std::string, Texts, std::int64_t>(), "session"_a, "path"_a, "facts"_a, "keep"_a)
+      .def("resume", &resume, "model"_a.noconvert(), "buffers"_a)
+      .def("save", &save<&CheckpointFolder::save>, "step"_a, "model"_a.noconvert(), "state"_a.noconvert(), "notes"_a)
+      .def("save_together", &save<&CheckpointFolder::save_together>, "step"_a, "model"_a.noconvert(),
+           "state"_a.noconvert(), "notes"_a);
 }
 
 }  // namespace poseidon::python

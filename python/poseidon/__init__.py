@@ -1,7 +1,7 @@
 """Trains one neural network on many machines. `poseidon.torch` and `poseidon.tensorflow` have the adapters."""
 
 try:
-    from poseidon._native import Error, JobFailed
+    from poseidon._native import Error, JobFailed, SaveFailed
     from poseidon._native import version as __version__
 except ImportError as error:
     if "libmpi" not in str(error):
@@ -13,4 +13,4 @@ except ImportError as error:
 from poseidon._session import Session
 from poseidon._start import init
 
-__all__ = ["Error", "JobFailed", "Session", "__version__", "init"]
+__all__ = ["Error", "JobFailed", "SaveFailed", "Session", "__version__", "init"]

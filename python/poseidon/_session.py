@@ -89,12 +89,6 @@ class Link:
         if self.place.rank == 0:
             print(f"poseidon: warning: {text}", file=sys.stderr, flush=True)
 
-    def warn_unless_fatal(self, error: Error) -> None:
-        """For a save at an interval. The disk may have room again next time."""
-        if isinstance(error, JobFailed) or not str(error).startswith("cannot save"):
-            raise error
-        self.warn(str(error))
-
 
 class Session:
     """Made by `poseidon.init`.

@@ -16,7 +16,7 @@ from poseidon._native import Error
 if TYPE_CHECKING:
     from poseidon._session import Link
 
-Aim = Literal["wishes", "finishes", "collects"]
+Aim = Literal["wishes", "finishes", "pauses", "collects"]
 
 _UNEVEN = "Under 'staleness', end the training on every worker with `session.barrier()`"
 
@@ -152,30 +152,36 @@ class Stores:
 
     def finish(self) -> None:
         """A collective. Every worker gets the final parameters of every model. Without staleness, it has them."""
-        while self.link.is_asynchronous and self.meet("finishes"):
+        while self.link.is_asynchronous and self.meet("finishes") & {"wishes", "pauses"}:
             pass
+
+    def pause(self) -> bool:
+        """As `finish`, in mid-training. It does nothing, and returns False, if a worker has come for something else."""
+        while "wishes" in (aims := self.meet("pauses")):
+            pass
+        return aims == {"pauses"}
 
     def clear_the_way(self) -> None:
         """Before one of the user's collectives, for which others may come only after their first update."""
-        while self.link.is_asynchronous and self.meet("collects"):
+        while self.link.is_asynchronous and self.meet("collects") & {"wishes", "pauses"}:
             pass
 
-    def meet(self, aim: Aim, wish: tuple[int, list[str]] | None = None) -> bool:
-        """Grants the first of the workers' wishes, and returns whether there was any."""
+    def meet(self, aim: Aim, wish: tuple[int, list[str]] | None = None) -> set[Aim]:
+        """Returns what the workers have come for. It grants the first of their wishes."""
         moved = [each.number for each in self._moved()]
         mine: _Word = {"aim": aim, "wish": wish, "moved": moved, "steps": self._own_steps}
         with self.link.all_or_nothing(_UNEVEN):
             words = self.link.share("a meeting in asynchronous training", mine)
-            aims: dict[str, int] = {word["aim"]: worker for worker, word in enumerate(words)}
+            aims: dict[Aim, int] = {word["aim"]: worker for worker, word in enumerate(words)}
             if aims.keys() == {"collects", "finishes"}:
-                caller, finisher = (self.link.native.worker_name(aims[each]) for each in ("collects", "finishes"))
+                caller, finisher = map(self.link.native.worker_name, (aims["collects"], aims["finishes"]))
                 raise Error(
                     f"{caller} calls a collective, but {finisher} has ended its training. Under 'staleness', each "
                     "worker takes other steps, so a collective cannot depend on the step"
                 )
-            if aims.keys() != {"collects"}:
+            if "wishes" in aims or aims.keys() in ({"finishes"}, {"pauses"}):
                 self._level(words)
-        return "wishes" in aims
+        return set(aims)
 
     def _level(self, words: Sequence[_Word]) -> None:
         wishes = [word["wish"] for word in words if word["wish"] is not None]

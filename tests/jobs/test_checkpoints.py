@@ -116,6 +116,27 @@ def test_a_damaged_newest_file_is_reported_and_the_one_before_is_used(trainer, d
     assert sorted(files(trainer)) == [name_of(8), name_of(9), name_of(9) + ".damaged"]
 
 
+def test_a_link_to_nothing_counts_as_damage_and_more_can_be_kept(trainer):
+    trainer(*SAVING, "--max_steps", 5, "--checkpoint_steps", 1, "--checkpoint_keep", 3)
+    assert sorted(files(trainer)) == [name_of(3), name_of(4), name_of(5)]
+    (trainer.folder / "saved" / name_of(6)).symlink_to("nowhere")
+    trainer(*SAVING, "--max_steps", 2)
+    assert f"{name_of(6)} is damaged: it is a link" in trainer.output
+    assert "the checkpoint is of step 5, past --max_steps 2" in trainer.output
+
+
+def test_a_second_job_is_refused_until_the_first_is_killed(trainer):
+    argv = [*trainer.command, *map(str, SAVING), "--max_steps", "1000000000", "--lr", "0.001"]
+    with subprocess.Popen(argv, cwd=trainer.folder, env=trainer.environment, stdout=subprocess.PIPE, text=True) as job:
+        try:
+            next(line for line in job.stdout if line.startswith("epoch"))
+            trainer.refuses(f"another job (process {job.pid} on ", *SAVING, "--max_steps", 1)
+        finally:
+            job.kill()
+    trainer(*SAVING, "--max_steps", 1)
+    assert ".lock" not in files(trainer)
+
+
 def with_model(old, new):
     return lambda trainer: (trainer.folder / "model.toml").write_text(MODEL.replace(old, new, 1))
 
@@ -131,7 +152,7 @@ def spoil_all(trainer):
         (with_model("300", "301"), "'5.bias' is float32 [300] there, and float32 [301] here"),
         (with_model('"relu"', '"max_pool"\nkernel = 1'), "layer 1 is relu there, and max_pool"),
         (lambda it: write_idx(it.folder / "data", seed=2), "the training set is 103 images with checksum"),
-        (lambda it: rewrite(it.folder / "saved" / name_of(2), poseidon_checkpoint="2"), "has version 2"),
+        (lambda it: rewrite(it.folder / "saved" / name_of(2), poseidon_checkpoint="3"), "has version 3"),
         (spoil_all, "every checkpoint in"),
     ],
 )
@@ -187,6 +208,13 @@ def test_asynchronous_workers_share_out_the_epochs_resume_and_end_equal(trainer,
     assert sum(first["trained_samples"] + report["trained_samples"]) == 30 * 103
     assert len(set(report["checksums"])) == 1
     assert report["test_accuracy"] >= 0.8
+    with safe_open(trainer.folder / "saved" / name_of(30 * 13), "numpy") as file:
+        own = [name for name in file.keys() if name.startswith("worker/")]  # noqa: SIM118
+    assert own
+    assert all("/state/velocity/" in name for name in own)
+    if staleness == 2:  # Without staleness, the workers must have the same velocities, or they would drift apart.
+        report, _ = trainer(*SAVING, "--max_steps", 30 * 13 + 1, "--servers", 0, ranks=3)
+        assert len(set(report["checksums"])) == 1
 
 
 def test_an_asynchronous_update_is_the_optimizers_divided_by_the_workers(trainer):

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from poseidon._arrays import Array, as_bytes, export
-from poseidon._native import CheckpointFolder, Error
+from poseidon._native import CheckpointFolder, Error, SaveFailed
 from poseidon._start import init, link
 from poseidon._values import ADDABLE
 from poseidon.tensorflow._variables import Named, numbered
@@ -27,9 +27,9 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
     If the job is asked to stop, it saves, and ends the program.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], every_seconds: float = 60) -> None:
+    def __init__(self, folder: str | os.PathLike[str], every_seconds: float = 60, keep: int = 2) -> None:
         super().__init__()
-        self._folder = CheckpointFolder(link().settled(), os.fspath(folder), {})
+        self._folder = CheckpointFolder(link().settled(), os.fspath(folder), {}, keep)
         self._every_seconds = every_seconds
         self._has_resumed = False
         self._step = 0
@@ -42,8 +42,8 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             raise Error("Checkpoint needs a model that is built; give it a keras.Input, or call it once before fit")
         if not self.model.optimizer.built:
             self.model.optimizer.build(self.model.trainable_variables)
-        if not self._has_resumed and (saved := self._folder.resume(_storable(self._variables()), [])):
-            self._step, values, _, notes = saved
+        if not self._has_resumed and (saved := self._folder.resume(_storable(self._variables()), set())):
+            self._step, values, notes = saved.step, saved.model(), saved.notes
             for name, variable in self._variables().items():
                 variable.assign(np.frombuffer(values[name], variable.numpy().dtype).reshape(variable.shape))
             self.model._initial_epoch = int(notes["epoch"])
@@ -86,6 +86,6 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
     def _try_to_save(self, epoch: int) -> None:
         try:
             self._save(epoch)
-        except Error as error:
-            link().warn_unless_fatal(error)
+        except SaveFailed as error:
+            link().warn(str(error))
         self._saved_at = time.monotonic()

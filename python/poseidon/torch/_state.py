@@ -34,6 +34,10 @@ def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
         value = value.item()
     if value is None or isinstance(value, int | float | str):
         return value
+    if isinstance(value, bytes):
+        return ["bytes", value.hex()]
+    if isinstance(value, set):  # Its order differs between processes.
+        return ["set", *encode(sorted(value, key=repr), path, tensors)[1:]]
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return ["array", encode(torch.tensor(np.ascontiguousarray(value).reshape(value.shape)), path, tensors)]
     if isinstance(value, Tensor) and value.is_sparse:
@@ -56,6 +60,8 @@ def decode(encoded: Any, tensors: Mapping[str, bytearray]) -> Any:
     if not isinstance(encoded, list):
         return encoded
     kind, *parts = encoded
+    if kind == "bytes":
+        return bytes.fromhex(parts[0])
     if kind == "tensor":
         name, dtype, shape = parts
         return restored(tensors[name], getattr(torch, dtype), shape)

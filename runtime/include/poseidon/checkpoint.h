@@ -7,7 +7,9 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
+#include <vector>
 
 namespace poseidon {
 
@@ -16,8 +18,24 @@ class Session;
 /// By name, in host memory.
 using NamedTensors = std::map<std::string, ConstTensor>;
 
-/// All that a job needs to go on.
+/// A checkpoint was not saved, because the disk refused it or the weights are not finite. The earlier ones are as they
+/// were, and a later save may work.
+class POSEIDON_API SaveFailed : public Error {
+ public:
+  using Error::Error;
+};
+
+/// All that a worker needs to go on.
 struct Checkpoint {
+  /// What one worker saved that is not as the chief's.
+  struct Difference {
+    NamedTensors model = {};
+    NamedTensors state = {};
+    std::map<std::string, std::string> notes = {};
+    /// The tensors of the chief's state that this worker did not have.
+    std::set<std::string> missing_state = {};
+  };
+
   std::int64_t step = 0;
   NamedTensors model = {};
   /// The optimizer's tensors, and any others.
@@ -26,27 +44,44 @@ struct Checkpoint {
   std::map<std::string, std::string> notes = {};
   /// Owns the tensors of one that was read.
   std::shared_ptr<const void> memory = {};
+  /// Of one that was read: an entry for each worker that took part in `save_together`, and none after `save`.
+  std::vector<Difference> differences = {};
+  /// Of one that was read: whether it is what this worker saved. Otherwise it is the chief's.
+  bool is_own = false;
 };
 
-/// A folder on the chief's host that holds a job's two newest checkpoints. They carry the session's plans too.
+/// A folder on the chief's host that holds a job's newest checkpoints. They carry the session's plans too.
 class POSEIDON_API CheckpointFolder {
  public:
-  /// `facts` name what else must be as it was for a resume to make sense, as in {{"the seed", "7"}}.
-  CheckpointFolder(Session& session, std::string path, std::map<std::string, std::string> facts = {});
+  static constexpr std::int64_t default_keep = 2;
+
+  /// `facts` name what else must be as it was for a resume to make sense, as in {{"the seed", "7"}}. `keep` is the
+  /// number of checkpoints that stay.
+  CheckpointFolder(Session& session, std::string path, std::map<std::string, std::string> facts = {},
+                   std::int64_t keep = default_keep);
   CheckpointFolder(CheckpointFolder&& other) noexcept;
   CheckpointFolder& operator=(CheckpointFolder&& other) noexcept;
   ~CheckpointFolder();
 
-  /// A collective, which comes before `add_model` and `save`. Every worker gets the newest checkpoint that is whole, if
-  /// there is any. Of `model`, only the names, types and shapes are read, and the shape {-1} matches any.
+  /// A collective, which comes before `add_model` and any save. From here on, the folder is this job's alone, for as
+  /// long as this object lives. Every worker gets the newest checkpoint that is whole, if there is any: its own part,
+  /// if as many workers saved it together, and otherwise the chief's. A synchronous job also gets the chief's part of
+  /// what an asynchronous one saved, since its workers must all make the same updates.
   ///
-  /// It throws, and changes no file, if that checkpoint has another model or other facts, if all are damaged, or if the
-  /// folder cannot be written.
-  std::optional<Checkpoint> resume(const NamedTensors& model);
+  /// `model` is the one that training would start from. A tensor that is not finite there never has to be. Those that
+  /// `buffers` names are not trained: they may have another shape in the checkpoint, and may hold minus infinity.
+  ///
+  /// It throws, and changes no checkpoint, if another job has the folder, if the checkpoint has another model or other
+  /// facts, if all are damaged, if another worker's host has a newer one, or if the folder cannot be written.
+  std::optional<Checkpoint> resume(const NamedTensors& model, const std::set<std::string>& buffers = {});
 
-  /// On the chief, it returns when the file is on the disk, or throws and leaves the earlier ones as they were.
-  /// On other workers, it does nothing.
+  /// For a state that is the same on all workers. On the chief, it returns when the file is on the disk, or throws
+  /// SaveFailed. On other workers, it does nothing.
   void save(const Checkpoint& checkpoint);
+
+  /// A collective, for a state that may differ between workers. Only what differs from the chief's travels, and takes
+  /// room. It returns when the file is on the disk, or throws on every worker.
+  void save_together(const Checkpoint& mine);
 
  private:
   class State;

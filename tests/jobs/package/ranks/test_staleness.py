@@ -146,3 +146,28 @@ def test_a_collective_in_each_step_works_though_one_skips_its_first_update(sessi
         assert session.allreduce(1) == 3
     checkpoint.save(1)
     assert model.module.counts.round().tolist() == [3, 2, 3]
+
+
+def test_a_save_at_an_interval_has_every_update_and_each_workers_optimizer(session, tmp_path):
+    model, _ = tally()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0, momentum=1)
+    for number in Checkpoint(tmp_path, model, optimizer).steps(100, every_steps=5):
+        if number >= 6:
+            break
+        step(model, optimizer)
+        assert session.allreduce(1) == 3
+    session.barrier()
+    resumed = torch.optim.SGD(model.parameters(), lr=0, momentum=1)
+    assert Checkpoint(tmp_path, model, resumed).step == 6
+    torch.testing.assert_close(resumed.state_dict(), optimizer.state_dict(), rtol=0, atol=0)
+    assert session.allreduce(resumed.state[model.module.counts]["momentum_buffer"]).abs().tolist() == [2, 2, 2]
+
+
+def test_a_worker_that_leaves_the_loop_holds_up_no_save(session, tmp_path):
+    model, optimizer = tally()
+    for _ in Checkpoint(tmp_path, model).steps(30, every_steps=6):
+        step(model, optimizer)
+        if session.rank == 1:
+            session.barrier()
+            break
+    assert model.module.counts.sum().round() == 30
