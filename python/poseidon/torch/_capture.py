@@ -1,7 +1,7 @@
 """Takes the sufficient factors out of linear layers, embeddings and attention.
 
-A layer's `forward` is replaced by PyTorch's own code for it, in which `linear` and `embedding` mean the functions here.
-So the layer computes what it did in any version, and a use of its weight that passes them by is simply dense.
+During a call, a layer's `forward` is PyTorch's own code for it, in which `linear` and `embedding` mean the functions
+here. So the layer computes what it did in any version, and a use of its weight that passes them by is simply dense.
 
 Forward takes one path whatever the plan is, since a checkpoint's second run must save what its first did.
 """
@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from poseidon._native import FactorKind
 from poseidon.torch import _engine
+from poseidon.torch._intercept import Intercept
 from poseidon.torch._slot import Slot, slot_of
 
 
@@ -76,15 +77,15 @@ def _needs_dense(ctx: Any, x: Tensor, dy: Tensor) -> bool:
     if not accumulates:
         return accumulates is None
     needs_graph = torch.is_grad_enabled()
-    return needs_graph or bool(_engine.tensor_hooks(slot.parameter)) or not slot.take_factors(x, dy)
+    return needs_graph or not slot.take_factors(x, dy)
 
 
 def _slot_for(weight: Tensor, x: Tensor, kind: FactorKind) -> Slot | None:
     slot = slot_of(weight)
-    if slot is None or slot.kind != kind or not (weight.requires_grad and torch.is_grad_enabled()):
+    if slot is None or slot.kind != kind or not weight.requires_grad or slot.is_under_ddp:
         return None
     is_ordinary = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested
-    return slot if is_ordinary and not _engine.is_transforming() else None
+    return slot if is_ordinary else None
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -129,41 +130,38 @@ def _capturing(forward: Callable[..., Any]) -> Callable[..., Any]:
     return _with_names(forward, forward.__globals__ | {"F": types.SimpleNamespace(**names)})
 
 
-class _Forward:
-    """To whoever copies, pickles, scripts or compiles the layer, this is the layer's own method."""
+_KINDS = {
+    nn.Linear.forward: FactorKind.linear,
+    nn.MultiheadAttention.forward: FactorKind.linear,
+    nn.Embedding.forward: FactorKind.embedding,
+}
 
-    def __init__(self, layer: nn.Module) -> None:
-        self._layer, self._forward = layer, type(layer).forward
-        self._capturing = _capturing(self._forward)
-        self.__wrapped__ = types.MethodType(self._forward, layer)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        layer = self._layer
-        forward = type(layer).forward
-        if torch.compiler.is_compiling() or forward is not self._forward:
-            return forward(layer, *args, **kwargs)
-        return self._capturing(layer, *args, **kwargs)
+def _own_forward(layer: nn.Module) -> Any:
+    """None if somebody has replaced it."""
+    return None if "forward" in vars(layer) else getattr(type(layer), "forward", None)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self._layer, "forward")
+class _Capture(Intercept):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        layer = self.module
+        is_rewritten = torch.compiler.is_compiling() or _engine.is_transforming()
+        if is_rewritten or not torch.is_grad_enabled() or _own_forward(layer) not in _KINDS:
+            return Intercept.__call__(self, *args, **kwargs)
+        vars(layer)["forward"] = types.MethodType(_capturing(type(layer).forward), layer)
+        try:
+            return Intercept.__call__(self, *args, **kwargs)
+        finally:
+            vars(layer).pop("forward", None)
 
 
 def capture(layer: nn.Module) -> Iterator[tuple[Tensor, FactorKind]]:
     """Makes the layer offer its factors, if it can. Yields the weights that will have them."""
-    forward = type(layer).forward
-    weights: list[Tensor | None]
-    if forward is nn.Linear.forward or forward is nn.MultiheadAttention.forward:
-        weights, kind = list(layer.parameters(recurse=False)), FactorKind.linear
-    elif forward is nn.Embedding.forward and not layer.sparse:
-        weights, kind = list(layer.parameters(recurse=False)), FactorKind.embedding
-    else:
+    kind = _KINDS.get(_own_forward(layer))
+    if kind is None or (kind == FactorKind.embedding and layer.sparse):
         return
-    current = layer.forward
-    if getattr(current, "__func__", None) is not forward or current.__self__ is not layer:  # type: ignore[attr-defined]
-        return  # Somebody else has replaced it.
-    if not isinstance(current, _Forward):
-        layer.forward = _Forward(layer)
-    yield from ((w, kind) for w in weights if w is not None and w.dim() == 2 and w.is_floating_point())
+    if not _Capture.is_on(layer):
+        _Capture(layer)
+    yield from (
+        (each, kind) for each in layer.parameters(recurse=False) if each.dim() == 2 and each.is_floating_point()
+    )

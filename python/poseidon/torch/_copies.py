@@ -28,6 +28,12 @@ def _broadcast(link: Link, root: int, contiguous: Tensor) -> None:
         contiguous.copy_(on_host)
 
 
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """Out of autograd's sight."""
+    once = tuple(slice(None if stride else 1) for stride in tensor.stride())  # It may be expanded.
+    tensor.data[once].copy_(values[once])
+
+
 @torch.no_grad()
 def copy_from(link: Link, root: int, tensors: Sequence[Tensor]) -> None:
     values = [packed(tensor) for tensor in tensors]
@@ -40,8 +46,7 @@ def copy_from(link: Link, root: int, tensors: Sequence[Tensor]) -> None:
         if each.nbytes >= _SMALL_BYTES:
             _broadcast(link, root, each)
         if each.data_ptr() != tensor.data_ptr() and link.place.rank != root:
-            once = tuple(slice(None if stride else 1) for stride in tensor.stride())  # It may be expanded.
-            tensor.data[once].copy_(each[once])
+            overwrite(tensor, each)
 
 
 def make_equal(link: Link, root: int, tensors: Mapping[str, Tensor], call: str) -> list[Prints]:

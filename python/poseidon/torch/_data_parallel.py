@@ -10,9 +10,12 @@ from torch import distributed, nn
 
 from poseidon._native import Error
 from poseidon._prints import check_alike, differing
-from poseidon.torch import _gpu, _join
+from poseidon._samples import SampleCount
+from poseidon.torch import _batch_norm, _ddp, _engine, _gpu, _join, _updates
 from poseidon.torch._copies import copy_from, prints_of
-from poseidon.torch._replica import Replica, buffers_of, parameters_of
+from poseidon.torch._members import buffers_of, parameters_of, weights_of
+from poseidon.torch._parts import numbers_of
+from poseidon.torch._replica import Replica
 from poseidon.torch._steps import StoredModule, step_counter
 from poseidon.torch._team import team
 
@@ -23,9 +26,9 @@ class DataParallel(nn.Module):
     Every worker wraps the same models in the same order, and starts from the chief's weights. The session starts here
     if `poseidon.init` has not been called.
 
-    The arguments are DistributedDataParallel's. With `broadcast_buffers`, the workers take the chief's buffers after
-    each backward. With `device_ids`, the inputs of a model on a GPU are moved there. `process_group` can only be the
-    default one. The others are accepted, and not needed.
+    The arguments are DistributedDataParallel's. With `broadcast_buffers`, a forward starts from the chief's buffers.
+    With `device_ids`, the inputs of a model on a GPU are moved there. `process_group` can only be the default one. The
+    others are accepted, and not needed.
 
     Under staleness, `.grad` is this worker's own, and each `optimizer.step()` ends with fresh weights from the servers.
     """
@@ -68,6 +71,8 @@ class DataParallel(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
             self._prepare()
+        elif self._replica is not None and self._replica.buffers.has_kept:
+            self._prepare_evaluation()
         if self.device_ids and (on_gpu := next((each for each in self.parameters() if each.is_cuda), None)) is not None:
             args, kwargs = _gpu.moved((args, kwargs), on_gpu.device)
         return self.module(*args, **kwargs)
@@ -81,28 +86,48 @@ class DataParallel(nn.Module):
     def require_backward_grad_sync(self, syncs: bool) -> None:
         self._syncs = syncs
         if self._replica is not None:
-            self._replica.syncs = syncs
+            self._replica.rule.is_enabled = syncs
+        for each in _ddp.notice(self.module.modules()) if _ddp.is_in_use() else ():
+            each.require_backward_grad_sync = syncs
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """A backward in here adds to this worker's `.grad` only. The next one outside averages the sum."""
+        """The backward of a forward in here adds to this worker's `.grad` only. The next other one averages the sum."""
         before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
         try:
             yield
         finally:
             self.require_backward_grad_sync = before
 
+    @torch.compiler.disable  # type: ignore[misc]
+    def set_samples(self, count: int | None) -> None:
+        """States how many samples this worker's loss is the mean of, so that unequal batches weigh as they should.
+
+        It comes before the step's first backward, and counts all batches that the step accumulates. It holds for all
+        of the worker's models until it is stated again. With 0, this worker's gradients are ignored, even if they are
+        NaN. With None, as at the start, all workers weigh the same.
+        """
+        link = team().link
+        team().settle()
+        slots = (slot for replica in team().replicas() for slot in replica.slots.values())
+        link.samples.state(
+            count, id(self), any(each.base_is_local and each.parameter.grad is not None for each in slots)
+        )
+        if link.is_asynchronous or not link.exchanges:
+            link.samples = SampleCount()  # No mean is taken.
+
     def join(
         self,
         *states: _join.Stateful,
-        divide_by_initial_world_size: bool = False,
+        divide_by_initial_world_size: bool = True,
         enable: bool = True,
         throw_on_early_termination: bool = False,
     ) -> contextlib.AbstractContextManager[None]:
         """Goes round an epoch in which the workers have different numbers of batches.
 
-        A step's mean is over the workers that still have data. At the end, the others catch up: in weights, gradients
-        and buffers, in the optimizers that have stepped, and in the given `states`, such as a scheduler or a scaler.
+        A worker that has run out counts in the mean with a gradient of zero, unless `divide_by_initial_world_size` is
+        off or the others state their samples. At the end, it catches up: in weights, gradients and buffers, in the
+        optimizers that have stepped, and in the given `states`, such as a scheduler or a scaler.
         Under staleness, all get the final parameters and the chief's buffers, and keep their own states.
         """
         if not all(hasattr(each, "load_state_dict") for each in states):
@@ -111,6 +136,8 @@ class DataParallel(nn.Module):
             return contextlib.nullcontext()
         if self._stored is not None:
             return self._stored.join()
+        if any(replica.is_under_ddp for replica in team().replicas()):
+            raise Error(_ddp.CANNOT_JOIN)
         return _join.join(team(), states, int(divide_by_initial_world_size), throw_on_early_termination)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -119,21 +146,32 @@ class DataParallel(nn.Module):
 
     def _start_from_chief(self, copies: bool) -> None:
         link = team().link
-        parameters, buffers = parameters_of(self.module), buffers_of(self.module) if self.broadcast_buffers else {}
-        everyones = link.share("DataParallel()", (prints_of(parameters), prints_of(buffers)))
-        check_alike(link, [[f"'{name}' {form}" for name, (form, _) in theirs.items()] for theirs, _ in everyones])
+        parameters, buffers = weights_of(self.module), buffers_of(self.module) if self.broadcast_buffers else {}
+        numbers = [f"'{name}' {each}" for name, each in numbers_of(parameters_of(self.module)).items()]
+        everyones = link.share("DataParallel()", (prints_of(parameters), prints_of(buffers), numbers))
+        check_alike(
+            link, [[f"'{k}' {form}" for k, (form, _) in theirs.items()] + more for theirs, _, more in everyones]
+        )
         if copies:
             tensors = parameters | buffers
-            copy_from(link, 0, [tensors[name] for name in differing([first | second for first, second in everyones])])
+            copy_from(
+                link, 0, [tensors[name] for name in differing([first | second for first, second, _ in everyones])]
+            )
 
     def _attach(self) -> Replica:
+        _ddp.notice(self.module.modules())
+        if team().link.place.size > 1:
+            _batch_norm.take_over()
+            _updates.watch()
         self._replica = Replica(self.module, team().link, team().on_backward, self.broadcast_buffers)
-        self._replica.syncs = self._syncs
+        self._replica.rule.is_enabled = self._syncs
         weakref.finalize(self, self._replica.detach).atexit = False
         return self._replica
 
     @torch.compiler.disable  # type: ignore[misc]
     def _prepare(self) -> None:
+        if _engine.is_recording():
+            return None
         link = team().link
         step_counter(link).went_forward = True
         if link.is_asynchronous:
@@ -141,9 +179,15 @@ class DataParallel(nn.Module):
             return self._stored.on_forward()
         if link.exchanges:
             team().settle()
-            replica = self._replica or self._attach()
-            replica.refresh()
-            replica.went_forward = True
+            with _engine.outside_torch_func():
+                replica = self._replica or self._attach()
+            if replica.enter_forward():
+                team().start_forward(replica)
+
+    @torch.compiler.disable  # type: ignore[misc]
+    def _prepare_evaluation(self) -> None:
+        if self._replica is not None and _engine.is_plain_forward():
+            self._replica.buffers.take_kept()
 
 
 def _check_process_group(group: object, workers: int) -> None:

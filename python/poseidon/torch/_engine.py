@@ -1,16 +1,22 @@
-"""All that depends on PyTorch's private calls. What can be done without is tried once, on a tiny graph."""
+"""PyTorch's private calls on autograd and tracing. What can be done without is tried once, on a tiny graph."""
 
+import contextlib
 import functools
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.autograd.graph import Node
+from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from poseidon._native import Error
+
+if torch.__version__ < "2.5":
+    raise ImportError(f"Poseidon needs PyTorch 2.5 or later, and this is {torch.__version__}: `pip install -U torch`")
 
 _is_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", lambda: False)  # TorchScript is on its way out.
 
@@ -32,10 +38,41 @@ def will_accumulate(node: Node) -> bool | None:
         return None
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def is_recording() -> bool:
+    """Whether the operators are noted for a graph, by the JIT's tracer, `make_fx` or `torch.export`."""
+    if _is_tracing():
+        return True
+    keys = torch._C._TorchDispatchModeKey
+    modes = (torch._C._get_dispatch_mode(keys.FAKE), torch._C._get_dispatch_mode(keys.PROXY))
+    return modes != (None, None) or torch._ops._get_dispatch_mode_pre_dispatch(keys.PROXY) is not None  # type: ignore[no-untyped-call]
+
+
 def is_transforming() -> bool:
-    """Whether `torch.func`, forward-mode differentiation or the JIT's tracer is watching."""
+    """Whether `torch.func` or forward-mode differentiation is watching, or a graph is recorded."""
     functorch = torch._C._are_functorch_transforms_active()
-    return functorch or torch.autograd.forward_ad._current_level >= 0 or _is_tracing()
+    return functorch or torch.autograd.forward_ad._current_level >= 0 or is_recording()
+
+
+def is_plain_forward() -> bool:
+    """Whether the buffers are the module's own, and this is no checkpoint's second run."""
+    return not (torch._C._are_functorch_transforms_active() or is_recording() or is_in_backward())
+
+
+@contextlib.contextmanager
+def outside_torch_func() -> Iterator[None]:
+    with contextlib.ExitStack() as levels:
+        while torch._C._are_functorch_transforms_active():
+            levels.enter_context(temporarily_pop_interpreter_stack())
+        yield
+
+
+def is_real_leaf(tensor: torch.Tensor) -> bool:
+    """Not one that `torch.func` has put in a parameter's place."""
+    return tensor.is_leaf and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def has_dispatch_mode() -> bool:
@@ -51,9 +88,19 @@ def accumulation_hooks(parameter: torch.Tensor) -> dict[int, Callable[[torch.Ten
     return getattr(parameter, "_post_accumulate_grad_hooks", None) or {}
 
 
+def hooks_beside(handle: RemovableHandle) -> dict[int, Callable[..., Any]]:
+    """The dictionary that autograd itself reads, with all of a node's hooks of that one's kind."""
+    return handle.hooks_dict_ref() or {}
+
+
+def in_backward_optimizers(parameter: torch.Tensor) -> Sequence[Optimizer]:
+    return getattr(parameter, "_in_backward_optimizers", ())
+
+
 class _End:
-    def __init__(self, action: Callable[[], None], looks_outwards: bool) -> None:
+    def __init__(self, action: Callable[[], None], looks_outwards: bool, comes_last: bool = False) -> None:
         self._action = action
+        self._lets_others_pass = comes_last
         self._looks_outwards = looks_outwards
         self._outer_hook: RemovableHandle | None = None
 
@@ -63,9 +110,13 @@ class _End:
     def __call__(self) -> None:
         # A reentrant checkpoint runs a backward of its own, inside one node of the user's.
         outer = torch._C._current_autograd_node() if self._looks_outwards else None
-        if outer is None:
-            return self._action()
-        self._outer_hook = outer.register_hook(self._go_on)
+        if outer is not None:
+            self._outer_hook = outer.register_hook(self._go_on)
+        elif self._lets_others_pass:
+            self._lets_others_pass = False
+            self.queue()
+        else:
+            self._action()
 
     def _go_on(self, *_: object) -> None:
         self._unhook()
@@ -84,9 +135,12 @@ class _End:
         return False
 
 
-def at_end_of_backward(action: Callable[[], None]) -> Callable[[], bool]:
-    """Returns a way to ask whether the backward still runs. If it raises, `action` is never called."""
-    end = _End(action, _can_look_outwards())
+def at_end_of_backward(action: Callable[[], None], comes_last: bool) -> Callable[[], bool]:
+    """Returns a way to ask whether the backward still runs. If it raises, `action` is never called.
+
+    With `comes_last`, the action follows those that others queue later in this backward.
+    """
+    end = _End(action, _can_look_outwards(), comes_last)
     end.queue()
     reference = weakref.ref(end)  # The engine drops it with the backward.
 
@@ -95,7 +149,7 @@ def at_end_of_backward(action: Callable[[], None]) -> Callable[[], bool]:
 
     def runs() -> bool:
         # A GPU's thread may still hold the backward for a moment after it has raised on the caller's.
-        for _ in range(0 if torch._C._current_graph_task_id() >= 0 else 1000):
+        for _ in range(0 if is_in_backward() else 1000):
             if not seems_to_run():
                 return False
             time.sleep(0.001)

@@ -5,7 +5,6 @@ the first plan, those of new parameters, parts that came after their parameter h
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 
 from poseidon._native import Error
 from poseidon._prints import differing
@@ -15,22 +14,31 @@ from poseidon.torch._replica import Replica, Report
 from poseidon.torch._sparse import sparse_mean
 
 
-def check_paths(link: Link, reports: Mapping[int, Report]) -> Error | None:
-    """A backward that one worker takes alone, through `.module`, must not pass for its part in the others' step."""
+def check(link: Link, reports: Mapping[int, Report], has_counts: bool) -> Error | None:
+    """Takes the reports of the workers that still train. Returns why the mean of their gradients would be wrong."""
+    # A backward that one worker takes alone, through `.module`, must not pass for its part in the others' step.
     workers = {report["went_forward"]: worker for worker, report in reports.items()}
-    if True not in workers or False not in workers:
-        return None
-    return Error(
-        f"{link.native.worker_name(workers[True])} called the DataParallel model before this backward, but "
-        f"{link.native.worker_name(workers[False])} did not. Put a backward that one worker takes alone under no_sync()"
-    )
+    if True in workers and False in workers:
+        return Error(
+            f"{link.native.worker_name(workers[True])} called the DataParallel model before this backward, but "
+            f"{link.native.worker_name(workers[False])} did not. Put a backward that one worker takes alone under "
+            "no_sync()"
+        )
+    if names := differing([report["assumed_buffers"] for report in reports.values()]):
+        return Error(
+            f"this backward's forward was in eval mode, where nothing is sent, and the buffer '{names[0]}' differed "
+            "between the workers. Call `model.train()`, and then `eval()` on the layers that need it"
+        )
+    if has_counts and any(report["is_under_ddp"] for report in reports.values()):
+        return Error("DistributedDataParallel wraps this model too, and ignores set_samples. Drop that wrapper")
+    return None
 
 
 def finish(
-    link: Link, replica: Replica, reports: Mapping[int, Report], divisor: int, weight: int
-) -> Sequence[Callable[[], None]]:
-    """`reports` are those of the workers that still train, and `weight` is this one's. Returns the hooks now due."""
-    first = next(iter(reports))
+    link: Link, replica: Replica, everyones: Sequence[Report], trainers: Sequence[int], weights: Sequence[int]
+) -> Sequence[Callable[[], object]]:
+    """`trainers` are the workers that have not run out of data. Returns the hooks that are now due."""
+    reports = {worker: everyones[worker] for worker in trainers}
     takes_part = link.place.rank in reports
     names = {name for report in reports.values() for name in report["bases"]}
     own_bases = {name for name in names if len({report["bases"].get(name) for report in reports.values()}) > 1}
@@ -42,21 +50,19 @@ def finish(
     for name in sorted({name for report in reports.values() for name in report["sparse"]}):
         extents = [reports[k]["sparse"].get(name) if k in reports else None for k in range(link.place.size)]
         slot = replica.slots[name]
-        sparse[name] = sparse_mean(link, slot.parameter.detach(), slot.sparse, extents, divisor)
+        sparse[name] = sparse_mean(link, slot.parameter.detach(), slot.sparse, extents, weights)
     replica.receive()
     if unplanned or any(report["rows_have_changed"] for report in reports.values()):
         replica.plan(unplanned)
     if own_bases or any(report["has_unsent"] for report in reports.values()):
-        replica.set_weight(weight)
+        replica.set_weight(weights[link.place.rank])
         replica.send_rest({replica.slots[name] for name in own_bases if takes_part})
         replica.receive()
 
     slots = replica.slots if takes_part else {}
-    hooks = [partial(hook, slot.parameter) for name, slot in slots.items() for hook in slot.deliver(sparse.get(name))]
+    hooks = [hook for name, slot in slots.items() for hook in slot.deliver(sparse.get(name))]
 
-    buffers = replica.buffers()
-    names_to_copy = differing([report["buffers"] for report in reports.values()])
-    copy_from(link, first, [buffers[name] for name in names_to_copy])
+    replica.buffers.keep(trainers[0], [report["buffers"] for report in everyones])
     if len(reports) == link.place.size:
         _check_drift(link, replica, list(reports.values()))
     return hooks
@@ -64,10 +70,10 @@ def finish(
 
 def _check_drift(link: Link, replica: Replica, reports: Sequence[Report]) -> None:
     def make_equal(names: Sequence[str], _: str) -> None:
-        parameters = replica.parameters()
-        copy_from(link, 0, [parameters[name] for name in names])
+        weights = replica.weights()
+        copy_from(link, 0, [weights[name] for name in names])
 
     if any(report["starts_step"] for report in reports):
         samples = [report["sample"] for report in reports]
-        replica.drift.run(link, lambda: prints_of(replica.parameters()), make_equal, samples)
+        replica.drift.run(link, lambda: prints_of(replica.weights()), make_equal, samples)
     replica.was_updated = False

@@ -13,7 +13,7 @@ def weighted(gradient: Tensor, samples: int | None) -> Tensor:
     """A worker's share in a total. With no samples it has none, even if its gradient is NaN."""
     if samples is None:
         return gradient
-    return gradient * samples if samples else gradient.where(torch.tensor(False), 0)
+    return gradient * samples if samples else gradient.where(torch.zeros_like(gradient, dtype=torch.bool), 0)
 
 
 def unweighted(total: Tensor, samples: int | None) -> Tensor:

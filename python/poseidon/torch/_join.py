@@ -1,7 +1,6 @@
 """Lets workers with uneven data finish an epoch together."""
 
 import contextlib
-import io
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
@@ -10,11 +9,11 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from poseidon._native import Error
 from poseidon._session import Link
-from poseidon.torch._copies import make_equal
+from poseidon.torch._copies import copy_from, make_equal
 from poseidon.torch._replica import Replica
 from poseidon.torch._slot import slot_of
+from poseidon.torch._state import decode, encode
 from poseidon.torch._team import Step, Team
-from poseidon.torch._tensors import export
 
 
 class Stateful(Protocol):
@@ -51,7 +50,7 @@ def join(team: Team, named: Sequence[Stateful], weight: int, refuses_uneven: boo
         return
     team.link.global_step = max(team.link.share("the steps at the end of join()", team.link.global_step))
     for replica in behind:
-        make_equal(team.link, leader, replica.parameters() | replica.buffers(), "the end of join()")
+        make_equal(team.link, leader, replica.weights() | replica.buffers.tensors(), "the end of join()")
         _copy_gradients(team.link, leader, replica)
     found = [each for each in optimizers if each not in named and _first_shared(each) is not None]
     _copy_states(team.link, leader, [*named, *sorted(found, key=lambda each: _first_shared(each) or ())])
@@ -84,26 +83,28 @@ def _first_shared(optimizer: Optimizer) -> tuple[int, int] | None:
 
 
 def _copy_states(link: Link, leader: int, owners: Sequence[Stateful]) -> None:
-    saved = io.BytesIO()
+    kinds = [type(owner).__name__ for owner in owners]
+    tensors: dict[str, torch.Tensor] = {}
+    trees, refusal = [], None
     if link.place.rank == leader:
-        torch.save([owner.state_dict() for owner in owners], saved)
-    mine = ([type(owner).__name__ for owner in owners], saved.tell())
+        try:
+            trees = [encode(owner.state_dict(), kind, tensors) for owner, kind in zip(owners, kinds, strict=True)]
+        except Error as error:
+            refusal = f"join() hands on what a checkpoint would: {error}"
+    mine = (kinds, refusal, trees, {name: each.nbytes for name, each in tensors.items()})
     everyones = link.share("the optimizers' states at the end of join()", mine)
-    kinds, size_bytes = everyones[leader]
-    for worker, (theirs, _) in enumerate(everyones):
+    kinds, refusal, trees, sizes_bytes = everyones[leader]
+    if refusal is not None:
+        raise Error(refusal)
+    for worker, (theirs, *_) in enumerate(everyones):
         if theirs != kinds:
             raise Error(
                 f"{link.native.worker_name(worker)} must take the state of {kinds}, but has used {theirs}; "
                 "name them, as in `model.join(optimizer)`"
             )
-    memory = saved.getbuffer() if link.place.rank == leader else bytearray(size_bytes)
-    link.native.broadcast(export(torch.frombuffer(memory, dtype=torch.uint8)), leader)
-    if link.place.rank != leader:
-        states = torch.load(io.BytesIO(memory), _to_own_device, weights_only=False)
-        for owner, state in zip(owners, states, strict=True):
-            owner.load_state_dict(state)
-
-
-def _to_own_device(storage: Any, leaders_device: str) -> Any:
-    """The runtime has made this worker's GPU the current one."""
-    return storage.cuda() if leaders_device.startswith("cuda") else storage
+    if link.place.rank == leader:
+        return copy_from(link, leader, [each for each in tensors.values() if each.nbytes])
+    memory = {name: bytearray(size_bytes) for name, size_bytes in sizes_bytes.items()}
+    copy_from(link, leader, [torch.frombuffer(each, dtype=torch.uint8) for each in memory.values() if each])
+    for owner, tree in zip(owners, trees, strict=True):
+        owner.load_state_dict(decode(tree, memory))

@@ -2,10 +2,9 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import TypedDict
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -13,11 +12,15 @@ from poseidon._drift import DriftCheck
 from poseidon._native import Error, FactorKind
 from poseidon._prints import Prints
 from poseidon._session import Link
-from poseidon.torch import _engine, _gpu
+from poseidon.torch import _ddp, _engine, _gpu
+from poseidon.torch._buffers import SharedBuffers
 from poseidon.torch._capture import capture
 from poseidon.torch._copies import prints_of
+from poseidon.torch._members import check_supported, parameters_of, weights_of
+from poseidon.torch._parts import is_ordinary
 from poseidon.torch._slot import Slot, slot_of
 from poseidon.torch._sparse import Extent, extent_of
+from poseidon.torch._syncing import SyncRule
 from poseidon.torch._tensors import checksums, sample_of
 
 _serials = itertools.count()
@@ -32,31 +35,11 @@ class Report(TypedDict):
     rows_have_changed: bool
     bases: dict[str, int]
     sparse: dict[str, Extent]
+    is_under_ddp: bool
     buffers: Prints
+    assumed_buffers: Prints  # Those of a forward that was taken for an evaluation.
     starts_step: bool  # False while gradients accumulate for an optimizer.
     sample: int
-
-
-def check_supported(name: str, tensor: Tensor) -> None:
-    if nn.parameter.is_lazy(tensor):
-        raise Error(f"'{name}' has no shape yet; run one forward before DataParallel")
-    if tensor.device.type not in ("cpu", "cuda") or (tensor.is_cuda and torch.version.hip):
-        raise Error(f"'{name}' is on {tensor.device}, but Poseidon takes models on the CPU or on NVIDIA's GPUs")
-    if tensor.layout != torch.strided or type(tensor.data) is not Tensor:
-        raise Error(f"'{name}' is not an ordinary dense tensor, so Poseidon cannot average its gradient")
-
-
-def _not_ignored(module: nn.Module, named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-    ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-    return {name: each for name, each in named if name not in ignored}
-
-
-def parameters_of(module: nn.Module) -> dict[str, Tensor]:
-    return _not_ignored(module, module.named_parameters())
-
-
-def buffers_of(module: nn.Module) -> dict[str, Tensor]:
-    return _not_ignored(module, (pair for pair in module.named_buffers() if pair[1].layout == torch.strided))
 
 
 class Replica:
@@ -64,7 +47,9 @@ class Replica:
         self, module: nn.Module, link: Link, on_backward: Callable[["Replica", bool], None], shares_buffers: bool
     ):
         self.module = module
-        self.syncs = True
+        self.buffers = SharedBuffers(module, link, shares_buffers)
+        self.rule = SyncRule()
+        self.is_attached = True
         self.overlaps = True
         """Whether gradients leave during backward. Only the benchmarks' ablation turns it off."""
         self.went_forward = False
@@ -78,7 +63,10 @@ class Replica:
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._link = link
         self._on_backward = on_backward
-        self._shares_buffers = shares_buffers
+        self._is_in_backward = False
+        self._trains_in_eval_mode = False
+        self._assumed_buffers: Prints = {}
+        self._has_noted_ddp = False
         self._planned: list[Slot] = []
         self._displaced: set[Slot] = set()  # Until backward: `functional_call` puts the parameters back before that.
         self._expects_sparse: set[int] = set()
@@ -89,22 +77,67 @@ class Replica:
     def is_training(self) -> bool:
         return self.module.training
 
+    @property
+    def syncs(self) -> bool:
+        return self.rule.backward_syncs
+
+    @property
+    def is_under_ddp(self) -> bool:
+        return _ddp.is_in_use() and any(slot.is_under_ddp for slot in self.slots.values())
+
+    def enter_forward(self) -> bool:
+        """For one that has gradients enabled. Returns whether it must ask the chief for the buffers."""
+        with _engine.outside_torch_func():
+            self.refresh()
+        self.went_forward = True
+        _ddp.notice_caller()
+        if self.is_under_ddp:
+            self._check_ddp()
+        if _engine.is_in_backward():
+            return False
+        # Scripts evaluate without `no_grad` too, so eval mode counts as evaluation until a backward shows otherwise.
+        evaluates = not (self.module.training or self._trains_in_eval_mode)
+        follows_sync = self.rule.note_forward(evaluates)
+        if not _engine.is_plain_forward():
+            return False
+        prints = self.buffers.take_kept() if evaluates else {}
+        self._assumed_buffers = prints if follows_sync else {}
+        return follows_sync and not evaluates
+
+    def _check_ddp(self) -> None:
+        if any(_ddp.is_joining(each) for slot in self.slots.values() for each in _ddp.wrappers_of(slot.parameter)):
+            raise Error(_ddp.CANNOT_JOIN)
+        if not self._has_noted_ddp:
+            self._has_noted_ddp = True
+            self._link.warn("DistributedDataParallel wraps this model too, so Poseidon cannot speed up its gradients")
+
     def enter_backward(self, syncs: bool) -> None:
-        if self._displaced:
+        if self._displaced or not (self.went_forward or self._is_in_backward):
             self.refresh()
             while self._displaced:
                 self._displaced.pop().detach()
         self._on_backward(self, syncs)
+        self._is_in_backward = True
+
+    def check_follows(self, updated: Collection[int]) -> None:
+        """Takes the identities of parameters that have a gradient, though no backward has been seen to reach them."""
+        for name, parameter in self.parameters().items() if self.rule.is_enabled else ():
+            if id(parameter) in updated and not ((slot := slot_of(parameter)) and slot.is_current):
+                raise Error(
+                    f"'{name}' has been replaced or converted since the DataParallel model was last called, so its "
+                    "gradient is this worker's own. Call the wrapper, and not its `.module`"
+                )
 
     def detach(self) -> None:
+        self.is_attached = False
         for slot in (*self.slots.values(), *self._displaced):
             slot.detach()
 
     def parameters(self) -> dict[str, Tensor]:
         return parameters_of(self.module)
 
-    def buffers(self) -> dict[str, Tensor]:
-        return buffers_of(self.module) if self._shares_buffers else {}
+    def weights(self) -> dict[str, Tensor]:
+        return weights_of(self.module)
 
     def refresh(self, takes_over: bool = False) -> None:
         """Follows parameters that were added, replaced or converted. One that a newer wrapper has stays with that."""
@@ -116,10 +149,11 @@ class Replica:
                 slots[name] = slot
             elif slot is not None and slot.owner is not self and not takes_over:
                 slot.holders.add(self)
-            elif isinstance(parameter, nn.Parameter) and (parameter.is_floating_point() or parameter.is_complex()):
+            elif _engine.is_real_leaf(parameter) and (parameter.is_floating_point() or parameter.is_complex()):
                 check_supported(name, parameter)
-                kinds = self._survey() if kinds is None else kinds
-                slots[name] = Slot(parameter, kinds.get(id(parameter), FactorKind.none), self)
+                if is_ordinary(parameter):
+                    kinds = self._survey() if kinds is None else kinds
+                    slots[name] = Slot(parameter, kinds.get(id(parameter), FactorKind.none), self)
         if slots != self.slots:
             self._displaced = (self._displaced | set(self.slots.values())) - set(slots.values())
             self.slots = slots
@@ -151,7 +185,9 @@ class Replica:
             "rows_have_changed": any(slot.history.has_changed for slot in slots.values() if slot.route),
             "bases": dict(zip(bases, checksums(list(bases.values())), strict=True)),
             "sparse": {name: extent_of(slot.sparse) for name, slot in slots.items() if slot.sparse is not None},
-            "buffers": prints_of(self.buffers()),
+            "is_under_ddp": self.is_under_ddp,
+            "buffers": self.buffers.prints(),
+            "assumed_buffers": self._assumed_buffers,
             "starts_step": self.was_updated or not self._optimizers,
             "sample": self._sample(),
         }
@@ -169,7 +205,8 @@ class Replica:
         )
 
     def _needs_route(self, slot: Slot) -> bool:
-        return slot.has_unsent or (slot.parameter.requires_grad and id(slot.parameter) not in self._expects_sparse)
+        is_dense = slot.parameter.requires_grad and id(slot.parameter) not in self._expects_sparse
+        return slot.has_unsent or (is_dense and not slot.is_under_ddp)
 
     def plan(self, added: Collection[str]) -> None:
         """A collective, between rounds. A parameter stays in the plan when it is frozen, as it may soon thaw."""
@@ -194,5 +231,13 @@ class Replica:
             slot.receive()
 
     def forget_backward(self) -> None:
+        self.rule.note_backward()
+        self._is_in_backward = False
         for slot in (*self.slots.values(), *self._planned):
+            slot.was_reached = True
             slot.forget_backward()
+
+    def end_step(self) -> None:
+        self.forget_backward()
+        self.went_forward, self._assumed_buffers = False, {}
+        self._trains_in_eval_mode = not self.module.training

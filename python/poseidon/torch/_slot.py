@@ -7,7 +7,8 @@ it does after `no_sync`. So `.grad` ends as the mean of what each worker's would
 
 import itertools
 import weakref
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,9 +16,10 @@ from torch import Tensor
 from poseidon import _native
 from poseidon._native import FactorKind
 from poseidon._rows import RowHistory
-from poseidon.torch import _engine, _gpu
+from poseidon.torch import _ddp, _engine, _gpu
 from poseidon.torch._accumulation import Factors, KeptFactors
 from poseidon.torch._delivery import put_mean
+from poseidon.torch._hooks import UserHooks
 from poseidon.torch._sums import DenseSums, plus
 from poseidon.torch._tensors import export, gradient_type, is_plain, real, type_name
 
@@ -29,8 +31,10 @@ def slot_of(parameter: Tensor) -> "Slot | None":
 
 
 class Owner(Protocol):
-    syncs: bool
     overlaps: bool
+
+    @property
+    def syncs(self) -> bool: ...
 
     @property
     def is_training(self) -> bool: ...
@@ -64,12 +68,15 @@ class Slot:
         self._streams = _gpu.Streams(_gpu.index_of(parameter))
         self._sums = DenseSums(parameter)
         self._handles = [self.accumulator.register_prehook(self._before), self.accumulator.register_hook(self._after)]
+        self._hooks = UserHooks(parameter, self._handles)
+        self.was_reached = False
+        """Whether a backward has reached the model since the parameter's last update."""
         self._last_arrivals = 1
         self._comes_whole = True
         """Whether the gradient has come in one part in every backward so far. A later part costs a second round."""
         self.base_is_local = False
         self._kept = KeptFactors()
-        self._hidden: tuple[Tensor | None, dict[int, Any]] | None = None
+        self._hidden_base: tuple[Tensor | None] | None = None
         self._is_announced = False
         self._mixed_steps = 0
         self._rows = 0
@@ -126,8 +133,20 @@ class Slot:
     # Forward and backward
 
     @property
+    def is_under_ddp(self) -> bool:
+        return bool(_ddp.wrappers_of(self.parameter))
+
+    @property
     def _syncs(self) -> bool:
-        return all(holder.syncs for holder in self.holders)
+        ddps = _ddp.wrappers_of(self.parameter)
+        return all(holder.syncs for holder in self.holders) and all(each.require_backward_grad_sync for each in ddps)
+
+    def _enter_backward(self) -> bool:
+        """Returns whether this backward synchronises the parameter."""
+        syncs = self._syncs
+        for holder in list(self.holders):
+            holder.enter_backward(syncs and holder is self.owner)
+        return syncs
 
     def _enter_stream(self) -> int:
         return self._streams.enter((self._dense, self._buffer, self._mean, *itertools.chain(*self._factors)))
@@ -139,19 +158,19 @@ class Slot:
 
     def take_factors(self, x: Tensor, dy: Tensor) -> bool:
         """Returns False if autograd must multiply them out. Before the first plan, they are kept if they are small."""
-        self.owner.enter_backward(self._syncs)
-        if not self.is_attached:
+        syncs = self._enter_backward()
+        if not self.is_attached or self._hooks.need_gradient(syncs):
             return False
         self._rows += len(dy)
         is_wanted = self.goes_by_factors
         if is_wanted is None:
             is_wanted = 2 * sum(a.numel() + b.numel() for a, b in [*self._factors, (x, dy)]) <= self.shape.numel()
-        if not (is_wanted or (self._syncs and self._sums.can_multiply(dy))):
+        if not (is_wanted or (syncs and self._sums.can_multiply(dy))):
             return False
         # Leaving now, the gradient travels while the layer computes that of its input.
         may_send = self.owner.overlaps and self.route is not None and self._buffer is None
-        leaves = may_send and self._comes_whole and self._syncs
-        self._parts += self._syncs
+        leaves = may_send and self._comes_whole and syncs
+        self._parts += syncs
         self._enter_stream()
         if is_wanted:
             # The user and other nodes may reuse both, so what has to wait is copied.
@@ -164,29 +183,28 @@ class Slot:
         return True
 
     def _before(self, gradients: tuple[Tensor | None]) -> None:
-        syncs, self._is_announced = self._syncs, True
-        self.owner.enter_backward(syncs)
+        self._is_announced = True
+        syncs = self._enter_backward()
         if not self.is_attached:
-            return None
+            return
+        self._hooks.hide(syncs)
         self._enter_stream()
-        if not syncs:
-            return self._accumulate_locally(has_dense=gradients[0] is not None)
-        # The user's hooks are for a finished gradient, so they wait for the mean.
-        hooks = _engine.accumulation_hooks(self.parameter)
-        self._hidden = (self.parameter.grad, dict(hooks))
-        self.parameter.grad = None
-        hooks.clear()
+        if self.is_under_ddp and not self._factors:
+            return
+        if syncs:
+            self._hidden_base, self.parameter.grad = (self.parameter.grad,), None
+        else:
+            self._accumulate_locally(has_dense=gradients[0] is not None)
 
     def _after(self, _: object, gradients: tuple[Tensor | None]) -> None:
         was_announced, self._is_announced = self._is_announced, False
         if not was_announced:
             self._recover(gradients[0])
-        if self._hidden is None:
+        self._hooks.show()
+        if self._hidden_base is None:
             return
         new = self.parameter.grad
-        (self.parameter.grad, hooks), self._hidden = self._hidden, None
-        if hooks:
-            self.parameter._post_accumulate_grad_hooks.update(hooks)
+        (self.parameter.grad,), self._hidden_base = self._hidden_base, None
         if new is not None and new.requires_grad:
             self._graph = new if self._graph is None else self._graph + new
         # What autograd leaves may share its memory with a gradient that is still in use.
@@ -206,12 +224,12 @@ class Slot:
 
         The gradient has then gone into the base, which so becomes this worker's own.
         """
-        self.owner.enter_backward(self._syncs)
+        syncs = self._enter_backward()
         if self.is_attached:
             self._handles[0] = self.accumulator.register_prehook(self._before)
         self.base_is_local = True
         self._enter_stream()
-        if not self._syncs:
+        if not syncs:
             self._accumulate_locally(has_dense=new is not None)
         elif self._base_has_left and new is not None:
             self._dense = self._sums.add(self._dense, new.to_dense())
@@ -230,6 +248,11 @@ class Slot:
             self._kept.forget()
 
     # The exchange
+
+    @property
+    def awaits_mean(self) -> bool:
+        """Whether the running backward has brought a gradient that `.grad` does not show yet."""
+        return self._arrivals > 0
 
     @property
     def has_unsent(self) -> bool:
@@ -277,13 +300,18 @@ class Slot:
             self._mean = plus(self._mean, self._buffer)
         self._buffer = None
 
-    def deliver(self, sparse_mean: Tensor | None) -> list[Any]:
+    def deliver(self, sparse_mean: Tensor | None) -> list[Callable[[], object]]:
         """Puts the result in `.grad`. Returns the user's hooks that are now due."""
         self._enter_stream()
         mean = self._mean if sparse_mean is None else plus(self._mean, sparse_mean)
         self.base_is_local = False
         self._kept.forget()
-        if mean is None or not self.is_attached:
+        if not self.is_attached:
             return []
-        put_mean(self.parameter, mean, self._graph, self._base_has_left)
-        return list(_engine.accumulation_hooks(self.parameter).values())
+        base = self.parameter.grad
+        if mean is not None:
+            put_mean(self.parameter, mean, self._graph, self._base_has_left)
+        elif self._base_has_left and base is not None and not base.is_sparse:
+            self.parameter.grad = None  # Only workers without samples had one.
+        is_new = mean is not None or (self.is_under_ddp and self.parameter.grad is not None)
+        return self._hooks.due() if is_new else []

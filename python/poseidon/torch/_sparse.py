@@ -28,18 +28,18 @@ def _gather(link: Link, mine: Tensor, counts: Sequence[int]) -> Tensor:
 
 
 def sparse_mean(
-    link: Link, like: Tensor, mine: Tensor | None, extents: Sequence[Extent | None], divisor: int
+    link: Link, like: Tensor, mine: Tensor | None, extents: Sequence[Extent | None], weights: Sequence[int]
 ) -> Tensor:
     """`mine` is coalesced, and so is the result."""
     dimensions = next(extent[0] for extent in extents if extent)
-    counts = [extent[1] if extent else 0 for extent in extents]
-    if mine is None:
+    counts = [extent[1] if extent and weight else 0 for extent, weight in zip(extents, weights, strict=True)]
+    if mine is None or not weights[link.place.rank]:
         indices, values = (
             like.new_empty((0, dimensions), dtype=torch.int64),
             like.new_empty((0, *like.shape[dimensions:])),
         )
     else:
-        indices, values = mine.indices().t(), mine.values()
+        indices, values = mine.indices().t(), mine.values() / (sum(weights) / weights[link.place.rank])
     indices, values = _gather(link, indices, counts), _gather(link, values, counts)
-    mean = torch.sparse_coo_tensor(indices.t(), values.div_(divisor), like.shape, device="cpu", check_invariants=False)
+    mean = torch.sparse_coo_tensor(indices.t(), values, like.shape, device="cpu", check_invariants=False)
     return mean.coalesce().to(like.device)

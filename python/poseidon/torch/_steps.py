@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +12,9 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from poseidon._native import Error
 from poseidon._session import Link
 from poseidon._stores import Stored
+from poseidon.torch import _engine
 from poseidon.torch._copies import make_equal
-from poseidon.torch._replica import buffers_of, check_supported, parameters_of
+from poseidon.torch._members import buffers_of, check_supported, parameters_of
 from poseidon.torch._tensors import packed, real, sample_of
 
 
@@ -47,9 +48,13 @@ class StoredModule(Stored):
         self._link = link
         self._shares_buffers = shares_buffers
         self._is_updating = False
+        self._waits_for_backward: Callable[[], bool] = lambda: False
         self._samples: set[int] | None = set()  # Of the weights, until an optimizer is seen.
         for name, parameter in self.parameters().items():
             check_supported(name, parameter)
+        for name, layer in module.named_modules():
+            if isinstance(layer, nn.SyncBatchNorm):
+                raise Error(f"'{name}' is a SyncBatchNorm, but under 'staleness' no step is shared; use BatchNorm")
         _watch_optimizers()
         _modules[self.number] = self
 
@@ -74,19 +79,30 @@ class StoredModule(Stored):
                 raise Error("under 'staleness', the weights must be updated by a torch.optim.Optimizer")
 
     def before_update(self, updated: set[int]) -> None:
-        trained = [name for name, each in self.parameters().items() if each.requires_grad and id(each) in updated]
-        self._is_updating = bool(trained)
-        if trained:
-            self._samples = None
+        if self._waits_for_backward():
+            return
+        trained = {name: each for name, each in self.parameters().items() if each.requires_grad}
+        names = [name for name, each in trained.items() if id(each) in updated]
+        if not names:
+            return
+        self._samples = None
+        if _engine.is_in_backward():  # Each parameter may have an optimizer, and backward still needs the weights.
             self.prepare(trained)
+            self._waits_for_backward = _engine.at_end_of_backward(self._send_update, comes_last=False)
+        else:
+            self.prepare(names)
+            self._is_updating = True
 
     def after_update(self) -> None:
         if self._is_updating:
-            self._is_updating = False
-            values = self.read()
-            self.exchange(values, values)
-            self.write(values)
-            step_counter(self._link).count()
+            self._send_update()
+
+    def _send_update(self) -> None:
+        self._is_updating, self._waits_for_backward = False, lambda: False
+        values = self.read()
+        self.exchange(values, values)
+        self.write(values)
+        step_counter(self._link).count()
 
     @contextlib.contextmanager
     def join(self) -> Iterator[None]:

@@ -6,24 +6,27 @@ or whether it reaches a model at all.
 
 import functools
 import weakref
-from collections.abc import Callable
-from typing import NamedTuple, TypedDict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypedDict, TypeVar
 
 import torch
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from poseidon._native import Error
 from poseidon._session import Link
 from poseidon._start import link
-from poseidon.torch import _engine, _exchange
+from poseidon.torch import _ddp, _engine, _exchange
+from poseidon.torch._meeting import Meetings, State, Word
 from poseidon.torch._replica import Replica, Report
-from poseidon.torch._slot import Slot, slot_of
+
+Value = TypeVar("Value")
 
 _UNEVEN = "If the workers' data is uneven, train under `with model.join():`"
 
 
-class Word(TypedDict):
-    state: str  # "trains", "raised" or "joined".
+class _Part(TypedDict):
+    """A worker's part in an exchange."""
+
+    samples: int | None
     weight: int  # In the mean.
     reports: dict[str, Report]  # By the model's number.
 
@@ -34,26 +37,78 @@ class Step(NamedTuple):
     replicas: list[Replica]
 
 
+def _trainers(words: list[Word]) -> list[int]:
+    return [worker for worker, word in enumerate(words) if word["state"] != "joined"]
+
+
 class Team:
     def __init__(self, joined: Link) -> None:
         self.link = joined
         self.on_uneven_step: list[Callable[[Step], None]] = []
         self._replicas: weakref.WeakValueDictionary[int, Replica] = weakref.WeakValueDictionary()
         self._numbers = 0
-        self._steps = 0
+        self._meetings = Meetings(joined, self._bring_buffers)
         self._backward: Callable[[], bool] | None = None
         self._reached: dict[Replica, bool] = {}  # With whether it synchronises.
         joined.unfinished.append(self.settle)
+
+    @property
+    def meetings(self) -> int:
+        """Their count so far, which is the same on every worker."""
+        return self._meetings.count
+
+    def replicas(self) -> list[Replica]:
+        return [each for each in self._replicas.values() if each.is_attached]
 
     def enrol(self, replica: Replica) -> None:
         """Every worker enrols the same models in the same order."""
         replica.number, self._numbers = self._numbers, self._numbers + 1
         self._replicas[replica.number] = replica
 
+    def _numbered(self, numbers: Iterable[int]) -> list[Replica]:
+        if not all(number in self._replicas for number in numbers):
+            raise Error("another worker trains a DataParallel model that this one has not made, or has dropped")
+        return [self._replicas[number] for number in sorted(numbers)]
+
+    # Forward
+
+    def start_forward(self, replica: Replica) -> None:
+        """Gives the model the chief's buffers."""
+        if prints := replica.buffers.take_kept():
+            if replica.number is None:
+                self.enrol(replica)
+            with self.link.all_or_nothing(_UNEVEN):
+                self._meetings.meet({"state": "starts", "subject": replica.number, "content": prints})
+            if replica.buffers.has_kept:
+                replica.buffers.take_kept()
+
+    def _bring_buffers(self, words: list[Word]) -> None:
+        numbers = [word["subject"] if word["state"] == "starts" else None for word in words]
+        for replica in self._numbered({number for number in numbers if number is not None}):
+            if all(number == replica.number for number in numbers):
+                replica.buffers.keep(0, [word["content"] for word in words])
+            else:
+                self.keep_buffers(replica, _trainers(words)[0])
+
+    def keep_buffers(self, replica: Replica, root: int = 0) -> None:
+        """A collective. The model's next forward starts from `root`'s buffers, even if it sends nothing."""
+        replica.buffers.keep(root, self.link.share("the buffers", replica.buffers.prints()))
+
+    def share_within_step(self, call: str, mine: Value) -> list[Value]:
+        """The values of the workers that have not run out of data."""
+        self.settle()
+        with self.link.all_or_nothing(_UNEVEN):
+            words = self._meetings.meet({"state": "shares", "subject": call, "content": mine})
+        return [words[worker]["content"] for worker in _trainers(words)]
+
+    # Backward
+
     def on_backward(self, replica: Replica, syncs: bool) -> None:
         self.settle()
         if self._backward is None:
-            self._backward = _engine.at_end_of_backward(functools.partial(self._end, "trains"))
+            self._backward = _engine.at_end_of_backward(functools.partial(self._end, "trains"), _ddp.is_in_use())
+        if syncs and not self._reached.get(replica):
+            replica.set_weight(self.link.samples.weight)
         self._reached[replica] = syncs or self._reached.get(replica, False)
 
     def settle(self) -> None:
@@ -66,30 +121,30 @@ class Team:
         self.settle()
         return bool(self._exchange("joined", [], weight).trainers)
 
-    def _end(self, state: str) -> None:
+    def _end(self, state: State) -> None:
         reached, self._reached, self._backward = self._reached, {}, None
         try:
             if synced := [replica for replica, syncs in reached.items() if syncs]:
-                self._exchange(state, synced, weight=1)
+                self._exchange(state, synced, self.link.samples.weight)
         finally:
             for replica in reached:
                 replica.forget_backward()
 
-    def _exchange(self, state: str, reached: list[Replica], weight: int) -> Step:
-        hooks: list[Callable[[], None]] = []
+    def _exchange(self, state: State, reached: list[Replica], weight: int) -> Step:
+        hooks: list[Callable[[], object]] = []
         with self.link.all_or_nothing(_UNEVEN), torch.no_grad():
             replicas, words = self._agree(state, reached, weight)
-            step = Step([worker for worker, word in enumerate(words) if word["state"] != "joined"], replicas)
-            reports = [{k: words[k]["reports"][str(each.number)] for k in step.trainers} for each in replicas]
+            step = Step(_trainers(words), replicas)
+            weights = [word["content"]["weight"] for word in words]
+            reports = [[word["content"]["reports"][str(each.number)] for word in words] for each in replicas]
             refusal = self._refusal(words, reports)
             for replica, its_reports in zip(replicas, reports, strict=True):
                 if refusal is None:
-                    divisor = sum(word["weight"] for word in words)
-                    hooks += _exchange.finish(self.link, replica, its_reports, divisor, weight)
+                    hooks += _exchange.finish(self.link, replica, its_reports, step.trainers, weights)
                 replica.receive()
-                replica.set_weight(1)
-                replica.forget_backward()
-                replica.went_forward = False
+                replica.end_step()
+            self._meetings.step += 1
+            self.link.samples.end_step()
         if 0 < len(step.trainers) < len(words):
             for notify in self.on_uneven_step:
                 notify(step)
@@ -100,53 +155,53 @@ class Team:
                 hook()
         return step
 
-    def _agree(self, state: str, reached: list[Replica], weight: int) -> tuple[list[Replica], list[Word]]:
+    def _agree(self, state: State, reached: list[Replica], weight: int) -> tuple[list[Replica], list[Word]]:
         """Completes the first round of every model that any worker has reached. Returns those, and each one's word."""
-        self._steps += 1
-        mine: Word = {"state": state, "weight": weight, "reports": {}}
+        mine: _Part = {"samples": self.link.samples.count, "weight": weight, "reports": {}}
         for replica in sorted(reached, key=lambda each: each.serial):
             if replica.number is None:
                 self.enrol(replica)
         wanted = reached
         while True:
             for replica in wanted:
-                if str(replica.number) not in mine["reports"]:
-                    mine["reports"][str(replica.number)] = self._report(replica, replica in reached, state, weight)
-            words = self.link.share(f"the gradients of step {self._steps}", mine)
-            numbers = sorted({int(number) for word in words for number in word["reports"]})
-            if not all(number in self._replicas for number in numbers):
-                raise Error("another worker trains a DataParallel model that this one has not made, or has dropped")
-            wanted = [self._replicas[number] for number in numbers]
-            if all(len(word["reports"]) == len(numbers) for word in words):
+                if (key := str(replica.number)) not in mine["reports"]:
+                    mine["reports"][key] = self._report(replica, replica in reached, state, mine["weight"])
+            words = self._meetings.meet({"state": state, "subject": None, "content": mine})
+            parts: list[_Part] = [word["content"] for word in words]
+            if state == "joined" and any(parts[worker]["samples"] is not None for worker in _trainers(words)):
+                mine["weight"] = 0
+            wanted = self._numbered({int(number) for part in parts for number in part["reports"]})
+            if all(len(part["reports"]) == len(wanted) for part in parts):
                 return wanted, words
 
     @staticmethod
-    def _report(replica: Replica, was_reached: bool, state: str, weight: int) -> Report:
+    def _report(replica: Replica, was_reached: bool, state: State, weight: int) -> Report:
         replica.set_weight(weight)
         replica.send_rest(None if state == "trains" else ())
         for slot in replica.slots.values():
             slot.count_rows()
         return replica.report(was_reached, takes_part=state == "trains")
 
-    def _refusal(self, words: list[Word], reports: list[dict[int, Report]]) -> Error | None:
+    def _refusal(self, words: list[Word], reports: list[list[Report]]) -> Error | None:
+        name_of = self.link.native.worker_name
         for worker, word in enumerate(words):
             if word["state"] == "raised":
-                return Error(f"backward raised on {self.link.native.worker_name(worker)}, so this one has no result")
-        return next(filter(None, (_exchange.check_paths(self.link, each) for each in reports)), None)
-
-
-@torch.compiler.disable  # type: ignore[misc]
-def _after_update(optimizer: Optimizer, *_: object) -> None:
-    updated: dict[object, set[Slot]] = {}
-    for group in optimizer.param_groups:
-        for slot in filter(None, map(slot_of, group["params"])):
-            updated.setdefault(slot.owner, set()).add(slot)
-    for replica, slots in updated.items():
-        assert isinstance(replica, Replica)
-        replica.note_update(optimizer, slots)
+                return Error(f"backward raised on {name_of(worker)}, so this one has no result")
+        trainers = _trainers(words)
+        have_counts = {words[worker]["content"]["samples"] is not None: worker for worker in trainers}
+        if len(have_counts) > 1:
+            return Error(
+                f"{name_of(have_counts[True])} has stated its count of samples, but {name_of(have_counts[False])} "
+                "has not. Call set_samples on every worker, or on none"
+            )
+        for each in reports:
+            if refusal := _exchange.check(
+                self.link, {worker: each[worker] for worker in trainers}, True in have_counts
+            ):
+                return refusal
+        return None
 
 
 @functools.cache
 def team() -> Team:
-    register_optimizer_step_post_hook(_after_update)
     return Team(link())

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import poseidon
+from poseidon._samples import SampleCount
 from poseidon.torch import _gpu
 
 SCHEME = os.environ.get("POSEIDON_SCHEME", "auto")
@@ -36,4 +37,15 @@ def pytest_collection_modifyitems(items):
 def session():
     session = poseidon.init()
     assert session.size == 3
+    session._link.samples = SampleCount()
     return session
+
+
+@pytest.fixture(scope="module")
+def process_group(tmp_path_factory):
+    session = poseidon.init()
+    store = session._link.share("the store", str(tmp_path_factory.mktemp("store") / "file"))[0]
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=session.rank, world_size=session.size)
+    yield
+    torch.distributed.destroy_process_group()

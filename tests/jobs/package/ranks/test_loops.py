@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -120,6 +122,59 @@ def test_batch_norm_evaluates_alike_on_every_worker(session, shares):
     answers = session.allgather(model.eval()(torch.ones(1, WIDTH)).sum().item())
     assert len(set(answers)) == (1 if shares else 3)
     assert (model.module[0].running_mean.mean() < 1) == (shares or session.is_chief)
+
+
+@pytest.mark.parametrize("part", [lambda model: model, lambda model: model.module, lambda model: model.module[0]])
+def test_evaluation_takes_the_chiefs_buffers_and_sends_nothing(session, part):
+    model = DataParallel(nn.Sequential(nn.BatchNorm1d(1, momentum=1), nn.Linear(1, 1)))
+    norm = model.module[0]
+    for _ in range(2):
+        model.train()(torch.tensor([[0.0], [2.0]]) + session.rank).sum().backward()
+        assert norm.running_mean == 1 + session.rank
+        assert b"poseidon" not in pickle.dumps(model.module)
+        for evaluator in range(3):
+            if session.rank == evaluator:
+                with torch.inference_mode():
+                    part(model.eval())(torch.ones(1, 1))
+                assert norm.running_mean == 1
+            session.barrier()
+
+
+def test_buffers_that_are_loaded_after_a_backward_stay(session):
+    model = DataParallel(nn.BatchNorm1d(WIDTH))
+    simple(model, session.rank, 0)
+    model.module.running_mean.fill_(7)
+    model.eval()(batch(0))
+    assert model.module.running_mean.unique() == 7
+
+
+def test_workers_may_take_different_forwards_of_models_with_buffers(session):
+    models = [DataParallel(nn.BatchNorm1d(WIDTH, momentum=0)) for _ in range(2)]
+    for step in range(2):
+        for model in models:
+            model.module.running_mean.fill_(step + 10 * session.rank)
+        used = [models[index] for index in [[0], [1, 0, 1], [0, 1]][session.rank]]
+        sum(model(batch(0)).sum() for model in used).backward()
+        assert {model.module.running_mean[0].item() for model in used} == {step}
+
+
+def test_training_that_looked_like_evaluation_is_refused_if_buffers_differed(session):
+    model = DataParallel(nn.BatchNorm1d(WIDTH)).eval()
+    model.module.running_var += session.rank
+    with pytest.raises(poseidon.Error, match="in eval mode, where nothing is sent, and the buffer 'running_var'"):
+        simple(model, 0, 0)
+
+
+def test_join_hands_on_no_pickle(session):
+    model, state = DataParallel(linear()), SimpleNamespace(state_dict=lambda: {"hook": print}, load_state_dict=None)
+
+    def epoch():
+        with model.join(state):
+            for step in range(1 + session.rank):
+                simple(model, 0, step)
+
+    with pytest.raises(poseidon.Error, match="hook is <built-in function print>"):
+        epoch()
 
 
 @pytest.mark.parametrize(("counts", "by_all"), [((10, 10, 11), False), ((3, 1, 2), True), ((0, 2, 2), False)])

@@ -5,7 +5,9 @@ import time
 
 import pytest
 import torch
+from reference import Net
 from torch import nn
+from torch.distributed.optim import _apply_optimizer_in_backward
 
 import poseidon
 from poseidon.torch import Checkpoint, DataParallel
@@ -101,6 +103,22 @@ def test_any_optimizers_first_update_is_divided_by_the_workers(session, dtype):
             step(model, optimizer, inputs + session.rank)
     assert not torch.equal(network[0].weight, alone[0].weight)
     assert_same_everywhere(session, network)
+
+
+def test_optimizers_that_step_inside_backward(session):
+    model = DataParallel(Net(lambda net: net.a() + net.b(), a=Tally(), b=Tally()))
+    _apply_optimizer_in_backward(torch.optim.SGD, model.parameters(), {"lr": 3})
+    start = session.global_step
+    with model.join():
+        for _ in range(2 + session.rank):
+            model().backward()
+    assert [each.round().tolist() for each in model.parameters()] == [[2, 3, 4]] * 2
+    assert session.global_step == start + 9
+
+
+def test_synchronised_batch_norm_is_refused():
+    with pytest.raises(poseidon.Error, match="'0' is a SyncBatchNorm, but under 'staleness'"):
+        DataParallel(nn.Sequential(nn.SyncBatchNorm(2)))
 
 
 def test_an_update_by_hand_is_refused_rather_than_kept_to_one_worker():

@@ -1,0 +1,49 @@
+"""Knows the parameters that a DistributedDataParallel has too, as when a library wraps a model that is wrapped already.
+
+Their gradients are left to autograd and to DDP. Once DDP has finished, they are bases like any other: if it has made
+them equal, nothing travels, and if it has not taken part, they are averaged.
+"""
+
+import weakref
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+CANNOT_JOIN = "a model that DistributedDataParallel and DataParallel both wrap cannot join; drop one of the wrappers"
+
+_parameters: weakref.WeakKeyDictionary[DistributedDataParallel, set[int]] = weakref.WeakKeyDictionary()
+
+
+def _on_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if isinstance(parent, DistributedDataParallel) and name == "module" and child is not None:
+        _parameters[parent] = set(map(id, child.parameters()))
+
+
+register_module_module_registration_hook(_on_child)
+
+
+def notice(modules: Iterable[nn.Module | None]) -> list[DistributedDataParallel]:
+    """For those that were copied, or made before this module was imported. Returns the ones among `modules`."""
+    found = [each for each in modules if isinstance(each, DistributedDataParallel)]
+    for each in found:
+        if each not in _parameters:
+            _on_child(each, "module", each.module)
+    return found
+
+
+def notice_caller() -> None:
+    notice([DistributedDataParallel._get_active_ddp_module()])  # type: ignore[no-untyped-call]
+
+
+def is_in_use() -> bool:
+    return bool(_parameters)
+
+
+def wrappers_of(parameter: Tensor) -> list[DistributedDataParallel]:
+    return [ddp for ddp, owned in _parameters.items() if id(parameter) in owned] if _parameters else []
+
+
+def is_joining(ddp: DistributedDataParallel) -> bool:
+    return bool(ddp._join_config.enable)

@@ -1,0 +1,58 @@
+"""Follows the optimizers of a synchronous job: none may apply a gradient that is one worker's own by accident."""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from poseidon._native import Error
+from poseidon.torch import _engine
+from poseidon.torch._replica import Replica
+from poseidon.torch._slot import Slot, slot_of
+from poseidon.torch._team import team
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def _check_within_backward(slots: list[Slot]) -> None:
+    if any(slot.awaits_mean for slot in slots):
+        raise Error(
+            "an optimizer steps inside backward, before its gradients have been averaged. Step it from a hook of "
+            "`register_post_accumulate_grad_hook`, which waits for the mean"
+        )
+    if any(slot.base_is_local and slot.parameter.grad is not None for slot in slots):
+        raise Error(
+            "an optimizer steps inside a backward under no_sync(), where the gradient is this worker's own. "
+            "Let its hook step only if `model.require_backward_grad_sync`"
+        )
+
+
+@torch.compiler.disable  # type: ignore[misc]
+def _before(optimizer: Optimizer, *_: object) -> None:
+    parameters = _parameters_of(optimizer)
+    if _engine.is_in_backward():
+        return _check_within_backward(list(filter(None, map(slot_of, parameters))))
+    slots = ((each, slot_of(each)) for each in parameters if each.grad is not None)
+    if unreached := {id(each) for each, slot in slots if slot is None or not slot.was_reached}:
+        for replica in team().replicas():
+            replica.check_follows(unreached)
+
+
+@torch.compiler.disable  # type: ignore[misc]
+def _after(optimizer: Optimizer, *_: object) -> None:
+    updated: dict[object, set[Slot]] = {}
+    for slot in filter(None, map(slot_of, _parameters_of(optimizer))):
+        slot.was_reached = False
+        updated.setdefault(slot.owner, set()).add(slot)
+    for replica, slots in updated.items():
+        assert isinstance(replica, Replica)
+        replica.note_update(optimizer, slots)
+
+
+@functools.cache
+def watch() -> None:
+    register_optimizer_step_pre_hook(_before)
+    register_optimizer_step_post_hook(_after)
