@@ -75,7 +75,10 @@ class DataParallel(nn.Module):
             self._prepare_evaluation()
         if self.device_ids and (on_gpu := next((each for each in self.parameters() if each.is_cuda), None)) is not None:
             args, kwargs = _gpu.moved((args, kwargs), on_gpu.device)
-        return self.module(*args, **kwargs)
+        output = self.module(*args, **kwargs)
+        if self._replica is not None and torch.is_grad_enabled():
+            self._hold_until_backward(output)
+        return output
 
     @property
     def require_backward_grad_sync(self) -> bool:
@@ -183,6 +186,11 @@ class DataParallel(nn.Module):
                 replica = self._replica or self._attach()
             if replica.enter_forward():
                 team().start_forward(replica)
+
+    @torch.compiler.disable  # type: ignore[misc]
+    def _hold_until_backward(self, output: object) -> None:
+        if self._replica is not None and not _engine.is_recording():
+            self._replica.holds.add(self, output)
 
     @torch.compiler.disable  # type: ignore[misc]
     def _prepare_evaluation(self) -> None:

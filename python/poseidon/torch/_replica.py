@@ -16,6 +16,7 @@ from poseidon.torch import _ddp, _engine, _gpu
 from poseidon.torch._buffers import SharedBuffers
 from poseidon.torch._capture import capture
 from poseidon.torch._copies import prints_of
+from poseidon.torch._lifetime import GraphHolds
 from poseidon.torch._members import check_supported, parameters_of, weights_of
 from poseidon.torch._parts import is_ordinary
 from poseidon.torch._slot import Slot, slot_of
@@ -49,6 +50,7 @@ class Replica:
         self.module = module
         self.buffers = SharedBuffers(module, link, shares_buffers)
         self.rule = SyncRule()
+        self.holds = GraphHolds()
         self.is_attached = True
         self.overlaps = True
         """Whether gradients leave during backward. Only the benchmarks' ablation turns it off."""
@@ -236,6 +238,7 @@ class Replica:
         for slot in (*self.slots.values(), *self._planned):
             slot.was_reached = True
             slot.forget_backward()
+        self.holds.release()
 
     def end_step(self) -> None:
         self.forget_backward()

@@ -5,6 +5,7 @@ import copy
 import io
 import pickle
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -394,6 +395,25 @@ def test_a_module_is_on_its_own_once_the_wrapper_is_gone_and_can_be_wrapped_agai
     for model in (newer, older):
         simple(model, session.rank, 0)
         assert len(set(session.allgather(module[0].weight.grad.sum().item()))) == 1
+
+
+@pytest.mark.parametrize("pack", [lambda y: y, lambda y: SimpleNamespace(y=y)])
+def test_a_wrapper_that_is_dropped_after_forward_lasts_until_backward(session, pack):
+    module = Net(lambda net, x: pack(net.a(x)), a=nn.Linear(1, 1))
+    output = DataParallel(module)(torch.tensor([3.0 * session.rank]))
+    getattr(output, "y", output).backward()
+    assert module.a.weight.grad == pytest.approx(3)
+    if session.rank == 1:
+        module.a(torch.ones(1)).backward()
+        assert module.a.weight.grad == pytest.approx(4)
+
+
+def test_a_wrapper_goes_with_a_graph_that_gets_no_backward(session):
+    module = mlp()
+    DataParallel(module)(batch(0))
+    if session.rank == 1:
+        simple(module, 1, 0)
+    assert session.allgather(module[0].weight.grad is None) == [True, False, True]
 
 
 @pytest.mark.schemes("sfb")
