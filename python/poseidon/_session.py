@@ -100,6 +100,7 @@ class Session:
 
     def __init__(self, link: Link) -> None:
         self._link = link
+        self._is_closed = False
 
     def __repr__(self) -> str:
         return f"<poseidon.Session: worker {self.rank} of {self.size}>"
@@ -158,5 +159,12 @@ class Session:
         self._link.stores.finish() if self._link.is_asynchronous else native.barrier()
 
     def close(self) -> None:
-        """Waits until every worker has finished, and leaves the job. Otherwise that happens when the process exits."""
-        self._link.settled().close()
+        """Waits until every worker has finished, and leaves the job. Otherwise that happens when the process exits.
+
+        Under staleness, every worker then has the final parameters.
+        """
+        native = self._link.settled()
+        if not self._is_closed:
+            self._is_closed = True
+            self._link.stores.finish()
+        native.close()

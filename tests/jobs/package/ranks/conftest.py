@@ -31,6 +31,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     case = "staleness" if "POSEIDON_STALENESS" in os.environ else SCHEME
     items[:] = [item for item in items if all(case in mark.args for mark in item.iter_markers("schemes"))]
+    items.sort(key=lambda item: "closing_the_session" in item.name)
 
 
 @pytest.fixture(autouse=True)

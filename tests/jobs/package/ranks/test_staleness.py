@@ -189,3 +189,12 @@ def test_a_worker_that_leaves_the_loop_holds_up_no_save(session, tmp_path):
             session.barrier()
             break
     assert model.module.counts.sum().round() == 30
+
+
+def test_closing_the_session_gives_all_the_final_weights(session):
+    model, optimizer = tally()
+    for _ in range(1 + 6 * session.rank):
+        step(model, optimizer)
+    session.close()
+    session.close()
+    assert model.module.counts.round().tolist() == [1, 7, 13]
