@@ -6,7 +6,6 @@ the gradient of the mean of the losses. An adapter's `_gradients.carry` puts thi
 """
 
 import abc
-import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +22,17 @@ def _adapter_that_follows(value: object) -> str | None:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
         return "torch"
+    tf = sys.modules.get("tensorflow")
+    if tf is not None and tf.is_tensor(value):
+        is_taped = sys.modules["tensorflow.python.eager.record"].could_possibly_record()
+        return "tensorflow" if is_taped or _is_traced(value) else None
     return None
+
+
+def _is_traced(value: object) -> bool:
+    """Whether the call only adds to a graph, which each worker may trace at another time."""
+    tf = sys.modules.get("tensorflow")
+    return tf is not None and tf.is_tensor(value) and not tf.executing_eagerly()
 
 
 class Collective(abc.ABC):
@@ -36,7 +45,8 @@ class Collective(abc.ABC):
         adapter = self._adapter_for(value)
         if adapter is None:
             return self.run(value)
-        return importlib.import_module(f"poseidon.{adapter}._gradients").carry(self, value)
+        # Not by importlib, which TensorFlow's AutoGraph would try to convert.
+        return __import__(f"poseidon.{adapter}._gradients", fromlist=["carry"]).carry(self, value)
 
     def _adapter_for(self, value: object) -> str | None:
         return _adapter_that_follows(value)
@@ -84,6 +94,8 @@ class Broadcast(Collective):
 
     def _adapter_for(self, value: object) -> str | None:
         """The root's value counts, since the others' are only placeholders."""
+        if _is_traced(value):
+            return "tensorflow"
         self.link.together()
         adapters = self.link.share("broadcast()", _adapter_that_follows(value))
         return dict(enumerate(adapters)).get(self._root)

@@ -1,6 +1,15 @@
 """Poseidon for TensorFlow and Keras: `DistributedOptimizer` makes an optimizer apply the workers' mean gradient."""
 
+import keras
+
+from poseidon.tensorflow import _fit, _lineage, _preprocessing
 from poseidon.tensorflow._checkpoint import Checkpoint
 from poseidon.tensorflow._optimizer import DistributedOptimizer
 
 __all__ = ["Checkpoint", "DistributedOptimizer"]
+
+# A script that resumes from a file may never call DistributedOptimizer, and `adapt` comes before it.
+if keras.backend.backend() == "tensorflow":
+    _fit.install()
+    _lineage.install()
+    _preprocessing.install()

@@ -1,18 +1,28 @@
 """The callbacks that make `model.fit` decide alike on every worker, and get through epochs of unequal data."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypedDict
 
 import keras
 import numpy as np
 
 from poseidon._prints import check_alike
 from poseidon._start import init, link
+from poseidon.tensorflow import _batch, _first_call, _metrics, _preprocessing
+from poseidon.tensorflow._distribution import state_of
 from poseidon.tensorflow._exchange import Exchange
 from poseidon.tensorflow._meeting import Stage, meet
-from poseidon.tensorflow._variables import Named, Store, form_of
+from poseidon.tensorflow._variables import Named, Store, form_of, numbered
 
 Logs = dict[str, Any]
+
+
+class Tally(TypedDict):
+    """What a worker has done of an epoch's training, or of its validation."""
+
+    steps: int
+    samples: int  # In the last step.
+    logs: Logs  # Of the last step.
 
 
 def _flat(logs: Any) -> Logs:
@@ -23,103 +33,148 @@ def _flat(logs: Any) -> Logs:
     return result
 
 
-def _numbers(logs: Any) -> Logs:
+def numbers(logs: Any) -> Logs:
     arrays = {key: np.asarray(value) for key, value in _flat(logs).items()}
     return {key: array.astype(float).tolist() for key, array in arrays.items() if array.dtype.kind not in "OSUc"}
 
 
-def _means(everyones: Mapping[int, Logs]) -> Logs:
-    found: dict[str, list[Any]] = {}
-    for logs in everyones.values():
-        for key, value in logs.items():
-            found.setdefault(key, []).append(value)
-    alike = {key: values for key, values in found.items() if len(set(map(np.shape, values))) == 1}
+def _means(tallies: Iterable[Tally]) -> Logs:
+    found: dict[str, list[tuple[Any, int]]] = {}
+    for tally in tallies:
+        for key, value in tally["logs"].items():
+            found.setdefault(key, []).append((value, tally["samples"] or 1))
     return {
-        key: np.mean(values, axis=0) if np.ndim(values[0]) else float(np.mean(values)) for key, values in alike.items()
+        key: np.average([value for value, _ in pairs], 0, [samples for _, samples in pairs]).tolist()
+        for key, pairs in found.items()
+        if len({np.shape(value) for value, _ in pairs}) == 1
     }
+
+
+def _with_arrays(logs: Logs) -> Logs:
+    return {key: np.array(value) if isinstance(value, list) else value for key, value in logs.items()}
 
 
 def _merged(logs: Logs, means: Logs) -> Logs:
     return {key: _merged(each, means) if isinstance(each, dict) else means.get(key, each) for key, each in logs.items()}
 
 
+def catch_up(model: Any) -> None:
+    """A collective. Workers that have missed steps get the state of one that has not."""
+    leader, Exchange.last_trainer = Exchange.last_trainer, None
+    if leader is not None:
+        Store(link()).make_equal(leader, state_of(model), "the end of an uneven epoch")
+
+
 class SameLogs(keras.callbacks.Callback):  # type: ignore[misc]
     """The first callback. The others get the logs as it leaves them."""
 
-    def __init__(self, state: Callable[[], Named]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._state = state
-        self._last_logs: Logs = {}
+        self.tally = Tally(steps=0, samples=0, logs={})
         self._agreed: Logs | None = None
         self._has_validated = False
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
+        self.tally = Tally(steps=0, samples=0, logs={})
         self._agreed, self._has_validated = None, False
 
+    def count(self, steps: int, samples: int, logs: Any) -> None:
+        self.tally = Tally(steps=self.tally["steps"] + steps, samples=samples, logs=numbers(logs))
+
     def of_batch(self, logs: Any) -> Any:
-        self._last_logs = _numbers(logs)
         if link().is_asynchronous:
             return logs
-        means = _means(meet(link(), Stage.logs, self._last_logs))
-        return _merged(logs, means) if isinstance(logs, dict) else logs
+        means = _means(meet(link(), Stage.logs, self.tally).values())
+        return _merged(logs, _with_arrays(means)) if isinstance(logs, dict) else logs
 
-    def _agree_on(self, logs: Logs | None) -> Logs:
-        """A metric's result is that of the workers' summed states. Anything else in the logs is their mean."""
-        everyones = {k: each for k, each in meet(link(), Stage.end_of_epoch, logs).items() if each is not None}
-        if not everyones:
-            return {}
-        variables = self.model.metrics_variables
-        states = [np.asarray(each.numpy()) for each in variables]
-        sums = [init().allreduce(np.zeros_like(each) if logs is None else each) for each in states]
-        with keras.StatelessScope(state_mapping=list(zip(variables, sums, strict=True))):
-            results = _means({0: _numbers(self.model.get_metrics_result())})
-        are_metrics = all(each.keys() == results.keys() for each in everyones.values())
-        return _means(everyones) | (results if are_metrics else {})
+    def _results(self, sums: list[Any], parts: list[list[_batch.Packed]]) -> Logs:
+        totals = [sum(map(_batch.unpacked, everyones)) for everyones in zip(*parts, strict=True)]
+        with keras.StatelessScope(state_mapping=list(zip(sums, totals, strict=True))):
+            return numbers(self.model.get_metrics_result())
 
-    def _end_training(self) -> Logs:
+    def _agree(self, were_combined: bool) -> Logs:
+        """The worker with the most steps has the whole metrics. It computes the logs, and all others take them."""
+        sums = _metrics.sums_of(self.model, were_combined)
+        everyones = meet(link(), Stage.end_of_epoch, (self.tally, [_batch.packed(each.numpy()) for each in sums]))
+        tallies: list[Tally] = [tally for tally, _ in everyones.values()]
+        leader = max(everyones, key=lambda worker: tallies[worker]["steps"])
+        most, logs = tallies[leader]["steps"], {}
+        if most and leader == link().place.rank:
+            logs = _means(each for each in tallies if each["steps"] == most or not were_combined)
+            own = numbers(self.model.get_metrics_result())
+            results = self._results(sums, [part for tally, part in everyones.values() if tally["steps"]])
+            for key in logs.keys() & own.keys():  # A step of the user's may log something else under a metric's name.
+                if logs.keys() == own.keys() or np.allclose(own[key], self.tally["logs"][key], equal_nan=True):
+                    logs[key] = results[key]
+        return _with_arrays(link().share("the logs of an epoch", logs)[leader])
+
+    def end_training(self) -> Logs:
         if self._agreed is None:
             link().stores.finish()
-            self._agreed = self._agree_on(self._last_logs)
-            leader, Exchange.last_trainer = Exchange.last_trainer, None
-            if leader is not None:
-                Store(link()).make_equal(leader, self._state(), "the end of an uneven epoch")
+            self._agreed = self._agree(were_combined=not link().is_asynchronous)
+            self.tally = Tally(steps=0, samples=0, logs={})
+            catch_up(self.model)
+            Store(link()).make_equal(0, _shared_weights(self.model, trained=False), "the untrained weights")
         return self._agreed
 
-    def _end_validation(self, logs: Logs | None) -> Logs:
-        """A worker without validation data has no logs, and gets the others'."""
+    def _end_validation(self) -> Logs:
+        """A worker without validation data gets the others' logs."""
         self._has_validated = True
-        of_epoch = self._end_training()
-        agreed = self._agree_on(logs)
+        of_epoch = self.end_training()
+        agreed = self._agree(were_combined=True)
         of_epoch.update({f"val_{key}": value for key, value in agreed.items()})
         return agreed
 
     def on_test_begin(self, logs: Logs | None = None) -> None:
-        self._end_training()
+        self.end_training()
 
     def on_test_end(self, logs: Logs) -> None:
-        logs.update(self._end_validation(_numbers(logs)))
+        logs.update(self._end_validation())
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if not self._has_validated:
-            self._end_validation(None)
-        logs.update(self._end_training())
+            self._end_validation()
+        logs.update(self.end_training())
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         (logs or {}).update(self._agreed or {})
 
 
-class SameEpochs(keras.callbacks.Callback):  # type: ignore[misc]
-    """The last callback. The others may have restored a backup or stopped the training, on the chief alone."""
+def _shared_weights(model: Any, trained: bool = True) -> Named:
+    """While `fit` lasts, a stateful RNN remembers its own worker's sequences."""
+    rnns = (layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.RNN))
+    own = {id(state) for layer in rnns for state in keras.tree.flatten(layer.states)}
+    weights = numbered("weight", model.weights if trained else model.non_trainable_weights)
+    return {name: each for name, each in weights.items() if id(each) not in own}
 
-    def __init__(self, state: Callable[[], Named]) -> None:
-        super().__init__()
-        self._state = state
+
+class SameWeights(keras.callbacks.Callback):  # type: ignore[misc]
+    """The last callback. The others may have changed the weights or the rate, or stopped, on the chief alone."""
+
+    def _take_chiefs(self, state: Named) -> None:
+        Store(link()).make_equal(0, state, "the chief's weights")
+        _preprocessing.refresh(self.model)
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         link().settled()
         check_alike(link(), link().share("fit()", [form_of(each) for each in self.model.weights]))
-        Store(link()).make_equal(0, self._state(), "the chief's weights")
+        self._take_chiefs(state_of(self.model))
+        _first_call.forget()
+        _first_call.check_start([self.model])
         self.model._initial_epoch = init().broadcast(self.model._initial_epoch or 0)
+
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
+        """Under staleness, each worker's optimizer has a state of its own."""
+        state = {name: each for name, each in state_of(self.model).items() if not name.startswith("weight")}
+        rates = {name: each for name, each in state.items() if each.name == "learning_rate"}
+        self._take_chiefs({**_shared_weights(self.model), **(rates if link().is_asynchronous else state)})
+
+    def on_test_begin(self, logs: Logs | None = None) -> None:
+        Store(link()).offer(_shared_weights(self.model))
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         self.model.stop_training = any(init().allgather(bool(self.model.stop_training)))
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        self._take_chiefs(numbered("weight", self.model.weights) if link().is_asynchronous else state_of(self.model))
+        self.model._initial_epoch = None

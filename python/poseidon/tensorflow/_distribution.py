@@ -8,12 +8,12 @@ import tensorflow as tf
 
 from poseidon._native import Error
 from poseidon._session import Link
-from poseidon.tensorflow import _first_call, _sessions
+from poseidon.tensorflow import _batch, _first_call, _lineage, _sessions, _writes
 from poseidon.tensorflow._average import average_in_graph, average_now
 from poseidon.tensorflow._exchange import Exchange
-from poseidon.tensorflow._order import after_earlier_exchanges
+from poseidon.tensorflow._order import after_earlier_exchanges, call_between_writes
 from poseidon.tensorflow._staleness import StoredVariables
-from poseidon.tensorflow._variables import Store, Variable, companions_of, numbered, plain
+from poseidon.tensorflow._variables import Named, Store, Variable, companions_of, numbered, plain
 from poseidon.tensorflow._xla import leave_xla
 
 
@@ -33,15 +33,15 @@ class Distribution:
 
     def __init__(self, optimizer: Any, link: Link) -> None:
         self.link = link
-        self.samples = 1
-        """This worker's weight in the mean."""
+        self.has_applied = False
         self.exchanges: dict[tuple[int, ...], Exchange] = {}
         self._stored: dict[tuple[int, ...], StoredVariables] = {}
         self._optimizer = optimizer
         self._apply = getattr(optimizer, _method_name(optimizer))
         self._numbers: dict[int, int] = {}
         setattr(optimizer, _method_name(optimizer), self)
-        _first_call.watch_for(self)
+        _first_call.forget()
+        _first_call.waiting.add(self)
 
     @staticmethod
     def of(optimizer: Any) -> "Distribution | None":
@@ -58,8 +58,10 @@ class Distribution:
     @tf.autograph.experimental.do_not_convert  # type: ignore[misc]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         _first_call.waiting.discard(self)
+        self.has_applied = True
         is_keras = isinstance(self._optimizer, keras.Optimizer)
-        return (self._apply_as_keras if is_keras else self._apply_pairs)(*args, **kwargs)
+        with _writes.not_the_scripts():
+            return (self._apply_as_keras if is_keras else self._apply_pairs)(*args, **kwargs)
 
     def _apply_as_keras(self, grads: Sequence[Any], trainable_variables: Iterable[Variable] | None = None) -> Any:
         optimizer = self._optimizer
@@ -88,21 +90,29 @@ class Distribution:
             return True
         return type(inner) is keras.optimizers.SGD and not (inner.clipnorm or inner.global_clipnorm or inner.clipvalue)
 
-    def state(self) -> list[Variable]:
-        variables = self._optimizer.variables
-        return list(variables() if callable(variables) else variables)
-
     def _exchange_for(self, variables: Sequence[Variable], in_session: bool) -> Exchange:
         numbers = tuple(self._numbers.setdefault(id(plain(each)), len(self._numbers)) for each in variables)
         if in_session or numbers not in self.exchanges:
-            untrained, statistics = ({}, _sessions.statistics()) if in_session else companions_of(variables)
+            untrained, statistics = ({}, _sessions.statistics()) if in_session else self._companions(variables)
             self.exchanges[numbers] = Exchange(
                 self.link,
                 list(zip(numbers, variables, strict=True)),
                 statistics,
-                lambda: untrained | numbered("state", self.state()),
+                lambda: untrained | numbered("state", variables_of(self._optimizer)),
+                self._rate,
             )
         return self.exchanges[numbers]
+
+    def _companions(self, variables: Sequence[Variable]) -> tuple[dict[str, Variable], list[Variable]]:
+        untrained, statistics, layers = companions_of(variables)
+        for layer in layers:
+            _lineage.mark(layer)
+        return untrained | dict(_first_call.check_start(layers)), statistics
+
+    def _rate(self) -> Variable | None:
+        """In `fit`, where a callback may set it for each batch on the chief alone."""
+        rate = getattr(getattr(self._optimizer, "inner_optimizer", self._optimizer), "_learning_rate", None)
+        return plain(rate) if _batch.now.step and isinstance(rate, keras.Variable) else None
 
     def _stored_for(self, variables: Sequence[Variable]) -> StoredVariables:
         if not tf.compat.v1.executing_eagerly_outside_functions():
@@ -128,7 +138,9 @@ class Distribution:
         in_session = not tf.compat.v1.executing_eagerly_outside_functions()
         exchange = self._exchange_for(variables, in_session)
         if tf.executing_eagerly():
-            return apply(average_now(exchange, gradients, self.samples))
+            result = apply(average_now(exchange, gradients, _batch.samples()))
+            exchange.note_update(Store(self.link))
+            return result
 
         leave_xla(self.link)
         if in_session:
@@ -142,6 +154,37 @@ class Distribution:
         scale = [plain(self._optimizer.dynamic_scale)] if hasattr(self._optimizer, "dynamic_scale") else []
         token = _sessions.watch(exchange) if in_session else tf.constant(0, tf.int64)
         with tf.control_dependencies(before):
-            means, ends = average_in_graph(exchange, gradients, token, lambda: self.samples, scale)
+            means, ends = average_in_graph(exchange, gradients, token, _batch.samples, scale)
         with tf.control_dependencies(ends):
-            return apply(means)
+            result = apply(means)
+        if not in_session:
+            call_between_writes(lambda: exchange.note_update(Store(self.link)), list(map(plain, variables)))
+        return result
+
+
+def variables_of(optimizer: Any) -> list[Variable]:
+    variables = optimizer.variables
+    return list(variables() if callable(variables) else variables)
+
+
+def optimizers_of(model: Any) -> list[Any]:
+    """A `train_step` of the model's own may use any optimizer that the model or a part of it holds, as a GAN's does."""
+    held = [getattr(model, "optimizer", None)]
+    if type(model).train_step is not keras.Model.train_step:
+        for value in (value for layer in model._flatten_layers() for value in vars(layer).values()):
+            held += value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    found = {id(each): each for each in held if isinstance(each, keras.Optimizer | tf.compat.v1.train.Optimizer)}
+    inner = {id(getattr(each, "inner_optimizer", None)) for each in found.values()}
+    return [each for key, each in found.items() if key not in inner]
+
+
+def distributions_of(model: Any) -> list[Distribution]:
+    return list(filter(None, map(Distribution.of, optimizers_of(model))))
+
+
+def state_of(model: Any) -> Named:
+    """The weights, and the variables of the distributed optimizers."""
+    state = numbered("weight", model.weights)
+    for index, optimizer in enumerate(filter(Distribution.of, optimizers_of(model))):
+        state |= numbered(f"optimizer {index}, state", variables_of(optimizer))
+    return state

@@ -16,9 +16,9 @@ from poseidon._gather import gather
 from poseidon._native import Error
 from poseidon._prints import check_alike, differing
 from poseidon._session import Link
-from poseidon.tensorflow import _meeting
+from poseidon.tensorflow import _first_call, _meeting, _writes
 from poseidon.tensorflow._slot import Slot
-from poseidon.tensorflow._variables import Named, Store, Variable, form_of, numbered
+from poseidon.tensorflow._variables import Named, Store, Variable, form_of, numbered, plain
 
 _numbers = itertools.count()
 _UNEVEN = "If the workers' data is uneven, use `model.fit`, or give all the same number of steps"
@@ -50,11 +50,12 @@ class Word(TypedDict):
     row_counts: list[tuple[int, int]]  # For each sparse gradient, its variable's index and its rows.
     recipes: list[tuple[int, int]]  # For each common part, its variable's index and its recipe.
     checks_weights: bool
+    rate: float | None  # The learning rate, where all must have the same.
 
 
 class Exchange:
     last_trainer: ClassVar[int | None] = None
-    """Of the last step, of any optimizer, that some worker missed."""
+    """Set while some workers lag, because they have missed steps: a worker that took the last of those steps."""
 
     def __init__(
         self,
@@ -62,6 +63,7 @@ class Exchange:
         trained: Sequence[tuple[int, Variable]],
         statistics: Sequence[Variable],
         others: Callable[[], Named],
+        rate: Callable[[], Variable | None],
     ) -> None:
         """`trained` has each variable's number in its optimizer. `others` must start equal too, and do not travel."""
         self.link = link
@@ -74,6 +76,7 @@ class Exchange:
         self._forms = [f"variable {k} of its optimizer, {form_of(each)}" for k, each in trained]
         self._forms += [f"a statistic, {form_of(each)}" for each in statistics]
         self._others = others
+        self._rate = rate
         self._names: list[str] = []
         self._number: int | None = None
         self._planned: list[Slot] = []
@@ -105,10 +108,18 @@ class Exchange:
     def _give_up(self) -> None:
         self._complete(self._meet({}, {}, raised=True), {}, {})
 
+    def _named(self) -> Named:
+        return dict(zip(self._names or map(str, itertools.count()), self.trained, strict=False))
+
+    def note_update(self, store: Store) -> bool:
+        """Right after the optimizer has applied the means."""
+        untouched = {name: each for name, each in self._named().items() if not _writes.was_written(plain(each))}
+        self._drift.note_update(lambda: store.prints_of(untouched))
+        return True
+
     def check_drift(self, store: Store) -> None:
         """A collective, once a step."""
-        named = dict(zip(self._names or map(str, itertools.count()), self.trained, strict=False))
-        self._drift.note_update(lambda: store.prints_of(named))
+        named = self._named()
         self._drift.run(
             self.link,
             lambda: store.prints_of(named),
@@ -132,6 +143,7 @@ class Exchange:
     def _meet(self, rows: Mapping[int, Rows], common: Mapping[int, Common], raised: bool) -> dict[int, Word]:
         self.link.unfinished.remove(self._give_up)
         described = [[slot.name, form] for slot, form in zip(self.slots, self._forms, strict=True)]
+        rate = self._rate()
         mine: Word = {
             "number": self._number,
             "variables": described if self._number is None else None,
@@ -142,6 +154,7 @@ class Exchange:
             "row_counts": [(index, len(each.indices)) for index, each in rows.items()],
             "recipes": [(index, each.recipe) for index, each in common.items()],
             "checks_weights": not self.has_equal_start,
+            "rate": None if rate is None else float(rate.numpy()),
         }
         with self.link.all_or_nothing(_UNEVEN):
             self._send()
@@ -150,6 +163,8 @@ class Exchange:
                 raise Error("the workers are at different optimizers, or apply one to different variables")
             if self._number is None:
                 self._enrol([word["variables"] or [] for word in words.values()])
+        if rate is not None and (first := next(iter(words.values()))["rate"]) not in (None, mine["rate"]):
+            rate.assign(first)
         return words
 
     def _enrol(self, everyones: Sequence[list[list[str]]]) -> None:
@@ -165,14 +180,15 @@ class Exchange:
         is_whole = len(words) == self.link.place.size
         Exchange.last_trainer = Exchange.last_trainer if is_whole else next(iter(words))
         unlike = self._unlike_as_rows(words, common)
+        has_raised = any(word["raised"] for word in words.values())
         try:
+            if not has_raised and any(word["checks_weights"] for word in words.values()):
+                self._check_start()
             with self.link.all_or_nothing(_UNEVEN):
-                if any(word["raised"] for word in words.values()):
+                if has_raised:
                     self._receive()
                     return []
                 samples = [words[k]["samples"] if k in words else 0 for k in range(self.link.place.size)]
-                if any(word["checks_weights"] for word in words.values()):
-                    samples = self._start_from_chief(samples)
                 sparse = self._gather(words, {**rows, **unlike}, samples)  # Meanwhile the first round travels too.
                 self._receive()
                 self._plan_and_send_rest(words, samples[self.link.place.rank])
@@ -195,20 +211,21 @@ class Exchange:
             word["row_counts"] += [(index, self.slots[index].shape[0]) for index in unlike & theirs.keys()]
         return {k: Rows(common[k].values, np.arange(len(common[k].values))) for k in unlike & common.keys()}
 
-    def _start_from_chief(self, samples: list[int]) -> list[int]:
-        """The last resort, when the first gradients are there already. Those of other weights must not count."""
+    def _check_start(self) -> None:
+        """The first gradients are there already, and nothing has been sent. They must all be of the same weights."""
+        store = Store(self.link)
+        unseen = {name: each for name, each in self._named().items() if not _first_call.has_made_equal(each)}
+        everyones = self.link.share("the first step", store.prints_of(unseen))
+        for name in differing(everyones)[:1]:
+            worker = next(k for k, theirs in enumerate(everyones) if theirs[name] != everyones[0][name])
+            raise Error(
+                f"'{name}' differs between the chief and {self.link.native.worker_name(worker)}, and their first "
+                "gradients have been computed, so none is applied. Give the variables equal values before the first "
+                "step, by one seed or by `v.assign(session.broadcast(v))`, or put the step in a tf.function"
+            )
         self.has_equal_start = True
         statistics = set(map(id, self.statistics))
-        state = {name: each for name, each in self.starting_state().items() if id(each) not in statistics}
-        everyones = Store(self.link).make_equal(0, state, "the chief's weights")
-        trained = [name for name in differing(everyones) if name.startswith("variable")]
-        counts = [all(theirs[name] == everyones[0][name] for name in trained) for theirs in everyones]
-        if not all(counts):
-            self.link.warn(
-                "the workers computed their first gradients from different weights. All now have the chief's, and this "
-                "step leaves the others' batches out. To avoid that, use one seed, Keras layers, or tf.function"
-            )
-        return [count * counted for count, counted in zip(samples, counts, strict=True)]
+        store.make_equal(0, {k: each for k, each in self._others().items() if id(each) not in statistics}, "the start")
 
     def _plan_and_send_rest(self, words: Mapping[int, Word], samples: int) -> None:
         unplanned = {index for word in words.values() for index in word["unplanned"]}

@@ -1,56 +1,132 @@
-"""Gives a Keras model the chief's weights at its first eager call under a tape.
+"""Sees to the weights of the Keras models that a loop calls before its first update.
 
-The optimizer would be too late: it learns of the variables when their first gradients have been computed.
+The optimizer would be too late: it learns of the variables when their first gradients have been computed, and never of
+a frozen base or a target network. So a model takes the chief's weights at its first eager call under a tape. Any other
+call may be the chief's alone, and is only noted for that update.
 """
 
-import functools
+import collections
+import gc
 import re
 import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 from tensorflow.python.eager import record
 
+from poseidon._native import Error
 from poseidon._start import link
-from poseidon.tensorflow._variables import Store, name_of
+from poseidon.tensorflow import _batch, _preprocessing
+from poseidon.tensorflow._hooks import Function, around
+from poseidon.tensorflow._meeting import Stage, meet
+from poseidon.tensorflow._variables import Named, Store, Variable, name_of
 
 waiting: weakref.WeakSet[object] = weakref.WeakSet()
 """The optimizers that have not applied anything yet. Without any, layers are left alone."""
+is_building = False
 
 _offered: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_is_building = False
+_noted: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # Each with its weights' checksum then.
+_depth = 0
 
 
-def watch_for(optimizer: object) -> None:
-    _install()
+def forget() -> None:
     _offered.clear()
-    waiting.add(optimizer)
+    _noted.clear()
 
 
-def _key(place: int, weight: Any) -> str:
+def has_made_equal(variable: Variable) -> bool:
+    """What the script has done to it since is its own affair, as when it perturbs the weights for a second pass."""
+    return id(variable) in _offered
+
+
+def _plain_name(thing: Any) -> str:
     """Without Keras's counts, which are higher on a worker that has made more models."""
-    return f"{place} " + re.sub(r"_\d+", "", name_of(weight))
+    return re.sub(r"_\d+", "", name_of(thing))
 
 
-@functools.cache
-def _install() -> None:
-    call = keras.Layer.__call__
+def _weights_of(layer: Any) -> Named:
+    return {f"{place} {_plain_name(weight)}": weight for place, weight in enumerate(layer.weights)}
 
-    @functools.wraps(call)
-    def call_with_chiefs_weights(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        global _is_building
-        if waiting and not _is_building and tf.executing_eagerly() and record.could_possibly_record():
-            if not layer.built:
-                _is_building = True
-                try:
-                    with keras.StatelessScope():  # It makes the weights, and changes nothing else.
-                        call(layer, *args, **kwargs)
-                finally:
-                    _is_building = False
-            if any(id(weight) not in _offered for weight in layer.trainable_weights):
-                _offered.update({id(weight): weight for weight in layer.weights})
-                Store(link()).offer({_key(k, weight): weight for k, weight in enumerate(layer.weights)})
-        return call(layer, *args, **kwargs)
 
-    keras.Layer.__call__ = call_with_chiefs_weights
+def _numbered(kinds: Sequence[str]) -> Iterator[str]:
+    """Names that match on two workers only if both have as many of a kind."""
+    totals, seen = collections.Counter(kinds), collections.Counter[str]()
+    for kind in kinds:
+        seen[kind] += 1
+        yield kind if totals[kind] == 1 else f"{kind} ({seen[kind]} of {totals[kind]})"
+
+
+def _take_noted() -> dict[str, tuple[Any, int]]:
+    noted = list(_noted.items())
+    _noted.clear()
+    names = _numbered([f"'{_plain_name(layer)}' with {layer.count_params()} parameters" for layer, _ in noted])
+    return dict(zip(names, noted, strict=True))
+
+
+def check_start(models: Iterable[Any]) -> Named:
+    """Before a first update. Refuses what differs and is past mending, and returns weights that are not."""
+    if waiting and _noted:
+        gc.collect()  # An optimizer that was dropped unused waits for nothing.
+    noted = _take_noted() if not (waiting and tf.executing_eagerly()) else {}  # Another optimizer may train those.
+    states = _preprocessing.states([*models, *(layer for layer, _ in noted.values())])
+    remedy = "give `adapt` the same data on every worker, or every worker the same vocabulary or statistics"
+    mine = {name: (value, remedy) for name, (_, value) in zip(_numbered([k for k, _ in states]), states, strict=True)}
+    if tf.executing_eagerly():
+        remedy = (
+            "it was called outside the tape, so load it from one file, or make it after `keras.utils.set_random_seed`"
+        )
+        mine |= {f"the model {name}": (value, remedy) for name, (_, value) in noted.items()}
+    link().settled()
+    everyones = meet(link(), Stage.start, {name: value for name, (value, _) in mine.items()})
+    for name, (_, remedy) in mine.items():
+        holders = {theirs[name]: worker for worker, theirs in reversed(everyones.items()) if name in theirs}
+        if len(holders) > 1 and all(name in theirs for theirs in everyones.values()):
+            first, second = map(link().native.worker_name, sorted(holders.values())[:2])
+            raise Error(f"{name} differs between {first} and {second}: {remedy}")
+    weights = {f"{name}, {k}": each for name, (layer, _) in noted.items() for k, each in _weights_of(layer).items()}
+    return {} if tf.executing_eagerly() else weights
+
+
+def _is_in_eager_step() -> bool:
+    return bool(tf.executing_eagerly() and (record.could_possibly_record() or _batch.now.step))
+
+
+def _before_call(call: Function, layer: Any, args: Any, kwargs: Any) -> None:
+    global is_building
+    is_in_step = _is_in_eager_step()
+    if is_in_step and not layer.built:
+        is_building = True
+        try:
+            with keras.StatelessScope():  # It makes the weights, and changes nothing else.
+                call(layer, *args, **kwargs)
+        finally:
+            is_building = False
+    if not layer.built or all(id(weight) in _offered for weight in layer.weights):
+        return
+    if is_in_step:
+        _offered.update({id(weight): weight for weight in layer.weights})
+        for noted in [each for each in _noted if all(id(weight) in _offered for weight in each.weights)]:
+            del _noted[noted]
+        Store(link()).offer(_weights_of(layer))
+        _preprocessing.refresh(layer)
+    elif layer not in _noted and not any(map(keras.backend.is_keras_tensor, keras.tree.flatten((args, kwargs)))):
+        _noted[layer] = hash(tuple(value for _, value in Store(link()).prints_of(_weights_of(layer)).values()))
+
+
+def install() -> None:
+    @around(keras.Layer, "__call__")
+    def _(call: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        global _depth
+        if not waiting or is_building or _batch.now.is_alone:
+            return call(layer, *args, **kwargs)
+        # A layer may open a tape of its own round its parts.
+        if not _depth or _is_in_eager_step():
+            _before_call(call, layer, args, kwargs)
+        _depth += 1
+        try:
+            return call(layer, *args, **kwargs)
+        finally:
+            _depth -= 1

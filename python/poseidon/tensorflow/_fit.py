@@ -1,51 +1,37 @@
 """Keras does not tell an optimizer its model, so the model has to ask. Others' models are left as they are."""
 
 import contextlib
-import functools
 import inspect
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from poseidon._start import init, link
-from poseidon.tensorflow import _first_call, _xla
-from poseidon.tensorflow._agreement import SameEpochs, SameLogs
-from poseidon.tensorflow._distribution import Distribution
-from poseidon.tensorflow._variables import Named, numbered
+from poseidon.tensorflow import _batch, _first_call, _lineage, _metrics, _xla
+from poseidon.tensorflow._agreement import SameLogs, SameWeights
+from poseidon.tensorflow._distribution import Distribution, distributions_of, optimizers_of
+from poseidon.tensorflow._hooks import Function, around, replaced
+from poseidon.tensorflow._optimizer import DistributedOptimizer, distribute_at_first_use
+
+_ON_SOME = (
+    "A model that was loaded, or that has had a DistributedOptimizer, is trained by all workers together. To train a "
+    "copy on one worker, build a new model and give it the weights"
+)
 
 _fitting: dict[int, SameLogs] = {}  # By the model's id.
-_fitted: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Keras would track what is set in the usual way."""
-    own = vars(owner)
-    had, before = name in own, own.get(name)
-    own[name] = value
-    try:
-        yield
-    finally:
-        own.update({name: before}) if had else own.pop(name)
-
-
-def _distributions_of(model: Any) -> list[Distribution]:
-    """A `train_step` of the model's own may use any optimizer that the model or a part of it holds, as a GAN's does."""
-    held = [getattr(model, "optimizer", None)]
-    if type(model).train_step is not keras.Model.train_step:
-        for value in (value for layer in model._flatten_layers() for value in vars(layer).values()):
-            held += value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-    return list(dict.fromkeys(filter(None, map(Distribution.of, held))))
-
-
-def _state_of(model: Any) -> Named:
-    state = numbered("weight", model.weights)
-    for index, distribution in enumerate(_distributions_of(model)):
-        state |= numbered(f"optimizer {index}, state", distribution.state())
-    return state
+def _distributions_for(model: Any) -> list[Distribution]:
+    """A model that has lost its own, in a file or by a new `compile`, gets them back."""
+    if not distributions_of(model) and _lineage.is_marked(model):
+        for optimizer in optimizers_of(model):
+            DistributedOptimizer(optimizer)
+    distributions = distributions_of(model)
+    if distributions:
+        _lineage.mark(model)
+    return distributions
 
 
 def _batch_size(data: Any) -> Any:
@@ -53,80 +39,121 @@ def _batch_size(data: Any) -> Any:
     return next((tf.shape(each)[0] for each in tensors), 1)
 
 
-class _TrainFunction:
-    """Weights each batch by its size, since an epoch's last one is often smaller on some workers."""
+class _Steps:
+    """Stands for a model's `train_function` or `test_function`, and makes each step part of the combined batch's."""
 
-    def __init__(self, model: Any, make: Callable[..., Any], distributions: Sequence[Distribution]) -> None:
+    def __init__(self, model: Any, kind: str, make: Function, distributions: Sequence[Distribution]) -> None:
         self.distributions = distributions
+        self.validation: _Steps | None = None
         self._model_id = id(model)
-        train_step = model.train_step
+        self._is_training = kind == "train"
+        self._is_combined = not (self._is_training and link().is_asynchronous)
+        self._count = self._samples = 0
+        own_step = getattr(model, f"{kind}_step")
 
         def step(data: Any) -> Any:
-            # Not by a tensor: `train_step` may be a `tf.function`, whose trace outlives this one.
-            with tf.control_dependencies([tf.numpy_function(self._weigh, [_batch_size(data)], tf.bool)]):
-                return train_step(data)
+            _metrics.watch_users_classes()
+            starting = [each for each in distributions if not each.has_applied]
+            _first_call.waiting.update(starting)
+            try:
+                # Not by a tensor: the step may be a `tf.function`, whose trace outlives this one.
+                with (
+                    tf.control_dependencies([tf.numpy_function(self._begin, [_batch_size(data)], tf.bool)]),
+                    replaced(_batch.now, "model", model if self._is_combined else None),
+                ):
+                    return own_step(data)
+            finally:
+                _first_call.waiting.difference_update(starting)
 
-        with _replaced(model, "_jit_compile", False), _replaced(model, "train_step", step):
+        with replaced(model, "_jit_compile", False), replaced(model, f"{kind}_step", step):
+            before = getattr(model, f"{kind}_function")
             make(model, force=True)
-        self._train = model.train_function
+            self._run = getattr(model, f"{kind}_function")
+            setattr(model, f"{kind}_function", before)
 
-    def _weigh(self, samples: int) -> bool:
-        for distribution in self.distributions:
-            distribution.samples = int(samples)
+    def _begin(self, samples: int) -> bool:
+        self._count, self._samples = self._count + 1, int(samples)
+        _batch.now.step = _batch.Step(self._samples) if self._is_combined else None
         return True
 
     def __call__(self, iterator: Any) -> Any:
-        try:
-            logs = self._train(iterator)
-        finally:
-            self._weigh(1)
-        return _fitting[self._model_id].of_batch(logs) if self._model_id in _fitting else logs
+        self._count = 0
+        with replaced(_batch.now, "step", None), replaced(_batch.now, "is_alone", False):
+            logs = self._run(iterator)
+        if (agreement := _fitting.get(self._model_id)) is None:
+            return logs
+        agreement.count(self._count, self._samples, logs)
+        return agreement.of_batch(logs) if self._is_training else logs
 
 
 @contextlib.contextmanager
-def _callbacks_of(model: Any, given: Any) -> Iterator[Any]:
-    state = functools.partial(_state_of, model)
-    first, last = SameLogs(state), SameEpochs(state)
-    _fitting[id(model)] = first
+def _with_callbacks(model: Any, given: Any, first: list[Any], last: list[Any]) -> Iterator[Any]:
+    if isinstance(given, keras.callbacks.CallbackList):
+        for callback in (*first, *last):
+            callback.set_model(model)
+        with replaced(given, "callbacks", [*first, *given.callbacks, *last]):
+            yield given
+    else:
+        yield [*first, *keras.tree.flatten(given or []), *last]
+
+
+def _validating_together(model: Any) -> Function:
+    """Only the validation within `fit` is of combined batches. A callback may call `evaluate` on the chief alone."""
+    evaluate = model.evaluate
+
+    def validate(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("_use_cached_eval_dataset"):
+            is_within = isinstance(model.test_function, _Steps)
+            with replaced(model, "test_function", None) if is_within else contextlib.nullcontext():
+                return evaluate(*args, **kwargs)
+        training = model.make_train_function()
+        training.validation = training.validation or _Steps(model, "test", type(model).make_test_function, [])
+        with replaced(model, "test_function", training.validation):
+            return evaluate(*args, **kwargs)
+
+    return validate
+
+
+def _fit_together(fit: Function, model: Any, call: inspect.BoundArguments) -> Any:
+    link().stores.finish()
+    with link().all_or_nothing(_ON_SOME):
+        call.arguments["initial_epoch"] = init().broadcast(int(call.arguments.get("initial_epoch", 0)))
+    first = _fitting[id(model)] = SameLogs()
     try:
-        if isinstance(given, keras.callbacks.CallbackList):
-            first.set_model(model)
-            last.set_model(model)
-            with _replaced(given, "callbacks", [first, *given.callbacks, last]):
-                yield given
-        else:
-            yield [first, *keras.tree.flatten(given or []), last]
+        with (
+            replaced(model, "evaluate", _validating_together(model)),
+            _with_callbacks(model, call.arguments.get("callbacks"), [first], [SameWeights()]) as callbacks,
+        ):
+            call.arguments["callbacks"] = callbacks
+            return fit(*call.args, **call.kwargs)
     finally:
         _fitting.pop(id(model), None)
 
 
-@functools.cache
 def install() -> None:
-    fit, make_train_function = keras.Model.fit, keras.Model.make_train_function
+    @around(keras.Model, "compile")
+    def _(compile: Function, model: Any, *args: Any, **kwargs: Any) -> None:
+        compile(model, *args, **kwargs)
+        if distributions_of(model):
+            _lineage.mark(model)
+        elif model.optimizer is not None and _lineage.is_marked(model):
+            distribute_at_first_use(model.optimizer)
 
-    @functools.wraps(make_train_function)
-    def make_distributed_function(model: Any, force: bool = False) -> Any:
-        distributions = _distributions_of(model)
+    @around(keras.Model, "make_train_function")
+    def _(make: Function, model: Any, force: bool = False) -> Any:
+        distributions = _distributions_for(model)
         if not distributions or (getattr(model.train_function, "distributions", None) == distributions and not force):
-            return make_train_function(model, force)
+            return make(model, force)
         if model.jit_compile:
             _xla.note(link())
-        model.train_function = _TrainFunction(model, make_train_function, distributions)
+        model.train_function = _Steps(model, "train", make, distributions)
         return model.train_function
 
-    @functools.wraps(fit)
-    def fit_together(model: Any, *args: Any, **kwargs: Any) -> Any:
-        distributions = _distributions_of(model)
-        if not distributions:
-            if model in _fitted:
-                link().warn(f"'{model.name}' was compiled again without a DistributedOptimizer, so it now trains alone")
-            return fit(model, *args, **kwargs)
-        _fitted.add(model)
+    @around(keras.Model, "fit")
+    def _(fit: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+        distributions = _distributions_for(model)
         _first_call.waiting.difference_update(distributions)
-        link().stores.finish()
-        call = inspect.signature(fit).bind(model, *args, **kwargs)
-        call.arguments["initial_epoch"] = init().broadcast(int(call.arguments.get("initial_epoch", 0)))
-        with _callbacks_of(model, call.arguments.get("callbacks")) as call.arguments["callbacks"]:
-            return fit(*call.args, **call.kwargs)
-
-    keras.Model.fit, keras.Model.make_train_function = fit_together, make_distributed_function
+        with replaced(_batch.now, "is_alone", not distributions):
+            if not distributions:
+                return fit(model, *args, **kwargs)
+            return _fit_together(fit, model, inspect.signature(fit).bind(model, *args, **kwargs))

@@ -14,10 +14,12 @@ from poseidon._session import Link
 
 
 class Stage(enum.IntEnum):
-    weights = 0
-    gradients = 1
-    logs = 2
-    end_of_epoch = 3
+    start = enum.auto()
+    weights = enum.auto()
+    batch = enum.auto()
+    gradients = enum.auto()
+    logs = enum.auto()
+    end_of_epoch = enum.auto()
 
 
 class Shadowed(Protocol):

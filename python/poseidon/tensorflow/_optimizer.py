@@ -4,11 +4,13 @@ import functools
 from typing import Any, TypeVar
 
 import keras
+import tensorflow as tf
 
 from poseidon._native import Error
 from poseidon._start import link
-from poseidon.tensorflow import _fit
+from poseidon.tensorflow import _batch_norm, _first_call, _losses, _metrics, _writes
 from poseidon.tensorflow._distribution import Distribution
+from poseidon.tensorflow._hooks import Function, around
 
 Optimizer = TypeVar("Optimizer")
 
@@ -23,27 +25,44 @@ def DistributedOptimizer(optimizer: Optimizer) -> Optimizer:
         raise Error(f"DistributedOptimizer takes an optimizer, as in keras.optimizers.SGD(), but got {optimizer!r:.80}")
     joined = link()
     inner = getattr(optimizer, "inner_optimizer", optimizer)
-    if not joined.is_asynchronous and (steps := getattr(inner, "_iterations", None)) is not None:
-        joined.count_steps = functools.partial(int, steps)
+    for each in (optimizer, inner):
+        if isinstance(getattr(each, "apply", None), _FirstUse):
+            del each.apply  # type: ignore[union-attr]
+    if not joined.is_asynchronous and isinstance(inner, keras.Optimizer):
+        joined.count_steps = functools.partial(int, inner._iterations)
     if not (joined.exchanges and joined.can_talk):
         return optimizer
     if isinstance(optimizer, keras.Optimizer) and keras.backend.backend() != "tensorflow":
         raise Error(f"Keras runs on {keras.backend.backend()} here; set KERAS_BACKEND=tensorflow")
-    _fit.install()
-    _watch_loss_scaling()
+    _install()
     if Distribution.of(optimizer) is None:
         Distribution(optimizer, joined)
     return optimizer
 
 
-@functools.cache
-def _watch_loss_scaling() -> None:
-    """A LossScaleOptimizer may be put round a distributed one later, as `compile` does under mixed_float16."""
-    build = keras.optimizers.LossScaleOptimizer.__init__
+class _FirstUse:
+    """In the place of an optimizer's `apply`."""
 
-    @functools.wraps(build)
-    def build_distributed(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[misc]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return DistributedOptimizer(self._optimizer).apply(*args, **kwargs)
+
+
+def distribute_at_first_use(optimizer: Any) -> None:
+    """A model that is loaded only to predict must neither start the session nor count its steps."""
+    optimizer.apply = _FirstUse(optimizer)
+
+
+@functools.cache
+def _install() -> None:
+    for module in (_batch_norm, _first_call, _losses, _metrics, _writes):
+        module.install()
+
+    @around(keras.optimizers.LossScaleOptimizer, "__init__")
+    def _(build: Function, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        """One may be put round a distributed optimizer later, as `compile` does under mixed_float16."""
         build(optimizer, *args, **kwargs)
         Distribution.of(optimizer)
-
-    keras.optimizers.LossScaleOptimizer.__init__ = build_distributed

@@ -5,6 +5,7 @@ reads a variable that the one before it has updated.
 """
 
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -20,3 +21,12 @@ def after_earlier_exchanges(updated: Any) -> list[Any]:
     earlier = _last_updated.get(graph)
     _last_updated[graph] = updated
     return [] if earlier is None else [earlier.read_value()]
+
+
+def call_between_writes(function: Callable[[], bool], variables: Sequence[Any]) -> None:
+    """The function finds what the graph has written to the variables so far, and nothing that it writes later."""
+    with tf.control_dependencies([each.is_initialized() for each in variables]):
+        called = tf.numpy_function(function, [], tf.bool, name="poseidon_read")
+    with tf.control_dependencies([called]):
+        for each in variables:
+            each.is_initialized()

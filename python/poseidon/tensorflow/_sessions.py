@@ -87,7 +87,8 @@ def _install() -> None:
     @functools.wraps(run)
     def run_with_equal_weights(session: Any, fetches: Any, *args: Any, **kwargs: Any) -> Any:
         steps = _graphs.get(session.graph)
-        for exchange in steps.run_by(session.graph, fetches) if steps else ():
+        exchanges = steps.run_by(session.graph, fetches) if steps else []
+        for exchange in exchanges:
             store = Store(exchange.link, functools.partial(run, session))
             exchange.link.settled()
             if steps and session not in steps.started:
@@ -96,6 +97,9 @@ def _install() -> None:
                 store.make_equal(0, {name_of(each): each for each in variables}, "the chief's weights")
             exchange.has_equal_start = True
             exchange.check_drift(store)
-        return run(session, fetches, *args, **kwargs)
+        results = run(session, fetches, *args, **kwargs)
+        for exchange in exchanges:
+            exchange.note_update(Store(exchange.link, functools.partial(run, session)))
+        return results
 
     base.run = run_with_equal_weights

@@ -23,7 +23,7 @@ class StoredVariables(Stored):
         super().__init__(link.stores)
         self._link = link
         self._variables = numbered("variable", map(plain, variables))
-        self._untrained, _ = companions_of(variables)
+        self._untrained, _, _ = companions_of(variables)
         self._has_offered = False
 
     def parameters(self) -> dict[str, Variable]:

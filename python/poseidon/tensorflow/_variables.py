@@ -12,6 +12,7 @@ from poseidon import _native
 from poseidon._arrays import Array, as_bytes
 from poseidon._prints import Prints, differing
 from poseidon._session import Link
+from poseidon.tensorflow import _writes
 from poseidon.tensorflow._meeting import Stage, meet
 
 Variable = Any
@@ -48,18 +49,21 @@ def _layers_with(trained: Sequence[Variable]) -> dict[Any, list[int]]:
     return {layer: indices for layer, indices in found.items() if indices}
 
 
-def companions_of(trained: Sequence[Variable]) -> tuple[dict[str, Variable], list[Variable]]:
-    """The untrained weights of the models that have these variables, and the statistics of their BatchNorm layers."""
+def companions_of(trained: Sequence[Variable]) -> tuple[dict[str, Variable], list[Variable], list[Any]]:
+    """Of the models that have these variables: the untrained weights, their BatchNorm's statistics, and the models."""
     untrained: dict[int, tuple[str, Variable]] = {}
     statistics: dict[int, Variable] = {}
-    for layer, indices in sorted(_layers_with(trained).items(), key=lambda each: (len(each[0].weights), each[1])):
+    layers = dict(sorted(_layers_with(trained).items(), key=lambda each: (len(each[0].weights), each[1])))
+    for layer, indices in layers.items():
         prefix = f"among {len(layer.weights)} with variable {indices[0]}, untrained weight"
         for name, weight in numbered(prefix, layer.non_trainable_weights).items():
             untrained.setdefault(id(weight), (name, weight))
         for part in layer._flatten_layers():
             if isinstance(part, keras.layers.BatchNormalization) and part.built and part.trainable:
-                statistics |= {id(each): each for each in (part.moving_mean, part.moving_variance)}
-    return dict(untrained.values()), list(statistics.values())
+                statistics |= {
+                    id(each): each for each in part.weights if each is not part.gamma and each is not part.beta
+                }
+    return dict(untrained.values()), list(statistics.values()), list(layers)
 
 
 class Store:
@@ -82,7 +86,7 @@ class Store:
         if self._run:
             self._run(variable.initializer, {variable.initializer.inputs[1]: values})  # The graph may be final.
             return
-        with tf.init_scope():
+        with tf.init_scope(), _writes.not_the_scripts():
             plain(variable).assign(values)
 
     def prints_of(self, variables: Named) -> Prints:

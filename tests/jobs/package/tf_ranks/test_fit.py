@@ -117,7 +117,6 @@ print(float(model(x)[0, 0]), float(served.serve(x)[0, 0]), model.optimizer.itera
         value = float(model(np.ones((1, 5)))[0, 0])
         assert [float(word) for word in output.split()] == pytest.approx([value, value, 1])
     loaded = keras.saving.load_model(tmp_path / "model.keras")
-    loaded.fit(*mine(*data), verbose=0)  # Alone, so the replicas differ, and it has a function with no exchange.
     DistributedOptimizer(loaded.optimizer)
     loaded.fit(*mine(*data), verbose=0)
     assert_equal_on_all_workers([*loaded.get_weights(), *loaded.optimizer.variables])

@@ -200,23 +200,50 @@ def test_an_exchange_in_a_cond_keeps_its_place():
     assert cond.control_inputs  # With one thread, the order would hold by chance.
 
 
-def test_bare_variables_that_differ_in_an_eager_loop_take_the_chiefs_values_and_batch(session, capfd):
-    weight = tf.Variable([10.0 * (1 + session.rank)])
+def test_bare_variables_that_differ_in_an_eager_loop_are_refused_before_the_first_update(session):
+    weight = tf.Variable([10.0 * (1 + session.rank)], name="bare")
     optimizer = DistributedOptimizer(keras.optimizers.SGD(0.1))
-    optimizer.apply([weight * 1], [weight])
+    with pytest.raises(poseidon.Error, match=r"'bare' differs between the chief and worker 1 .* one seed"):
+        optimizer.apply([weight * 1], [weight])
+    weight.assign(session.broadcast(weight))
+    optimizer.apply([weight * session.rank], [weight])
     assert_same([weight.numpy()], [[9]])
-    assert ("from different weights" in capfd.readouterr().err) == session.is_chief
 
 
-def test_replicas_that_drift_are_mended(session, capfd):
+@pytest.mark.parametrize("wrap", [tf.function, eager])
+def test_replicas_that_updates_leave_different_are_mended(session, capfd, wrap):
     weight = tf.Variable([1.0], name="drifter")
-    optimizer = DistributedOptimizer(keras.optimizers.SGD(0.1))
-    step = tf.function(lambda: optimizer.apply([weight * 0], [weight]))
-    step()
-    weight.assign_add([session.rank])
-    step()
-    assert_same([weight.numpy()], [[1]])
+    optimizer = DistributedOptimizer(keras.optimizers.SGD(lambda: 0.25 * (1 + session.rank)))
+    step = wrap(lambda gradient: optimizer.apply([gradient], [weight]))
+    step(tf.ones(1))
+    step(tf.zeros(1))
+    assert_same([weight.numpy()], [[0.75]])
     assert ("first in 'drifter' on worker 1" in capfd.readouterr().err) == session.is_chief
+
+
+@pytest.mark.parametrize("wrap", [tf.function, eager])
+@pytest.mark.parametrize("order", ["+a-", "a+-"])
+def test_weights_that_a_script_changes_for_a_moment_are_left(session, wrap, order):
+    """Each worker adds noise of its own, and takes it away again. The last order is as for an evaluation."""
+    model, optimizer = layers.Dense(1, use_bias=False), DistributedOptimizer(keras.optimizers.SGD(0.5))
+    model.build((None, 1))
+    weight = model.kernel
+    weight.assign([[8.0]])
+
+    def step():
+        with tf.GradientTape() as tape:
+            output = model(tf.ones((1, 1)))
+        gradient = tape.gradient(output, weight)
+        for action in order:
+            if action == "a":
+                optimizer.apply([gradient], [weight])
+            else:
+                weight.assign_add([[session.rank * float(f"{action}1")]])
+
+    run = wrap(step)
+    for _ in range(4):
+        run()
+    assert_same([weight.numpy()], [[[6]]])
 
 
 @pytest.mark.parametrize("wrap", [tf.function, eager])

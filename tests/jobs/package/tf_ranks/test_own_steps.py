@@ -76,8 +76,7 @@ def test_only_the_chief_has_the_backup_and_the_validation_data(session, tmp_path
     assert_same(fit(True), expected)
 
 
-def test_compiling_again(session, capfd):
-    """First a callback freezes a layer, which must outlast that `fit`."""
+def test_a_layer_that_a_callback_freezes_stays_frozen_in_the_next_fit(session):
     model, data = made(linear, True), mine(*floats(WORKERS * BATCH))
     model.compile(DistributedOptimizer(sgd()), "mse")
 
@@ -89,6 +88,3 @@ def test_compiling_again(session, capfd):
     kernel = model.get_weights()[0]
     model.fit(*data, epochs=2, verbose=0, initial_epoch=int(session.is_chief))
     assert_same(model.get_weights()[:1], [kernel])
-    model.compile("sgd", "mse", run_eagerly=True)
-    model.fit(*data, verbose=0)
-    assert ("now trains alone" in capfd.readouterr().err) == session.is_chief

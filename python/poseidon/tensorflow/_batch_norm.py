@@ -1,0 +1,35 @@
+"""Gives `BatchNormalization(synchronized=True)` the statistics of the combined batch."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from poseidon._start import link
+from poseidon.tensorflow import _batch, _first_call, _lineage
+from poseidon.tensorflow._hooks import Function, around
+from poseidon.tensorflow._terms import Tensor
+
+
+def _is_trained_together(layer: Any) -> bool:
+    if _batch.now.is_alone or _first_call.is_building or link().is_asynchronous:
+        return False
+    if _batch.is_combined() or (_first_call.waiting and tf.compat.v1.executing_eagerly_outside_functions()):
+        _lineage.mark(layer)
+    return _lineage.is_marked(layer)
+
+
+def install() -> None:
+    @around(keras.layers.BatchNormalization, "_moments")
+    def _(moments: Function, layer: Any, inputs: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        mean, variance = moments(layer, inputs, mask)
+        if not (layer.synchronized and _is_trained_together(layer)):
+            return mean, variance
+        channels = inputs.shape[layer.axis]
+        count = tf.size(inputs, tf.int64) // channels if mask is None else tf.math.count_nonzero(mask)
+        # In 64 bits, the difference of the squares keeps the digits that 32 bits have.
+        mean, variance = tf.cast(mean, tf.float64), tf.cast(variance, tf.float64)
+        own = tf.cast(count, tf.float64) * tf.stack([tf.ones_like(mean), mean, variance + tf.square(mean)])
+        sums = _batch.summed(f"a BatchNormalization of {channels} channels", own)
+        mean, square = tf.unstack(tf.math.divide_no_nan(sums[1:], sums[0]))
+        return tf.cast(mean, inputs.dtype), tf.cast(tf.maximum(square - tf.square(mean), 0), inputs.dtype)

@@ -1,0 +1,96 @@
+"""Makes a Keras loss in `fit` that of the combined batch.
+
+A loss is a sum over a *divisor*: the count of its terms, of those that a mask keeps, the sum of the samples' weights,
+or none. The exchange weights a worker's gradient by its samples, so the gradient is first scaled by what that leaves.
+"""
+
+import functools
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.src.losses import loss as keras_loss
+from keras.src.trainers.compile_utils import CompileLoss
+
+from poseidon._arrays import Array
+from poseidon.tensorflow import _batch
+from poseidon.tensorflow._hooks import Function, around
+from poseidon.tensorflow._terms import Tensor
+
+_calls: list[Any] = []  # The losses that are being computed, the outermost first.
+
+
+def _combine(own: Array, divisor: Array | None = None) -> tuple[np.float64, np.float64]:
+    """The combined batch's loss, and the factor for this worker's gradient."""
+    if _batch.now.step is None:
+        return np.float64(own), np.float64(1)
+    parts = _batch.share("a loss", own, 1.0 if divisor is None else divisor)
+    all_divisors = 1 if divisor is None else sum(float(part.arrays[1]) for part in parts)
+    if not all_divisors:
+        return np.float64(0), np.float64(0)
+    loss = sum(part.arrays[0] * part.arrays[1] for part in parts) / all_divisors
+    factor = (1 if divisor is None else divisor) * sum(part.samples for part in parts)
+    return np.float64(loss), np.float64(factor / (all_divisors * (_batch.samples() or 1)))
+
+
+def _standing_for(own: Tensor, value: Tensor, factor: Tensor) -> Tensor:
+    """`value`, with `factor` times the gradient of `own`."""
+    value, factor = tf.stop_gradient(tf.cast(value, own.dtype)), tf.cast(factor, own.dtype)
+    return tf.custom_gradient(lambda _: (tf.identity(value), lambda dy: dy * factor))(own)
+
+
+def _divisor(terms: Tensor, weights: Tensor | None, mask: Tensor | None, reduction: str) -> Tensor:
+    if reduction == "mean_with_sample_weight" and (weights is not None or mask is not None):
+        return tf.reduce_sum(tf.cast(keras_loss.apply_mask(weights, mask, "float64", reduction), tf.float64))
+    kept = 1 if mask is None else tf.reduce_mean(tf.cast(mask, tf.float64))
+    return tf.cast(tf.size(terms, tf.int64), tf.float64) * kept
+
+
+def _has_keras_step(model: Any) -> bool:
+    return all(getattr(type(model), name) is getattr(keras.Model, name) for name in ("train_step", "compute_loss"))
+
+
+def install() -> None:
+    def note_call(call: Function, loss: Any, *args: Any, **kwargs: Any) -> Any:
+        if _batch.now.model is None:
+            return call(loss, *args, **kwargs)
+        _calls.append(loss)
+        try:
+            return call(loss, *args, **kwargs)
+        finally:
+            _calls.pop()
+
+    for owner in (keras.Loss, CompileLoss):
+        around(owner, "__call__")(note_call)
+
+    @around(keras_loss, "reduce_weighted_values")
+    def _(
+        reduce: Function,
+        values: Any,
+        sample_weight: Any = None,
+        mask: Any = None,
+        reduction: str | None = "sum_over_batch_size",
+        dtype: Any = None,
+    ) -> Tensor:
+        reduced = functools.partial(reduce, values, sample_weight, mask, dtype=dtype)
+        own = reduced(reduction=reduction)
+        if not _batch.is_combined():
+            return own
+        # Any other may be a step on the way to a mean, as when a script divides a sum by its batch's size.
+        is_compiled = len(_calls) == 2 and isinstance(_calls[0], CompileLoss)
+        if reduction is None or reduction == "none":  # Keras's own step takes the gradient of the terms' sum.
+            is_summed = is_compiled and _has_keras_step(_batch.now.model) and own.shape.rank != 0
+            return (
+                _standing_for(own, own, tf.math.divide_no_nan(np.float64(1), _batch.fraction())) if is_summed else own
+            )
+        is_weighted_mean = reduction == "mean_with_sample_weight" or (reduction != "sum" and mask is not None)
+        if not (is_compiled or is_weighted_mean) or own.shape.rank != 0:
+            return own
+        inputs = [tf.cast(own, tf.float64)]
+        if reduction != "sum":
+            terms = reduced(reduction="none")
+            is_reduced = terms.shape.rank == 0  # By the user's function, which is taken for a mean over the batch.
+            inputs.append(_batch.fraction() if is_reduced else _divisor(terms, sample_weight, mask, reduction))
+        value, factor = _batch.in_python(_combine, inputs, [tf.float64] * 2)
+        return _standing_for(own, tf.ensure_shape(value, ()), tf.ensure_shape(factor, ()))
