@@ -16,7 +16,7 @@ include(cmake/Cuda.cmake)
 set(public_headers ${PROJECT_SOURCE_DIR}/core/include ${PROJECT_SOURCE_DIR}/runtime/include)
 
 # What the launcher shares with the library. It needs neither MPI nor oneDNN.
-file(GLOB common_sources CONFIGURE_DEPENDS core/config*.cc core/roles.cc core/status_page.cc)
+file(GLOB common_sources CONFIGURE_DEPENDS core/config*.cc core/connections.cc core/roles.cc core/status_page.cc)
 add_library(poseidon_common STATIC ${common_sources})
 target_include_directories(poseidon_common PUBLIC ${PROJECT_SOURCE_DIR} ${public_headers})
 target_link_libraries(poseidon_common PUBLIC

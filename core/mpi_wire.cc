@@ -1,18 +1,24 @@
 #include <fmt/core.h>
 #include <mpi.h>
+#include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <chrono>
 #include <cstdlib>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "core/connections.h"
 #include "core/watchdog.h"
 #include "core/wire.h"
 
 namespace poseidon {
 namespace {
+
+std::atomic<bool> is_mpi_shared = false;
+pid_t mpis_process = 0;  ///< A forked child has the same exit handlers.
 
 void check(int code, std::string_view call) {
   if (code == MPI_SUCCESS) return;
@@ -41,10 +47,12 @@ bool initialize_mpi(double patience_s) {
   const bool ours = !mpi_is_initialized();
   int level = MPI_THREAD_SINGLE;
   if (ours) {
+    mpis_process = getpid();
     // With more ranks than cores Open MPI yields in every poll, which costs a thread that sleeps its time slice.
     setenv("OMPI_MCA_mpi_yield_when_idle", "0", /*overwrite=*/0);
     const Watchdog watchdog(patience_s, missing_ranks(patience_s));
-    check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &level), "MPI_Init_thread");
+    // The program may call MPI too, while the progress thread does.
+    check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");
   } else {
     check(MPI_Query_thread(&level), "MPI_Query_thread");
   }
@@ -54,22 +62,46 @@ bool initialize_mpi(double patience_s) {
   return ours;
 }
 
-/// A communicator of our own, so that no packet meets the program's. Unlike MPI_Comm_dup, this neither spins nor hangs.
+/// Unlike MPI_Wait, this neither spins nor hangs. Returns whether the collective has ended in time.
+bool await_collective(MPI_Request& request, double patience_s) {
+  const auto start = std::chrono::steady_clock::now();
+  for (int done = 0;; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+    // Open MPI advances a non-blocking collective by one small stage in a call.
+    for (int i = 0; i < 8 && done == 0; ++i) check(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Test");
+    if (done != 0) return true;
+    if (std::chrono::steady_clock::now() - start > std::chrono::duration<double>(patience_s)) return false;
+  }
+}
+
+/// A communicator of our own, so that no packet meets the program's.
 MPI_Comm duplicate_world(double patience_s) {
   MPI_Comm comm = MPI_COMM_NULL;
   MPI_Request request = MPI_REQUEST_NULL;
   check(MPI_Comm_idup(MPI_COMM_WORLD, &comm, &request), "MPI_Comm_idup");
-  const auto start = std::chrono::steady_clock::now();
-  for (int done = 0;; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
-    // Open MPI advances a non-blocking collective by one small stage in a call.
-    for (int i = 0; i < 8 && done == 0; ++i) check(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Comm_idup");
-    if (done != 0) break;
-    if (std::chrono::steady_clock::now() - start > std::chrono::duration<double>(patience_s)) {
-      throw Error(missing_ranks(patience_s));
-    }
-  }
+  if (!await_collective(request, patience_s)) throw Error(missing_ranks(patience_s));
   check(MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
   return comm;
+}
+
+/// The first thing that MPI_Finalize does is to delete the attributes of MPI_COMM_SELF.
+void call_at_finalize(const std::shared_ptr<std::function<void()>>& action) {
+  using Handle = std::shared_ptr<std::function<void()>>;
+  const auto on_delete = [](MPI_Comm /*comm*/, int /*key*/, void* value, void* /*state*/) {
+    const std::unique_ptr<Handle> handle(static_cast<Handle*>(value));
+    if (const std::function<void()> call = std::exchange(**handle, {})) call();
+    return MPI_SUCCESS;
+  };
+  int key = MPI_KEYVAL_INVALID;
+  check(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_delete, &key, nullptr), "MPI_Comm_create_keyval");
+  check(MPI_Comm_set_attr(MPI_COMM_SELF, key, new Handle(action)), "MPI_Comm_set_attr");
+  check(MPI_Comm_free_keyval(&key), "MPI_Comm_free_keyval");
+}
+
+/// A process that fails leaves MPI as it is, and does not wait for the others.
+void finalize_at_exit(int status, void* /*nothing*/) {
+  int finalized = 0;
+  if (status == 0 && getpid() == mpis_process && MPI_Finalized(&finalized) == MPI_SUCCESS && finalized == 0)
+    MPI_Finalize();
 }
 
 class MpiWire final : public Wire {
@@ -77,7 +109,12 @@ class MpiWire final : public Wire {
   explicit MpiWire(double patience_s) : owns_mpi_(initialize_mpi(patience_s)), comm_(duplicate_world(patience_s)) {
     check(MPI_Comm_rank(comm_, &rank_), "MPI_Comm_rank");
     check(MPI_Comm_size(comm_, &size_), "MPI_Comm_size");
+    call_at_finalize(before_mpi_ends_);
   }
+
+  MpiWire(const MpiWire&) = delete;
+  MpiWire& operator=(const MpiWire&) = delete;
+  ~MpiWire() override { *before_mpi_ends_ = {}; }
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return size_; }
@@ -134,11 +171,26 @@ class MpiWire final : public Wire {
 
   [[nodiscard]] bool drained() const override { return requests_.empty(); }
 
+  void secure(double timeout_s) override { connections_.adopt(timeout_s); }
+  [[nodiscard]] double recovery_s() const override { return connections_.retry_pause_s(); }
+
+  void before_mpi_ends(const std::function<void()>& action) override { *before_mpi_ends_ = action; }
+
   void close() override {
-    check(MPI_Comm_free(&comm_), "MPI_Comm_free");
-    if (!owns_mpi_) return;
     constexpr double patience_s = 60;
-    const Watchdog watchdog(patience_s, "a rank was lost while the job was ending");
+    constexpr const char* complaint = "a rank was lost while the job was ending";
+    *before_mpi_ends_ = {};
+    const bool finalizes = owns_mpi_ && !is_mpi_shared;
+    // MPI_Finalize waits for all ranks, and a program that uses MPI itself may go on for any time.
+    all_finalize_ = finalizes ? 1 : 0;
+    MPI_Request request = MPI_REQUEST_NULL;
+    check(MPI_Iallreduce(MPI_IN_PLACE, &all_finalize_, 1, MPI_INT, MPI_MIN, comm_, &request), "MPI_Iallreduce");
+    if (!await_collective(request, patience_s)) throw Error(complaint);
+    check(MPI_Comm_free(&comm_), "MPI_Comm_free");
+    if (owns_mpi_ && !finalizes) on_exit(finalize_at_exit, nullptr);
+    if (!finalizes) return;
+    std::optional<Watchdog> watchdog;
+    if (all_finalize_ != 0) watchdog.emplace(patience_s, complaint);
     check(MPI_Finalize(), "MPI_Finalize");
   }
 
@@ -148,10 +200,13 @@ class MpiWire final : public Wire {
     callbacks_.push_back(std::move(done));
   }
 
+  Connections connections_;
+  std::shared_ptr<std::function<void()>> before_mpi_ends_ = std::make_shared<std::function<void()>>();
   bool owns_mpi_;
   MPI_Comm comm_;
   int rank_ = 0;
   int size_ = 0;
+  int all_finalize_ = 0;
   MPI_Message probed_ = MPI_MESSAGE_NULL;
   std::vector<MPI_Request> requests_;
   std::vector<Done> callbacks_;
@@ -165,6 +220,8 @@ bool mpi_is_initialized() {
   check(MPI_Initialized(&initialized), "MPI_Initialized");
   return initialized != 0;
 }
+
+void share_mpi_with_program() { is_mpi_shared = true; }
 
 std::unique_ptr<Wire> make_mpi_wire(double patience_s) { return std::make_unique<MpiWire>(patience_s); }
 

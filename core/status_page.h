@@ -1,14 +1,22 @@
 // What a rank and psd_run tell each other. It is shared memory, so telling costs a store, and never waits.
 #pragma once
 
+#include <sys/types.h>
+
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <optional>
+#include <string>
 
 namespace poseidon {
 
 /// The variable that names the page's file.
 constexpr const char* status_page_variable = "POSEIDON_STATUS_PAGE";
+
+/// As many as Linux passes at once.
+constexpr std::size_t sockets_per_message = 253;
 
 enum class SessionState : std::uint8_t { none, opening, open, closing, closed, failed };
 
@@ -17,10 +25,28 @@ class StatusPage {
  public:
   std::atomic<SessionState> state = SessionState::none;
 
+  /// False without psd_run. A keeper sees to its rank's end, and takes its connections at that Unix socket.
+  bool has_keeper = false;
+  std::array<char, 6> keepers_address{};
+  /// The rank's *program*: the process that has opened a session last.
+  std::atomic<pid_t> program = 0;
+
   std::atomic<bool> stop_is_requested = false;
   /// Whether the program has ever asked about that, and whether it has been told yes.
   std::atomic<bool> heeds_stop = false;
   std::atomic<bool> has_seen_stop = false;
+
+  /// The signal that was taken as a request to stop, and whether the program was among those that it came to.
+  std::atomic<int> caught_signal = 0;
+  std::atomic<bool> is_owed_signal = false;
+  /// From the keeper: stop signals are now to have their usual effect.
+  std::atomic<bool> signals_pass = false;
+
+  /// From the keeper: the job has failed elsewhere. Only the first cause counts.
+  void tell_of_failure(const std::string& cause);
+  [[nodiscard]] std::optional<std::string> failure_elsewhere() const;
+  /// Whether the program knows that its job has failed, and so may be saving.
+  std::atomic<bool> has_seen_failure = false;
 
   /// Of the checkpoint that the chief has read or written last.
   std::atomic<std::int64_t> saved_step = 0;
@@ -49,6 +75,8 @@ class StatusPage {
 
   std::atomic<std::uint64_t> step_ = 0;
   std::atomic<std::int64_t> waited_ns_ = 0;  ///< Negative during a wait.
+  std::atomic<bool> has_failed_elsewhere_ = false;
+  std::array<char, 1024> cause_{};
 };
 
 /// Null if the file is not a page. The mapping lasts for as long as the process.
@@ -56,5 +84,11 @@ StatusPage* map_status_page(int file);
 
 /// This process's page. Without psd_run, nobody reads it.
 StatusPage& own_status_page();
+int own_status_file();
+
+/// Makes this process the program, unless another one still is. It holds a lock on the page's file for that.
+void become_program();
+/// The program's id, if it still runs and is not this process. Otherwise 0.
+pid_t program_of(int file);
 
 }  // namespace poseidon

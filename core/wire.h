@@ -38,6 +38,14 @@ class Wire {
   /// Whether every `done` has run.
   [[nodiscard]] virtual bool drained() const = 0;
 
+  /// Call it once a packet has come from every rank. From then on, the wire outlasts an outage of `timeout_s`.
+  virtual void secure(double /*timeout_s*/) {}
+  /// How long after an outage the wire may still be silent. It is 0 while there is none.
+  [[nodiscard]] virtual double recovery_s() const { return 0; }
+
+  /// `action` runs if the program finalises MPI before it has closed the wire, while MPI still works.
+  virtual void before_mpi_ends(const std::function<void()>& /*action*/) {}
+
   /// Ends in good order. Every rank calls it, once nothing more will be sent. A wire that is destroyed without it is
   /// abandoned, which makes the launcher end the job when this process exits.
   virtual void close() = 0;
@@ -51,5 +59,8 @@ std::unique_ptr<Wire> make_mpi_wire(double patience_s);
 
 /// Whether the program has initialised MPI itself.
 bool mpi_is_initialized();
+
+/// The program uses MPI too. If a wire has initialised that, it lasts until the process exits or the program ends it.
+void share_mpi_with_program();
 
 }  // namespace poseidon

@@ -1,5 +1,6 @@
 #include "launcher/events.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
@@ -7,7 +8,8 @@
 #include <algorithm>
 #include <array>
 
-#include "launcher/stop_signal.h"
+#include "core/clock.h"
+#include "core/connections.h"
 #include "launcher/token.h"
 
 namespace poseidon::launcher {
@@ -27,19 +29,21 @@ EventSender::EventSender(const Endpoint& launcher, const std::string& token, int
                          const StatusPage& page, int stop)
     : lifeline_(open_line(launcher, token, rank, "life")),
       socket_(open_line(launcher, token, rank, "events")),
+      orders_(Descriptor(fcntl(socket_.get(), F_DUPFD_CLOEXEC, 0), "cannot read psd_run's orders")),
       page_(page),
       stop_(stop) {
-  keep_alive(lifeline_.get(), timeout_s);
+  keep_alive(lifeline(), timeout_s);
+  shorten_retries(socket_.get(), timeout_s);
 }
 
 void EventSender::send(const char* event, Fields details) {
   constexpr int last_chance_ms = 200;
+  if (page_.heeds_stop) details.add("heeds", "1");
   const std::string line =
       details.add("event", event).add("state", std::to_string(static_cast<int>(page_.state.load()))).line();
   for (std::string_view rest = line; socket_ && !rest.empty();) {
-    std::array<pollfd, 4> polled{
-        {{socket_.get(), POLLOUT, 0}, {lifeline(), POLLIN, 0}, {stop_, POLLIN, 0}, {stop_descriptor(), POLLIN, 0}}};
-    if (poll(polled.data(), polled.size(), -1) < 0) continue;
+    std::array<pollfd, 3> polled{{{socket_.get(), POLLOUT, 0}, {lifeline(), POLLIN, 0}, {stop_, POLLIN, 0}}};
+    if (!lifeline_.ended() && poll(polled.data(), polled.size(), -1) < 0) continue;
     poll(polled.data(), 1, last_chance_ms);
     const ssize_t sent = ::send(socket_.get(), rest.data(), rest.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
     if (sent < 0) socket_ = {};
@@ -50,13 +54,23 @@ void EventSender::send(const char* event, Fields details) {
 void EventSender::finish(double patience_s) {
   if (!socket_) return;
   shutdown(socket_.get(), SHUT_WR);
-  while (wait_readable(std::array{socket_.get(), lifeline(), stop_, stop_descriptor()}, patience_s) && take_request()) {
+  for (const auto start = Clock::now(); !orders_.ended() && seconds_since(start) < patience_s; orders_.take()) {
+    if (is_dismissed() || is_cut_off()) return;
+    wait_readable(std::array{orders(), lifeline(), stop_}, patience_s);
   }
 }
 
-bool EventSender::take_request() {
-  char byte = 0;
-  return recv(socket_.get(), &byte, 1, MSG_DONTWAIT) == 1;
+std::vector<Fields> EventSender::take_orders() {
+  std::vector<Fields> orders;
+  for (const std::string& line : orders_.take_lines()) orders.push_back(Fields::from_line(line));
+  return orders;
+}
+
+bool EventSender::is_dismissed() { return (!is_cut_off() && lifeline_.ended()) || wait_readable(stop_, 0); }
+
+bool EventSender::is_cut_off() {
+  lifeline_.take();
+  return lifeline_.broke();
 }
 
 EventReceiver::EventReceiver(const std::string& ip, std::string token, double timeout_s)
@@ -92,7 +106,8 @@ bool EventReceiver::read_line(Line& line, std::vector<Fields>& events) const {
     if (!is_same_secret(fields.text("token"), token_)) return false;
     line.rank = fields.text("rank");
     line.is_lifeline = fields.text("line") == "life";
-    if (line.is_lifeline && !line.reader.ended()) keep_alive(line.reader.descriptor(), timeout_s_);
+    if (line.reader.ended()) continue;
+    (line.is_lifeline ? keep_alive : shorten_retries)(line.reader.descriptor(), timeout_s_);
   }
   if (line.reader.ended() && !line.rank.empty() && line.is_lifeline == line.reader.broke()) {
     events.push_back({{"event", line.is_lifeline ? "lost" : "closed"}, {"rank", line.rank}});
@@ -100,9 +115,22 @@ bool EventReceiver::read_line(Line& line, std::vector<Fields>& events) const {
   return !line.reader.ended();
 }
 
-void EventReceiver::ask_to_stop() const {
-  for (const auto& [socket, line] : lines_) {
-    if (!line.rank.empty() && !line.is_lifeline) send(socket, "s", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+void EventReceiver::order(const Fields& fields) {
+  orders_ += fields.line();
+  tell_keepers();
+}
+
+void EventReceiver::dismiss() {
+  has_dismissed_ = true;
+  tell_keepers();
+}
+
+void EventReceiver::tell_keepers() {
+  for (auto& [socket, line] : lines_) {
+    if (line.is_lifeline && has_dismissed_) shutdown(socket, SHUT_WR);
+    if (line.is_lifeline || line.rank.empty() || line.told_bytes == orders_.size()) continue;
+    const std::string_view rest = std::string_view(orders_).substr(line.told_bytes);
+    line.told_bytes += std::max<ssize_t>(send(socket, rest.data(), rest.size(), MSG_DONTWAIT | MSG_NOSIGNAL), 0);
   }
 }
 
@@ -120,6 +148,7 @@ std::vector<Fields> EventReceiver::take() {
     }
   }
   if (is_called) accept_line();
+  if (has_dismissed_ || !orders_.empty()) tell_keepers();
   return events;
 }
 

@@ -3,22 +3,26 @@
 //
 // The *lifeline* carries only the kernel's keep-alive probes, so either end learns that the other's host is gone, and a
 // psd_run that is suspended or waits for a pager is not taken for lost. The other connection carries lines of Fields.
-// Each has the session's `state`, and one of these as `event`:
+// Each has the session's `state`, `heeds` if the program looks for requests to stop, and one of these as `event`:
 //   started   With `hostname`, and the folder of `logs` there
 //   opened    The command has begun to open a session
 //   print     `out` or `err` is for the terminal
 //   cause     `text` is the error that the runtime printed
-//   saved     The job's checkpoint has the `step`
-//   asked     The answer to a request to stop. `heeds` is 1 if the program looks for such requests
+//   saved     The job's checkpoint has the `step`. `stopping` is 1 if a request to stop came before it
+//   signal    One of the rank's processes has got that stop `signal`
+//   asked     The answer to a request to stop
 //   ended     The command has ended by itself, with `status` or by `signal`, after `step` steps. `obeyed` is 1 if it
-//   had
-//             seen a request to stop
-//   stopped   The keeper was told to end it
+//             had seen a request to stop, and `signalled` if it had got a stop signal
+//   stopped   The keeper has ended it
 //   tail      `tail` is the log's last lines
 // psd_run adds each event's `rank`, and two events of its own:
 //   closed    The keeper has closed its connection
 //   lost      The lifeline has broken
-// The other way, any byte is a request to stop.
+// The other way, each line has an `order`:
+//   stop      Ask the program to stop
+//   signal    Give a worker's command that `signal`
+//   fail      The job has failed, for that `cause`
+// psd_run *dismisses* a keeper by closing the lifeline. The keeper then ends its rank at once.
 #pragma once
 
 #include <map>
@@ -43,16 +47,22 @@ class EventSender {
   void send(const char* event, Fields details = {});
   /// Returns once psd_run has read all. The kernel would drop what waits in a closed socket for a few minutes.
   void finish(double patience_s);
-  /// Whether psd_run has sent a request to stop. It never waits.
-  bool take_request();
-  /// Readable when it may have.
-  [[nodiscard]] int requests() const { return socket_.get(); }
-  /// Readable once psd_run has ended, or has been out of reach for longer than the timeout.
-  [[nodiscard]] int lifeline() const { return lifeline_.get(); }
+  /// Never waits.
+  std::vector<Fields> take_orders();
+  /// Readable when there may be some.
+  [[nodiscard]] int orders() const { return orders_.descriptor(); }
+
+  /// Readable when one of the next two is about to become true.
+  [[nodiscard]] int lifeline() const { return lifeline_.descriptor(); }
+  /// By psd_run's word or its death, or by `stop`.
+  bool is_dismissed();
+  /// Whether psd_run has been out of reach for longer than the timeout.
+  bool is_cut_off();
 
  private:
-  Descriptor lifeline_;
+  Reader lifeline_;
   Descriptor socket_;
+  Reader orders_;
   const StatusPage& page_;
   int stop_;
 };
@@ -66,17 +76,21 @@ class EventReceiver {
   [[nodiscard]] int descriptor() const { return poller_.get(); }
   /// Never waits.
   std::vector<Fields> take();
-  void ask_to_stop() const;
+  /// These two hold for the keepers that have yet to start too.
+  void order(const Fields& fields);
+  void dismiss();
 
  private:
   struct Line {
     Reader reader;
     std::string rank{};  ///< Empty until it has shown the token.
     bool is_lifeline = false;
+    std::size_t told_bytes = 0;  ///< Of the orders.
   };
 
   void watch(int socket) const;
   void accept_line();
+  void tell_keepers();
   /// Returns whether the line is still of use.
   bool read_line(Line& line, std::vector<Fields>& events) const;
 
@@ -85,6 +99,8 @@ class EventReceiver {
   double timeout_s_;
   Descriptor poller_;
   std::map<int, Line> lines_;
+  std::string orders_;
+  bool has_dismissed_ = false;
 };
 
 }  // namespace poseidon::launcher

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "launcher/stop_signal.h"
+
 namespace poseidon::launcher {
 namespace {
 
@@ -33,8 +35,8 @@ std::vector<std::pair<std::string, std::string>> parameters(const Job& job) {
   const Login::By by = job.login.by;
   std::vector<std::pair<std::string, std::string>> all{{"pml", "ob1"},
                                                        {"btl", by == Login::By::tasks ? "self,tcp" : "self,vader,tcp"}};
-  // mpirun would sleep for two seconds while it ends the ranks. The keepers give them their time anyway.
-  if (job.recovery.max_restarts > 0) all.emplace_back("odls_base_sigkill_timeout", "0");
+  // mpirun would sleep for two seconds while it ends the ranks. The keepers have given them their time by then.
+  all.emplace_back("odls_base_sigkill_timeout", "0");
   // Open MPI would hold the hosts against the allocation's.
   if (job.is_in_slurm && by != Login::By::slurm) all.insert(all.end(), {{"plm", "^slurm"}, {"ras", "^slurm"}});
   const std::string networks = job.cluster.is_local() ? "lo" : join(job.subnets, ",");
@@ -46,9 +48,16 @@ std::vector<std::pair<std::string, std::string>> parameters(const Job& job) {
     all.emplace_back("oob_tcp_if_include", networks);
   all.emplace_back("orte_keep_fqdn_hostnames", "1");
   all.emplace_back("regx", "naive");  // The default hangs on a host name with "_" or ":".
+  // A shell that stayed the daemon's parent would die of a stop signal.
+  const std::string daemon = shield() + (job.mpi.starts_with("5.") ? "prted" : "orted");
+  all.emplace_back("orte_launch_agent", by == Login::By::slurm ? daemon : "exec " + daemon);
+  // Open MPI gives up an idle connection after nine probes.
+  all.emplace_back("oob_tcp_keepalive_intvl",
+                   std::to_string(std::lround(std::clamp(job.config.timeout_s / 8, 20.0, 3e4))));
   if (by == Login::By::slurm) return all;
   all.emplace_back("plm_rsh_no_tree_spawn", "1");
-  all.emplace_back("plm_rsh_agent", join(job.login.ssh, " "));
+  // mpirun ends the job if its ssh fails, as when the other host shuts down. The daemon itself needs no login to last.
+  all.emplace_back("plm_rsh_agent", (by == Login::By::ssh ? "setsid --fork " : shield()) + join(job.login.ssh, " "));
   if (by == Login::By::ssh) {
     all.emplace_back("plm_rsh_args", join(job.login.options(), " "));
   } else {
@@ -113,7 +122,8 @@ MpirunCommand translate(const Job& job) {
   append(argv, {"psd_run", "@rank"});
   Fields order{{"layout", encode_layout(job.cluster)},
                {"launcher", job.launcher.address()},
-               {"timeout", std::to_string(std::lround(job.config.timeout_s))}};
+               {"timeout", std::to_string(std::lround(job.config.timeout_s))},
+               {"grace", std::to_string(job.recovery.grace_s)}};
   if (job.step_saved_elsewhere > 0) order.add("saved", std::to_string(job.step_saved_elsewhere));
   append(argv, order.add_each("subnet", job.subnets).words());
   append(argv, job.workload.fields().words());

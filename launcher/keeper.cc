@@ -7,8 +7,10 @@
 #include <array>
 
 #include "core/clock.h"
+#include "launcher/held_connections.h"
 #include "launcher/network.h"
 #include "launcher/process.h"
+#include "launcher/rank_ending.h"
 #include "launcher/rank_environment.h"
 #include "launcher/rank_output.h"
 #include "launcher/reporter.h"
@@ -19,8 +21,8 @@
 namespace poseidon::launcher {
 namespace {
 
-/// mpirun itself leaves a rank one second between SIGTERM and SIGKILL.
-constexpr double grace_s = 0.8;
+/// From SIGTERM to SIGKILL, for what is left when the rank's time is over.
+constexpr double last_chance_s = 0.8;
 constexpr double look_s = 0.25;
 /// For a `tee` that a script has put behind its own output.
 constexpr double straggling_output_s = 1;
@@ -33,15 +35,16 @@ class Keeper {
         rank_(rank),
         me_(cluster_.ranks.at(rank)),
         address_(address_on(own_addresses(), order.all("subnet")).value_or(Address{"", "127.0.0.1"})),
+        grace_s_(static_cast<double>(order.number("grace"))),
         stop_(stop),
         page_(page),
         events_(events),
         output_(workload_.logs, log_name(me_), me_.role == Role::worker && me_.index == 0, events) {}
 
-  int run(const std::string& page_path) {
+  int run(int page_file) {
     const Environment given = process_environment();
     Environment environment = rank_environment(given, cluster_, rank_, workload_, {usable_cores(), address_.interface});
-    environment[status_page_variable] = page_path;
+    environment[status_page_variable] = fmt::format("/proc/{}/fd/{}", getpid(), page_file);
     if (me_.role == Role::worker && chdir(workload_.folder.c_str()) != 0)
       throw_errno("cannot enter the launcher's folder");
     const std::string master = value_of(given, variable_of("master_address"));
@@ -49,64 +52,80 @@ class Keeper {
     command.input = {};
     const Reporter reporter(master, value_of(given, token_variable), me_, address_.ip, page_);
 
-    const std::optional<Exit> exit = watch(command);
+    RankEnding ending(command, page_, page_file, grace_s_);
+    const std::optional<Exit> exit = watch(command, ending);
     const SessionState state = page_.state;
     const bool parted = state == SessionState::none || state == SessionState::closed ||
                         (state != SessionState::failed && cluster_.ranks.size() == 1);
-    const int status = exit && !exit->ok() ? exit->code() : exit && parted ? EXIT_SUCCESS : EXIT_FAILURE;
+    tell_news(ending);
     drain(command, 0);
-    tell_of_checkpoint();
     if (exit) {
       events_.send("ended", {{"status", std::to_string(exit->status)},
                              {"signal", std::to_string(exit->signal)},
                              {"step", std::to_string(page_.step())},
-                             {"obeyed", page_.has_seen_stop ? "1" : "0"}});
+                             {"obeyed", page_.has_seen_stop ? "1" : "0"},
+                             {"signalled", ending.was_signalled() ? "1" : "0"}});
       drain(command, straggling_output_s);
     } else {
       events_.send("stopped");
     }
     events_.send("tail", {{"tail", output_.last_lines()}});
-    end_descendants(grace_s);
+    page_.signals_pass = true;
+    end_descendants(last_chance_s);
     drain(command, 0);
     constexpr double week_s = 7 * 24 * 3600;
-    events_.finish(status == EXIT_SUCCESS ? week_s : 1);
+    events_.finish(week_s);
 
-    // The servers wait for this rank in vain. Left to itself, mpirun would cut the other workers short.
-    if (status == EXIT_SUCCESS && state == SessionState::none && cluster_.count(Role::server) > 0) {
-      while (!is_told_to_stop(3600)) {
-      }
-      return EXIT_FAILURE;
+    // Servers wait in vain for a rank that has opened no session.
+    if (exit && exit->ok() && parted && (state != SessionState::none || cluster_.count(Role::server) == 0)) {
+      return EXIT_SUCCESS;
     }
-    return status;
+    while (!events_.is_dismissed() && !events_.is_cut_off())
+      wait_readable(std::array{stop_, events_.lifeline()}, week_s);
+    return exit && !exit->ok() ? exit->code() : EXIT_FAILURE;
   }
 
  private:
-  [[nodiscard]] bool is_told_to_stop(double patience_s) const {
-    return wait_readable(std::array{stop_, stop_descriptor(), events_.lifeline()}, patience_s);
-  }
-
-  /// Empty if the command still runs.
-  std::optional<Exit> watch(Child& command) {
-    bool opened = false;
-    while (!command.exit() && !is_told_to_stop(0)) {
+  /// Empty if the rank still runs.
+  std::optional<Exit> watch(Child& command, RankEnding& ending) {
+    while (!ending.has_ended()) {
+      if (events_.is_dismissed() || !ending.tend()) return std::nullopt;
       wait_readable(std::array{command.descriptor(), command.output.descriptor(), command.errors.descriptor(), stop_,
-                               stop_descriptor(), events_.requests()},
+                               has_told_of_signal_ ? -1 : stop_descriptor(), events_.orders(), events_.lifeline(),
+                               connections_.descriptor()},
                     look_s);
+      tell_news(ending);
       pass_on(command);
       command.reap_others();
-      if (page_.state != SessionState::none && !std::exchange(opened, true)) events_.send("opened");
-      if (events_.take_request()) {
-        page_.stop_is_requested = true;
-        events_.send("asked", {{"heeds", page_.heeds_stop ? "1" : "0"}});
-      }
-      tell_of_checkpoint();
+      connections_.take();
+      for (const Fields& order : events_.take_orders()) obey(order, ending);
+      if (events_.is_cut_off()) ending.fail("psd_run's host is out of reach of " + own_hostname());
     }
     return command.exit();
   }
 
-  void tell_of_checkpoint() {
-    const std::int64_t step = page_.saved_step;
-    if (std::exchange(told_step_, step) != step) events_.send("saved", {{"step", std::to_string(step)}});
+  void obey(const Fields& order, RankEnding& ending) {
+    const std::string kind = order.text("order");
+    if (kind == "stop") {
+      page_.stop_is_requested = true;
+      events_.send("asked");
+    } else if (kind == "fail") {
+      ending.fail(order.text("cause"));
+    } else if (kind == "signal" && me_.role == Role::worker) {
+      ending.pass_signal(static_cast<int>(order.number("signal")));
+    }
+  }
+
+  void tell_news(const RankEnding& ending) {
+    if (page_.state != SessionState::none && !std::exchange(has_told_of_opening_, true)) events_.send("opened");
+    if (const std::int64_t step = page_.saved_step; std::exchange(told_step_, step) != step) {
+      const bool is_stopping = page_.stop_is_requested || page_.has_seen_stop;
+      events_.send("saved", {{"step", std::to_string(step)}, {"stopping", is_stopping ? "1" : "0"}});
+    }
+    if (const int signal = ending.signal(); signal != 0 && !std::exchange(has_told_of_signal_, true)) {
+      page_.stop_is_requested = true;
+      events_.send("signal", {{"signal", std::to_string(signal)}});
+    }
   }
 
   bool pass_on(Child& command) {
@@ -119,7 +138,7 @@ class Keeper {
 
   /// What the pipes hold, and what comes in that time. A child of the command may go on writing for ever.
   void drain(Child& command, double patience_s) {
-    for (const auto start = Clock::now(); seconds_since(start) < patience_s && !is_told_to_stop(0);) {
+    for (const auto start = Clock::now(); seconds_since(start) < patience_s && !events_.is_dismissed();) {
       if (command.output.ended() && command.errors.ended()) return;
       wait_readable(std::array{command.output.descriptor(), command.errors.descriptor()}, look_s);
       pass_on(command);
@@ -133,9 +152,13 @@ class Keeper {
   int rank_;
   Node me_;
   Address address_;
+  double grace_s_;
   int stop_;
   StatusPage& page_;
+  HeldConnections connections_{page_};
   std::int64_t told_step_ = 0;
+  bool has_told_of_opening_ = false;
+  bool has_told_of_signal_ = false;
   EventSender& events_;
   RankOutput output_;
 };
@@ -147,16 +170,17 @@ int keep_rank(const Fields& order, int rank, int stop) {
   const Descriptor file(memfd_create("poseidon-status", MFD_CLOEXEC), "cannot make the status page");
   StatusPage* const page = ftruncate(file.get(), sizeof(StatusPage)) == 0 ? map_status_page(file.get()) : nullptr;
   if (page == nullptr) throw_errno("cannot map the status page");
+  page->has_keeper = true;
   page->step_saved_elsewhere = order.number("saved");
   EventSender events(Endpoint::parse(order.text("launcher")), value_of(process_environment(), token_variable), rank,
                      static_cast<double>(order.number("timeout")), *page, stop);
   events.send("started", {{"hostname", own_hostname()}, {"logs", Workload::from(order).logs}});
   try {
-    return Keeper(order, rank, stop, *page, events).run(fmt::format("/proc/{}/fd/{}", getpid(), file.get()));
+    return Keeper(order, rank, stop, *page, events).run(file.get());
   } catch (const Error& error) {
     events.send("cause", {{"text", error.what()}});
     events.send("ended", {{"status", "1"}});
-    end_descendants(grace_s);
+    end_descendants(last_chance_s);
     return EXIT_FAILURE;
   }
 }

@@ -10,7 +10,8 @@ Words Login::options() const {
   if (by != By::ssh) return {};
   // For ssh the first value of an option counts. A shared connection made here would end with this job.
   Words words = user_options;
-  append(words, {"-o", "BatchMode=yes", "-o", "ConnectTimeout=10", "-o", "ControlMaster=no", "-o", "RequestTTY=no"});
+  append(words, {"-o", "BatchMode=yes", "-o", "ConnectTimeout=10", "-o", "ControlMaster=no", "-o", "RequestTTY=no",
+                 "-o", "ForwardX11=no"});
   if (!username.empty()) append(words, {"-l", username});
   if (port) append(words, {"-p", std::to_string(*port)});
   if (pem_file.empty()) return words;

@@ -17,6 +17,7 @@
 #include <thread>
 
 #include "core/clock.h"
+#include "core/connections.h"
 #include "launcher/cluster.h"
 
 namespace poseidon::launcher {
@@ -159,6 +160,7 @@ Descriptor Listener::accept() const { return Descriptor(accept4(socket_.get(), n
 void keep_alive(int socket, double timeout_s) {
   constexpr int probe_s = 1;
   constexpr double margin_s = 3;  // Ranks that have a session open notice first, and can say more.
+  shorten_retries(socket, timeout_s);
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
   set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, probe_s);
   set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, probe_s);

@@ -4,17 +4,16 @@
 
 #include <algorithm>
 
+#include "launcher/stop_signal.h"
+
 namespace poseidon::launcher {
 namespace {
 
-/// mpirun takes two seconds to end the other ranks once one has exited.
-constexpr double abort_s = 3;
-/// The runtime leaves a program up to six seconds after a failure, in which it may save its work.
-constexpr double failure_s = 6.5;
-constexpr double exit_s = 10;
-
 /// Open MPI 4 and 5 make a rank exit with these when a peer's connection breaks. That news can overtake the peer's own.
 bool may_be_mpis_abort(const Exit& exit) { return exit.status == 255 || exit.status == 14; }
+
+/// What a command that got a stop signal may end with.
+bool is_signals_doing(const Exit& exit) { return exit.ok() || stop_signal_in(exit) != 0; }
 
 }  // namespace
 
@@ -29,6 +28,7 @@ void Outcome::note(const Fields& event) {
   if (event.has("state") && !rank.exit) rank.state = static_cast<SessionState>(event.number("state"));
   if (rank.node.role == Role::worker && rank.state != SessionState::none && opener_ == nullptr) opener_ = &rank;
   if (event.has("tail")) rank.tail = event.text("tail");
+  heeds_stop_ |= event.has("heeds");
 
   const std::string kind = event.text("event");
   if (kind == "started") {
@@ -37,35 +37,47 @@ void Outcome::note(const Fields& event) {
     ++talking_;
   } else if (kind == "cause") {
     rank.cause = event.text("text");
-    if (rank.state == SessionState::failed) signs_.emplace_back(Sign::error, &rank);
+    if (rank.state == SessionState::failed) note_sign(Sign::error, rank);
   } else if (kind == "ended" && !rank.exit) {
     note_end(rank, event);
   } else if (kind == "stopped") {
     rank.stopped = true;
-    if (!patience_s()) signs_.emplace_back(Sign::stop, &rank);
+    if (!failure()) note_sign(Sign::stop, rank);
+  } else if (kind == "signal") {
+    if (ranks_signal_.number == 0 && !failure()) ranks_signal_ = {static_cast<int>(event.number("signal")), name(rank)};
   } else if (kind == "asked") {
     rank.has_answered = true;
-    heeds_stop_ |= event.number("heeds") != 0;
   } else if (kind == "saved") {
     saved_step_ = event.number("step");
+    has_saved_in_stop_ = event.number("stopping") != 0;
     ++saves_;
   } else if (kind == "lost") {
+    rank.is_over = true;
     signs_.emplace_back(Sign::loss, &rank);
   } else if (kind == "closed" && !rank.hostname.empty()) {
     --talking_;
-    if (!rank.exit && !rank.stopped) signs_.emplace_back(Sign::vanishing, &rank);
+    rank.is_over = true;
+    if (!rank.exit && !rank.stopped) note_sign(Sign::vanishing, rank);
   }
+}
+
+void Outcome::note_sign(Sign sign, const Rank& rank) {
+  if (!is_closed_) signs_.emplace_back(sign, &rank);
 }
 
 void Outcome::note_end(Rank& rank, const Fields& event) {
   const Exit exit{static_cast<int>(event.number("status")), static_cast<int>(event.number("signal"))};
   rank.exit = exit;
   rank.step = event.number("step");
-  has_obeyed_stop_ |= event.number("obeyed") != 0;
+  rank.was_signalled = event.number("signalled") != 0;
+  was_cut_short_ |= rank.was_signalled || event.number("obeyed") != 0;
+  // The keepers send signals too, once the job has failed.
+  const bool is_consequence = rank.was_signalled && failure();
   ended_.push_back(&rank);
   const bool needed = ranks_.size() > 1 && rank.state != SessionState::none && rank.state != SessionState::closed;
-  if (rank.state != SessionState::failed && (!exit.ok() || needed)) {
-    signs_.emplace_back(needed && may_be_mpis_abort(exit) ? Sign::abort : Sign::crash, &rank);
+  const bool is_fine = rank.was_signalled ? is_signals_doing(exit) : exit.ok();
+  if (rank.state != SessionState::failed && !is_consequence && (!is_fine || needed)) {
+    note_sign(needed && may_be_mpis_abort(exit) ? Sign::abort : Sign::crash, rank);
   }
 }
 
@@ -77,15 +89,6 @@ std::string Outcome::describe(const Fields& event) const {
   const Rank& rank = ranks_[number];
   const std::string news = kind == "ended" ? rank.exit->describe() : kind == "cause" ? rank.cause : kind;
   return fmt::format("{}: {}", name(rank), news);
-}
-
-std::optional<double> Outcome::patience_s() const {
-  if (absence()) return 0;
-  const bool is_over = std::ranges::any_of(signs_, [](const auto& sign) { return sign.first != Sign::error; }) ||
-                       std::ranges::find(ended_, SessionState::failed, &Rank::state) != ended_.end();
-  if (is_over) return abort_s;
-  if (!signs_.empty()) return failure_s;
-  return all_ended() ? std::optional(exit_s) : std::nullopt;
 }
 
 std::optional<Failure> Outcome::failure() const {
@@ -106,6 +109,23 @@ std::optional<Failure> Outcome::failure() const {
   return std::nullopt;
 }
 
+std::optional<Failure> Outcome::crash_in_stop() const {
+  for (const auto& [sign, rank] : signs_) {
+    if (sign == Sign::crash && !is_signals_doing(*rank->exit)) return crash(*rank);
+    if (sign == Sign::loss || sign == Sign::stop || sign == Sign::vanishing) return explain(sign, *rank);
+  }
+  return std::nullopt;
+}
+
+bool Outcome::workers_have_ended() const {
+  return std::ranges::all_of(
+      ranks_, [](const Rank& rank) { return rank.is_over || rank.hostname.empty() || rank.node.role == Role::server; });
+}
+
+bool Outcome::ranks_have_ended() const {
+  return std::ranges::all_of(ranks_, [](const Rank& rank) { return rank.is_over || rank.hostname.empty(); });
+}
+
 bool Outcome::all_answered() const {
   return std::ranges::all_of(ranks_, [](const Rank& rank) {
     return rank.has_answered || rank.exit || rank.hostname.empty() || rank.node.role == Role::server;
@@ -121,7 +141,9 @@ Words Outcome::missing_hosts() const {
 }
 
 std::optional<Failure> Outcome::absence() const {
-  const auto is_absent = [](const Rank* rank) { return rank->exit->ok() && rank->state == SessionState::none; };
+  const auto is_absent = [](const Rank* rank) {
+    return rank->exit->ok() && rank->state == SessionState::none && !rank->was_signalled;
+  };
   const auto absent = std::ranges::find_if(ended_, is_absent);
   if (absent == ended_.end()) return std::nullopt;
   const Rank& rank = **absent;
@@ -141,7 +163,7 @@ Failure Outcome::explain(Sign sign, const Rank& rank) const {
   if (sign == Sign::loss) return loss(rank);
   if (sign == Sign::vanishing) return blame(rank, "psd_run's process beside " + name(rank) + " was killed");
   if (sign != Sign::stop) return crash(rank);
-  return {name(rank) + " was ended from outside: by a signal, or because mpirun or one of its daemons had died", "", 1,
+  return {name(rank) + " was ended from outside: by SIGKILL, or because mpirun or one of its daemons had died", "", 1,
           true};
 }
 

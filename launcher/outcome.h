@@ -20,6 +20,12 @@ struct Failure {
   bool concerns_mpirun = false;  ///< Then what mpirun said tells more than a log.
 };
 
+/// A stop signal that has come to a rank.
+struct RanksSignal {
+  int number = 0;
+  std::string rank;  ///< As in "worker 1 on node3".
+};
+
 class Outcome {
  public:
   Outcome(const Cluster& cluster, const std::string& logs);
@@ -28,10 +34,17 @@ class Outcome {
   /// For the log, once it has been noted. Empty if it is not worth a line.
   [[nodiscard]] std::string describe(const Fields& event) const;
 
-  /// How long mpirun may take from now to end by itself. Empty while there is work to wait for.
-  [[nodiscard]] std::optional<double> patience_s() const;
+  /// psd_run is ending the job, so what happens to a rank from now on is not its cause.
+  void close() { is_closed_ = true; }
+
   /// The first cause, as far as the ranks have told.
   [[nodiscard]] std::optional<Failure> failure() const;
+  /// The first rank that died while its job was sound, of something else than the stop signal that it had got.
+  [[nodiscard]] std::optional<Failure> crash_in_stop() const;
+  /// These two count the ranks that are lost, that their keepers have ended, or that have not started.
+  [[nodiscard]] bool workers_have_ended() const;
+  [[nodiscard]] bool ranks_have_ended() const;
+  /// Whether every rank's command has ended by itself.
   [[nodiscard]] bool all_ended() const { return ended_.size() == ranks_.size(); }
   /// Whether no keeper that has started will say more.
   [[nodiscard]] bool all_closed() const { return talking_ == 0; }
@@ -39,7 +52,11 @@ class Outcome {
   /// Of a request to stop: whether every running worker's keeper has answered, and what any has said.
   [[nodiscard]] bool all_answered() const;
   [[nodiscard]] bool heeds_stop() const { return heeds_stop_; }
-  [[nodiscard]] bool has_obeyed_stop() const { return has_obeyed_stop_; }
+  /// Whether a rank has ended for a request to stop, or for a signal.
+  [[nodiscard]] bool was_cut_short() const { return was_cut_short_; }
+  /// The first, unless the job had failed before.
+  [[nodiscard]] const RanksSignal& ranks_signal() const { return ranks_signal_; }
+  [[nodiscard]] bool has_saved_in_stop() const { return has_saved_in_stop_; }
   /// Of the newest checkpoint that is known, or 0.
   [[nodiscard]] std::int64_t saved_step() const { return saved_step_; }
   /// The hosts of the ranks that have not started.
@@ -53,6 +70,8 @@ class Outcome {
     SessionState state = SessionState::none;
     std::optional<Exit> exit{};
     bool stopped = false;
+    bool is_over = false;  ///< Its keeper will say no more.
+    bool was_signalled = false;
     bool has_answered = false;
     std::int64_t step = 0;
     std::string cause{};
@@ -61,6 +80,7 @@ class Outcome {
 
   enum class Sign : std::uint8_t { crash, abort, error, loss, stop, vanishing };
 
+  void note_sign(Sign sign, const Rank& rank);
   void note_end(Rank& rank, const Fields& event);
   [[nodiscard]] std::optional<Failure> absence() const;
   [[nodiscard]] Failure explain(Sign sign, const Rank& rank) const;
@@ -74,7 +94,10 @@ class Outcome {
   int workers_;
   int talking_ = 0;
   bool heeds_stop_ = false;
-  bool has_obeyed_stop_ = false;
+  bool was_cut_short_ = false;
+  bool has_saved_in_stop_ = false;
+  bool is_closed_ = false;
+  RanksSignal ranks_signal_;
   std::int64_t saved_step_ = 0;
   std::int64_t saves_ = 0;
   // In the order in which they were heard.

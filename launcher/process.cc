@@ -10,6 +10,8 @@
 #include <array>
 #include <cstring>
 #include <filesystem>
+#include <fstream>
+#include <iterator>
 #include <set>
 #include <thread>
 
@@ -121,6 +123,8 @@ void Child::signal(int signal) const {
   if (!handle_.wait(0)) kill(-pid_, signal);
 }
 
+bool Child::has_group() const { return kill(-pid_, 0) == 0; }
+
 void Child::reap_others() const {
   for (siginfo_t info{}; waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) == 0; info = {}) {
     if (info.si_pid == 0 || info.si_pid == pid_) return;
@@ -149,6 +153,27 @@ void adopt_orphans() {
   inherited.clear();
   for (const pid_t child : own_children()) inherited.insert(child);
   prctl(PR_SET_CHILD_SUBREAPER, 1);
+}
+
+std::vector<pid_t> children_of(pid_t parent) {
+  std::vector<pid_t> children;
+  std::error_code ignored;
+  for (const fs::directory_entry& thread : fs::directory_iterator(fmt::format("/proc/{}/task", parent), ignored)) {
+    std::ifstream list(thread.path() / "children");
+    children.insert(children.end(), std::istream_iterator<pid_t>(list), {});
+  }
+  return children;
+}
+
+void signal_children(int signal, pid_t descendant) {
+  std::set<pid_t> groups;
+  for (const pid_t child : children_of(getpid())) groups.insert(getpgid(child));
+  if (descendant > 0) groups.insert(getpgid(descendant));
+  for (const pid_t group : groups) {
+    if (group <= 1 || group == getpgrp()) continue;
+    kill(-group, signal);
+    kill(-group, SIGCONT);
+  }
 }
 
 void end_descendants(double grace_s) {

@@ -65,6 +65,8 @@ class Child {
   std::optional<Exit> exit();
   /// To its whole process group.
   void signal(int signal) const;
+  /// Whether any process is left in that group, also after it has ended itself.
+  [[nodiscard]] bool has_group() const;
   /// Collects those of this process's other children that have ended.
   void reap_others() const;
 
@@ -79,6 +81,11 @@ std::string output_of(const Words& argv, const Environment& environment);
 
 /// From now on, a descendant whose parent dies becomes this process's child, so none can slip away.
 void adopt_orphans();
+/// The process's children, of which those that have ended count until they are reaped.
+std::vector<pid_t> children_of(pid_t parent);
+/// Once to each process group that has a child of this process in it, or the descendant unless that is 0. A process
+/// that has been stopped goes on.
+void signal_children(int signal, pid_t descendant);
 /// Ends all descendants: with SIGTERM, and after `grace_s` with SIGKILL. It needs `adopt_orphans`.
 void end_descendants(double grace_s);
 

@@ -11,8 +11,8 @@
 #include <climits>
 #include <csignal>
 
+#include "core/stop_signals.h"
 #include "launcher/descriptor.h"
-#include "launcher/process.h"
 
 namespace poseidon::launcher {
 namespace {
@@ -62,6 +62,26 @@ void write_until_stopped(int descriptor, std::string_view text) {
     if (written < 0 && !may_retry) return;
     text.remove_prefix(std::max<ssize_t>(written, 0));
   }
+}
+
+int stop_signal_in(const Exit& exit) {
+  const int signal = exit.code() - 128;
+  return std::ranges::count(stop_signals, signal) > 0 ? signal : 0;
+}
+
+StopSignalsBlocked::StopSignalsBlocked() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int signal : stop_signals) sigaddset(&signals, signal);
+  pthread_sigmask(SIG_BLOCK, &signals, &before_);
+}
+
+StopSignalsBlocked::~StopSignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+
+std::string shield() {
+  Words names;
+  for (const int signal : stop_signals) names.push_back(signal_name(signal));
+  return "env --block-signal=" + join(names, ",") + ' ';
 }
 
 int stop_signal() { return first_signal; }

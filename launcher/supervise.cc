@@ -10,6 +10,7 @@
 
 #include "core/clock.h"
 #include "launcher/outcome.h"
+#include "launcher/rank_ending.h"
 #include "launcher/stop_request.h"
 #include "launcher/stop_signal.h"
 
@@ -18,10 +19,13 @@ namespace {
 
 constexpr double never_s = std::numeric_limits<double>::infinity();
 constexpr double tick_s = 0.25;
-/// From SIGTERM to SIGKILL. mpirun waits for ever for a host that is cut off.
+/// From the keepers' dismissal to SIGKILL. mpirun waits for ever for a host that is cut off.
 constexpr double mpirun_grace_s = 3;
 constexpr double shortest_start_s = 30;
 constexpr double last_words_s = 1;
+/// For the servers to follow their workers, and for mpirun to end by itself after a job that went well.
+constexpr double servers_s = 1;
+constexpr double exit_s = 10;
 
 class Supervisor {
  public:
@@ -46,7 +50,7 @@ class Supervisor {
     while (relay() || wait_readable(events_.descriptor(), outcome_.all_closed() ? 0 : last_words_s)) {
       if (seconds_since(start_) > kill_at_s_ + last_words_s) break;
     }
-    end_descendants(mpirun_grace_s);
+    end_descendants(last_words_s);
     return {report(exit), outcome_.saved_step()};
   }
 
@@ -88,13 +92,21 @@ class Supervisor {
     if (stream == STDERR_FILENO || isatty(stream) != 0) mid_line_ = text.back() != '\n';
   }
 
+  /// How much longer the job may go on. After a failure, the ranks are told, and have their time to save.
+  double patience_s() {
+    const std::optional<Failure> failure = outcome_.failure();
+    if (failure && !std::exchange(has_told_of_failure_, true))
+      events_.order({{"order", "fail"}, {"cause", failure->cause}});
+    if (!failure && stop_.signal() == 0) return outcome_.all_ended() ? exit_s : never_s;
+    if (outcome_.workers_have_ended()) return outcome_.ranks_have_ended() ? 0 : servers_s;
+    return failure ? notice_failure_s + job_.recovery.grace_s + last_words_s : never_s;
+  }
+
   void steer(MasterProcess& master) {
     const double now_s = seconds_since(start_);
-    if (std::exchange(news_, false)) end_at_s_ = std::min(end_at_s_, now_s + outcome_.patience_s().value_or(never_s));
-    const std::optional<std::string> forced = stop_signal() != 0 ? stop_.pursue() : std::nullopt;
-    if (forced && !outcome_.failure()) {
-      if (!outcome_.all_ended()) own_failure_ = {*forced, "", 128 + stop_signal()};
-    } else if (now_s > start_by_s_) {
+    const bool is_forced = stop_.pursue();
+    if (std::exchange(news_, false) || stop_.signal() != 0) end_at_s_ = std::min(end_at_s_, now_s + patience_s());
+    if (now_s > start_by_s_) {
       const Words missing = outcome_.missing_hosts();
       if (!missing.empty() && !outcome_.failure()) {
         own_failure_ = {fmt::format("mpirun has started no rank on {} in {:g} s", join(missing, ", "), start_by_s_),
@@ -102,11 +114,12 @@ class Supervisor {
       }
       start_by_s_ = never_s;
     }
-    if (now_s >= end_at_s_ || own_failure_ || forced) {
-      log_.note("ending mpirun");
-      mpirun_.signal(SIGTERM);
+    if (now_s >= end_at_s_ || own_failure_ || is_forced) {
+      log_.note("ending the job");
+      outcome_.close();
+      events_.dismiss();
       kill_at_s_ = now_s + mpirun_grace_s;
-    } else if (const std::optional<Exit> lost = master.tend()) {
+    } else if (const std::optional<Exit> lost = master.tend(); lost && stop_.signal() == 0) {
       log_.say(fmt::format("warning: ps_master {}. Training goes on, but --status gets no answer", lost->describe()));
     }
   }
@@ -118,22 +131,23 @@ class Supervisor {
   }
 
   int report(const std::optional<Exit>& exit) {
-    std::optional<Failure> failure = own_failure_ ? own_failure_ : outcome_.failure();
-    if (!failure && !outcome_.all_ended()) {
+    stop_.pursue();  // The ranks may have ended before psd_run has had a look at the signal.
+    const bool is_stopped = stop_.has_stopped_job() && !own_failure_;
+    std::optional<Failure> failure = is_stopped ? stop_.failure() : own_failure_ ? own_failure_ : outcome_.failure();
+    if (!failure && !is_stopped && !outcome_.all_ended()) {
       failure = {fmt::format("mpirun {} before the ranks had run", exit ? exit->describe() : "was ended"),
                  mpirun_said()};
     }
     if (failure && failure->concerns_mpirun) failure->last_lines = mpirun_said();
     if (mid_line_) show(STDERR_FILENO, "\n");
+    if (failure && !failure->last_lines.empty()) log_.say(failure->last_lines);
+    if (is_stopped) {
+      log_.say(stop_.last_line());
+      return 128 + stop_.signal();
+    }
     if (failure) {
-      if (!failure->last_lines.empty()) log_.say(failure->last_lines);
       log_.say("error: " + failure->cause);
       return failure->status;
-    }
-    if (stop_signal() != 0 && outcome_.has_obeyed_stop()) {
-      const std::int64_t step = outcome_.saved_step();
-      log_.say(stopped_by_signal() + (step > 0 ? fmt::format("; run it again to resume from step {}", step) : ""));
-      return 128 + stop_signal();
     }
     if (job_.cluster.ranks.size() > 1 && !outcome_.any_opened()) {
       log_.say("warning: no worker opened a Poseidon session, so each ran on its own");
@@ -155,6 +169,7 @@ class Supervisor {
   double end_at_s_ = never_s;
   double kill_at_s_ = never_s;
   bool news_ = false;
+  bool has_told_of_failure_ = false;
   bool mid_line_ = false;
   std::optional<Failure> own_failure_;  ///< Why psd_run ended a job in which no rank had failed.
   std::deque<std::string> mpirun_lines_;
@@ -168,7 +183,12 @@ Ending supervise(const Job& job, Environment environment, MasterProcess& master,
   log.note("hosts: " + join(split(command.hostfile, '\n'), " "));
   log.note("running " + shell_line(command.argv));
   command.variables.merge(environment);
-  return Supervisor(job, command.argv, command.variables, events, log).run(master);
+  std::optional<Supervisor> supervisor;
+  {
+    const StopSignalsBlocked inherited_by_mpirun;
+    supervisor.emplace(job, command.argv, command.variables, events, log);
+  }
+  return supervisor->run(master);
 }
 
 }  // namespace poseidon::launcher

@@ -29,6 +29,12 @@ struct POSEIDON_API Adapter {
   /// A thread that waits calls this twenty times a second. True fails the job, since only that frees the buffers.
   static void set_interrupt_check(Session& session, std::function<bool()> is_interrupted);
 
+  /// Under psd_run, a stop signal from outside becomes a request before it reaches the handler that it has now.
+  static void intercept_stop_signal(int signal);
+
+  /// The program uses MPI too, so closing the session must not end that.
+  static void share_mpi();
+
   /// Whether `trace` is set, so that even a lone worker has to pass its gradients through a Model.
   static bool is_traced(const Session& session);
 

@@ -9,6 +9,7 @@
 #include "core/log.h"
 #include "core/quiet_thread.h"
 #include "core/status_page.h"
+#include "core/stop_signals.h"
 
 namespace poseidon {
 namespace {
@@ -30,7 +31,7 @@ constexpr auto idle_nap = 25ms;
 
 constexpr auto interrupt_interval = 50ms;
 constexpr double warning_interval_s = 60;
-/// How long a program may go on after its job has failed without closing the session.
+/// Without psd_run: how long a program may go on after its job has failed without closing the session.
 constexpr double grace_s = 5;
 /// Those that have closed it wait a little longer for the others, since the first exit makes the launcher kill all.
 constexpr double leave_s = grace_s + 1;
@@ -38,6 +39,11 @@ constexpr double leave_s = grace_s + 1;
 Task set_when_done(Task task, bool& done) {
   co_await task;
   done = true;
+}
+
+[[noreturn]] void throw_job_failed(const std::string& cause) {
+  own_status_page().has_seen_failure = true;
+  throw JobFailed(cause);
 }
 
 /// A session that trains alone has never been open on the page, and leaves it as it is.
@@ -98,13 +104,15 @@ struct Engine::Stall {
 Engine::Engine(std::unique_ptr<Wire> wire)
     : wire_(std::move(wire)),
       transport_(*wire_),
-      liveness_(transport_,
+      liveness_(transport_, *wire_,
                 [this]() -> std::string {
                   if (waits_.empty()) return {};
                   return fmt::format("{} was waiting for {}", name(transport_.rank()),
                                      waits_.front()->awaited.describe());
                 }),
+      timeout_s_(Config().timeout_s),
       stall_timeout_s_(Config().stall_timeout_s) {
+  take_stop_signals();
   transport_.watch_answers([this](int peer, Channel channel) { note_answer(peer, channel); });
   if (transport_.size() > 1) thread_ = start_quiet_thread("psd-progress", [this] { progress_loop(); });
 }
@@ -123,13 +131,31 @@ void Engine::after_started(const std::function<void()>& action) {
 }
 
 void Engine::set_ranks(std::vector<std::string> names, std::vector<int> hosts) {
-  locked([&] { liveness_.set_ranks(std::move(names), std::move(hosts)); });
+  locked([&] {
+    liveness_.set_ranks(std::move(names), std::move(hosts));
+    wire_->secure(timeout_s_);
+  });
 }
 
 void Engine::set_timeouts(double timeout_s, double stall_timeout_s) {
   locked([&] {
     liveness_.set_timeout(timeout_s);
+    timeout_s_ = timeout_s;
     stall_timeout_s_ = stall_timeout_s;
+  });
+}
+
+void Engine::before_mpi_ends(std::function<void()> close_job) {
+  wire_->before_mpi_ends([this, close_job = std::move(close_job)] {
+    try {
+      close_job();
+      if (liveness_.phase() != Phase::failed) return;
+    } catch (const Error& error) {
+      if (liveness_.phase() != Phase::failed) log_line(std::string("error: ") + error.what());
+    }
+    // MPI would wait for ranks that never come.
+    static_cast<void>(std::fflush(nullptr));
+    std::_Exit(EXIT_FAILURE);
   });
 }
 
@@ -209,7 +235,7 @@ void Engine::wait_as(Turn& turn, const std::function<bool()>& done, const Awaite
   });
   std::erase(waits_, &wait);
   if (waits_.empty()) own_status_page().end_wait();
-  if (liveness_.phase() == Phase::failed) throw JobFailed(liveness_.cause());
+  if (liveness_.phase() == Phase::failed) throw_job_failed(liveness_.cause());
   if (closed_) throw Error("the session is closed");
 
   Waited& waited = wait.waited;
@@ -282,6 +308,7 @@ void Engine::check_stall(Stall& stall, const Awaited& awaited) {
 bool Engine::fail(Liveness::Fault fault, const std::string& what) {
   Turn turn(*this);
   if (closed_) return liveness_.phase() == Phase::failed;
+  own_status_page().has_seen_failure = true;
   liveness_.fail(fault, transport_.size() == 1 ? what : fmt::format("{}: {}", name(transport_.rank()), what));
   drive_until(turn, [&] { return liveness_.phase() == Phase::failed; });
   return true;
@@ -308,17 +335,21 @@ void Engine::close(bool patient, const std::function<void()>& last_words) {
   liveness_.report();
   transport_.cancel();
   liveness_.leave();
-  drive_until(turn, [&] {
-    const bool parted = liveness_.all_left() && transport_.drained();
-    if (liveness_.phase() != Phase::failed) return parted && liveness_.phase() == Phase::running;
-    return parted || !liveness_.wire_usable() || seconds_since(liveness_.failed_at()) > leave_s;
-  });
+  drive_until(turn, [&] { return may_leave(); });
   closed_ = true;
   transport_.executor().clear();
   // A failed job abandons the wire, so that the launcher reports failure whatever status the program returns.
-  if (liveness_.phase() == Phase::failed) throw JobFailed(liveness_.cause());
+  if (liveness_.phase() == Phase::failed) throw_job_failed(liveness_.cause());
   wire_->close();
   advance_status(patient ? SessionState::open : SessionState::closing, SessionState::closed);
+}
+
+bool Engine::may_leave() const {
+  const bool parted = liveness_.all_left() && transport_.drained();
+  if (liveness_.phase() != Phase::failed) return parted && liveness_.phase() == Phase::running;
+  // A bare mpirun kills all ranks at the first exit, and with them a cause that has not been printed yet.
+  const bool is_printed = !liveness_.wire_usable() && liveness_.is_reporter();
+  return parted || is_printed || own_status_page().has_keeper || seconds_since(liveness_.failed_at()) > leave_s;
 }
 
 void Engine::progress_loop() {
@@ -335,10 +366,11 @@ void Engine::progress_loop() {
     const std::lock_guard lock(drive_mutex_);
     const Transport::Activity activity = step();
     if (liveness_.phase() == Phase::failed) {
-      // The program is computing or asleep, and nobody else may be able to end it.
       if (seconds_since(liveness_.failed_at()) < grace_s) continue;
       liveness_.report();
-      std::_Exit(EXIT_FAILURE);
+      // The program is computing or asleep, and nobody else may be able to end it.
+      if (!own_status_page().has_keeper) std::_Exit(EXIT_FAILURE);
+      continue;
     }
     if (!transport_.executor().idle() || !transport_.drained()) nap = nap_after(activity, /*may_spin=*/false);
   }

@@ -53,11 +53,16 @@ class Engine {
   /// The same, once the tasks that have been started have posted their first notes.
   void after_started(const std::function<void()>& action);
 
+  /// Call it once every rank has been heard, and the timeouts are set.
   void set_ranks(std::vector<std::string> names, std::vector<int> hosts);
   [[nodiscard]] const std::string& name(int rank) const { return liveness_.name(rank); }
   void set_timeouts(double timeout_s, double stall_timeout_s);
   /// A caller that waits runs it now and then, with no lock held. True fails the job. Set it before any wait.
   void set_interrupt_check(std::function<bool()> is_interrupted) { is_interrupted_ = std::move(is_interrupted); }
+
+  /// `close_job` runs if the program finalises MPI while the wire is open. If the job has failed, the process ends
+  /// there.
+  void before_mpi_ends(std::function<void()> close_job);
 
   /// For `locked`. The listener hears of each wait that was not over at once, on the thread that has waited.
   void listen_to_waits(std::function<void(const Awaited&, const Waited&)> listener) {
@@ -99,6 +104,7 @@ class Engine {
   void wait_as(Turn& turn, const std::function<bool()>& done, const Awaited& awaited);
   void note_answer(int peer, Channel channel);
   void check_stall(Stall& stall, const Awaited& awaited);
+  [[nodiscard]] bool may_leave() const;
   void progress_loop();
   void stop_thread();
 
@@ -108,6 +114,7 @@ class Engine {
   std::mutex drive_mutex_;  ///< Guards this group.
   Transport transport_;
   Liveness liveness_;
+  double timeout_s_;
   double stall_timeout_s_;
   Clock::time_point last_activity_ = Clock::now();
   Clock::time_point last_excuse_;

@@ -28,7 +28,7 @@ class Liveness {
   };
 
   /// `activity` says what this rank is waiting for, or nothing.
-  Liveness(Transport& transport, std::function<std::string()> activity);
+  Liveness(Transport& transport, const Wire& wire, std::function<std::string()> activity);
 
   /// For each rank, a name as in "worker 1 on node3", and its host's number.
   void set_ranks(std::vector<std::string> names, std::vector<int> hosts) {
@@ -51,6 +51,8 @@ class Liveness {
   [[nodiscard]] Phase phase() const { return phase_; }
   [[nodiscard]] const std::string& cause() const { return cause_; }
   [[nodiscard]] Clock::time_point failed_at() const { return failed_at_; }
+  /// Whether it falls to this rank to print the cause.
+  [[nodiscard]] bool is_reporter() const { return is_reporter_; }
   /// False if a failure left packets on the wire, which must then never be touched again.
   [[nodiscard]] bool wire_usable() const { return wire_usable_; }
 
@@ -66,13 +68,13 @@ class Liveness {
   struct Notice {
     Fault fault = Fault::none;
     std::string cause;
-    std::string activity;
   };
 
   /// There is one for this rank too.
   struct Peer {
     std::uint64_t packets = 0;
     double silent_s = 0;
+    std::string activity;  ///< As of its notice, or of its last heartbeat.
     std::optional<Notice> notice;
     bool finished = false;
     bool left = false;
@@ -81,20 +83,26 @@ class Liveness {
   void tell_all(Word word, const Notice* notice = nullptr);
   void hear(int rank, ConstBytes note);
   void beat(double elapsed_s);
+  void fail_if_silent(double limit_s);
+  void heed_keeper();
   [[nodiscard]] bool is_cut_off() const;
   void settle(bool wire_usable);
   Peer& self() { return peers_[transport_.rank()]; }
 
   Transport& transport_;
+  const Wire& wire_;
   std::function<std::string()> activity_;
   std::vector<std::string> names_;
   std::vector<int> hosts_;
   std::vector<Peer> peers_;
   double timeout_s_;
   Clock::time_point last_beat_ = Clock::now();
+  double recovery_s_ = 0;  ///< What the wire may need after an outage, on top of the timeout.
   Clock::time_point failed_at_;
+  double settle_s_;
   Phase phase_ = Phase::running;
   std::string cause_;
+  bool is_reporter_ = false;
   bool must_report_ = false;
   bool wire_usable_ = true;
 };

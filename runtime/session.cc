@@ -10,7 +10,9 @@
 #include "core/gpu/gpu_device.h"
 #include "core/log.h"
 #include "core/status_page.h"
+#include "core/stop_signals.h"
 #include "core/tensor_view.h"
+#include "core/wire.h"
 #include "runtime/adapter.h"
 #include "runtime/agreement.h"
 #include "runtime/gpus.h"
@@ -40,9 +42,9 @@ Session::State::~State() {
   }
 }
 
-void Session::State::close() const {
-  if (WorkerClock* clock = job->clock()) clock->leave();
-  job->logbook().close();
+void Session::State::close(Job& job) {
+  if (WorkerClock* clock = job.clock()) clock->leave();
+  job.logbook().close();
 }
 
 int Session::State::neighbours_among(int members) const {
@@ -210,6 +212,9 @@ void Adapter::fail(Session& session, const std::string& cause) {
 void Adapter::set_interrupt_check(Session& session, std::function<bool()> is_interrupted) {
   session.state_->job->engine().set_interrupt_check(std::move(is_interrupted));
 }
+
+void Adapter::intercept_stop_signal(int signal) { poseidon::intercept_stop_signal(signal); }
+void Adapter::share_mpi() { share_mpi_with_program(); }
 
 bool Adapter::is_traced(const Session& session) { return !session.state_->job->config().trace.empty(); }
 

@@ -14,12 +14,15 @@ namespace poseidon {
 class __attribute__((visibility("hidden"))) Session::State {
  public:
   explicit State(const Settings& settings)
-      : job(std::make_shared<Job>(settings)), collectives(std::make_shared<Collectives>(*job)) {}
+      : job(std::make_shared<Job>(settings)), collectives(std::make_shared<Collectives>(*job)) {
+    job->engine().before_mpi_ends([&job = *job] { close(job); });
+  }
   State(const State&) = delete;
   State& operator=(const State&) = delete;
   ~State();
 
-  void close() const;
+  void close() const { close(*job); }
+  static void close(Job& job);
   [[nodiscard]] const Communicator& my_kind() const { return job->is_server() ? job->servers() : job->workers(); }
   /// How many of the first `members` of this rank's kind are on its host.
   [[nodiscard]] int neighbours_among(int members) const;

@@ -151,11 +151,15 @@ void bind_session(nb::module_& module) {
       .def("add_model", &add_model, "parameters"_a, "gpu"_a.none())
       .def("gpu_checksums", &gpu_checksums, "arrays"_a.noconvert(), "gpu"_a, "stream"_a)
       .def("fail", fail, "cause"_a)
-      .def("close", [](Session& self) { without_gil([&] { self.close(); }); });
+      .def("close", [](Session& self) {
+        if (PyDict_GetItemString(PyImport_GetModuleDict(), "mpi4py.MPI") != nullptr) Adapter::share_mpi();
+        without_gil([&] { self.close(); });
+      });
   bind_collectives(session);
   bind_store(module, session);
   module.def("open_session", &open_session, "settings"_a, nb::rv_policy::reference);
   module.def("watch_ctrl_c", &watch_ctrl_c);
+  module.def("intercept_stop_signal", &Adapter::intercept_stop_signal, "signal"_a);
   module.def("stop_answering_signals", &stop_answering_signals);
 }
 

@@ -73,6 +73,7 @@ void watch_ctrl_c() {
   sigaction(SIGINT, nullptr, &action);
   pythons_handler = std::exchange(action.sa_handler, count_ctrl_c);
   sigaction(SIGINT, &action, nullptr);
+  Adapter::intercept_stop_signal(SIGINT);
 }
 
 void begin_call() {

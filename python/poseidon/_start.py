@@ -66,6 +66,8 @@ def _join(settings: dict[str, str]) -> Link:
     if native.size + native.server_count > 1:
         os.environ[_PARENT_VARIABLE] = " ".join(map(str, joined.place))
         atexit.register(_leave, joined, os.getpid())
+    else:
+        atexit.register(_native.stop_answering_signals)  # mpi4py closes the session once Python has ended.
     return joined
 
 

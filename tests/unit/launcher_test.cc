@@ -141,7 +141,7 @@ TEST_F(Ending, TheLogIsThatOfTheRankAtFaultAndNotOfTheOneThatTells) {
 TEST_F(Ending, AWorkerMayGoOnForAnyTimeAfterTheSessionIsClosed) {
   note("ended", 1, SessionState::closed);
   note("ended", 2, SessionState::closed);
-  EXPECT_FALSE(outcome.patience_s());
+  EXPECT_FALSE(outcome.failure() || outcome.workers_have_ended());
   note("ended", 0, SessionState::closed, {{"status", "3"}});
   EXPECT_EQ(cause(), "worker 0 on h exited with status 3");
 }

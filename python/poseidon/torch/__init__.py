@@ -3,7 +3,9 @@
 from poseidon import _start
 from poseidon.torch._checkpoint import Checkpoint
 from poseidon.torch._data_parallel import DataParallel
+from poseidon.torch._loaders import spare_loaders
 
 __all__ = ["Checkpoint", "DataParallel"]
 
 _start.offer_gpu()
+spare_loaders()

@@ -91,6 +91,12 @@ class Job:
 
         return next(filter(matches, self.processes()))
 
+    def signal_all(self, sent):
+        """As scancel and systemd do. The launcher comes last, so that it hears of the others first."""
+        for pid in sorted({*self.processes(), *self._site.logins(), *self._site.ssh_sessions()}, reverse=True):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, sent)
+
     def assert_nothing_survives(self):
         def survivors():
             return [read_proc(pid, "cmdline") for pid in self.processes() + self._site.logins()]
@@ -165,7 +171,12 @@ class Site:
         """For `scenario until_stopped`."""
         (self.folder / "stop").touch()
 
+    def ssh_sessions(self):
+        return [pid for pid in self._on_hosts() if "@notty" in "".join(read_proc(pid, "cmdline"))]
+
+    def _on_hosts(self):
+        return [pid for host in range(len(self.lab.names)) for pid in self.lab.processes(host)] if self.lab else []
+
     def logins(self):
         """What runs on the test hosts, apart from sshd, which does not notice a pulled cable."""
-        pids = [pid for host in range(len(self.lab.names)) for pid in self.lab.processes(host)] if self.lab else []
-        return [pid for pid in pids if not "".join(read_proc(pid, "comm")).startswith("sshd")]
+        return [pid for pid in self._on_hosts() if not "".join(read_proc(pid, "comm")).startswith("sshd")]

@@ -142,14 +142,14 @@ def test_a_signal_to_the_launcher_ends_stubborn_children_and_spares_another_job(
     site = hosts(3)
     config = site.config([0, 1], [1], master_node="node2", **PATIENT)
     other = site.start(*config, "--", "scenario", "until_stopped")
-    job = site.start(*config, "--", site.script("train", STUBBORN), through=["env", "--default-signal"])
+    job = site.start(*config, "--grace", 1, "--", site.script("train", STUBBORN), through=["env", "--default-signal"])
     job.wait_for("step 3")
     assert [read_proc(pid, "comm") for pid in job.processes()].count(["sleep\n"]) == 4
     other.wait_for("step 3")
     job.launcher.send_signal(sent)
     assert job.status == -sent
     if sent != signal.SIGKILL:
-        assert job.last_line == f"psd_run: error: stopped by {sent.name}"
+        assert job.last_line.startswith(f"psd_run: error: stopped by {sent.name} with no checkpoint saved"), job
     wait_until(lambda: not job.processes(), job.__repr__)
     site.stop_training()
     other.succeeded().assert_nothing_survives()

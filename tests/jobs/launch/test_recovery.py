@@ -25,16 +25,18 @@ def report(site):
 FOR_EVER = ["--max_steps", 10**9, "--checkpoint_steps", 20]
 
 
-@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
-def test_every_worker_stops_at_one_step_and_a_slow_save_completes(hosts, sent):
+@pytest.mark.parametrize(("sent", "to_all"), [(signal.SIGTERM, True), (signal.SIGUSR1, True), (signal.SIGINT, False)])
+def test_every_worker_stops_at_one_step_and_a_slow_save_completes(hosts, sent, to_all):
     site = hosts(2)
-    job = site.start(*site.config([0, 1, 1], [1]), "--", "scenario", "save_slowly", through=["env", "--default-signal"])
-    job.wait_for("step 3").launcher.send_signal(sent)
+    config = site.config([0, 1, 1], [1], master_node="node1")
+    job = site.start(*config, "--", "scenario", "save_slowly", through=["env", "--default-signal"]).wait_for("step 3")
+    job.signal_all(sent) if to_all else job.launcher.send_signal(sent)
     job.wait_for("to stop and save").launcher.send_signal(signal.SIGTERM)  # As `timeout` and schedulers do.
     assert job.status == -sent, job
     steps = {re.search(r"saved step (\d+)", site.log(f"worker{worker}"))[1] for worker in range(3)}
     assert len(steps) == 1
-    assert job.last_line == f"psd_run: stopped by {sent.name}"
+    assert not re.search("error|warning", job.stderr), job
+    assert job.last_line.startswith(f"psd_run: stopped by {sent.name}; Poseidon saved no checkpoint")
     job.assert_nothing_survives()
 
 
@@ -51,7 +53,7 @@ def test_the_grace_time_ends_and_a_stopped_job_is_not_restarted(here):
     job = here.start("-n", 2, "--grace", 1, "--max_restarts", 5, "--", "scenario", "save_for_ever")
     job.wait_for("step 3").launcher.terminate()
     assert job.status == -signal.SIGTERM
-    assert job.last_line.endswith("the job had not ended 1 s later; --grace gives it longer")
+    assert job.last_line.endswith("no checkpoint saved, and the job had not ended 1 s later; --grace gives it longer")
     job.assert_nothing_survives()
 
 
@@ -59,7 +61,7 @@ def test_a_stopped_job_resumes_exactly_with_the_file_on_the_chiefs_disk_only(hos
     site = hosts(2)
     config, folder = site.config([1, 0], [0], scheme="sfb"), site.lab.private / "saved"
     job = site.start(*config, *psd_worker(site, folder, "--max_steps", 10**9, "--checkpoint_seconds", 0.05))
-    job.wait_for("epoch").launcher.terminate()
+    job.wait_for("epoch").signal_all(signal.SIGTERM)
     assert job.status == -signal.SIGTERM
     step = int(re.fullmatch(r".*run it again to resume from step (\d+)", job.last_line)[1])
     assert not site.lab.path(0, folder).exists()
@@ -68,6 +70,16 @@ def test_a_stopped_job_resumes_exactly_with_the_file_on_the_chiefs_disk_only(hos
     resumed = report(site)
     site.run(*config, *psd_worker(site, "other", "--max_steps", step + 9))
     assert resumed["checksums"] == report(site)["checksums"]
+
+
+def test_a_signal_to_one_rank_saves_and_then_counts_as_a_failure(here):
+    job = here.start("-n", 3, "--servers", 1, "--max_restarts", 1, *psd_worker(here, "saved", "--max_steps", 10**9))
+    os.kill(job.wait_for("epoch").process("ps_server"), signal.SIGTERM)
+    job.wait_for("resumed from step")
+    step = re.search(r"stopped by SIGTERM to server 0 on \S+, and saved; .* from step (\d+)\n.*restart 1", job.stderr)[
+        1
+    ]
+    assert f"resumed from step {step} " in job.stdout
 
 
 def test_an_asynchronous_job_stops_and_saves(here):

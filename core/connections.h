@@ -1,0 +1,34 @@
+// The TCP connections that Open MPI opens between ranks. It has no parameters for what is done to them here.
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <vector>
+
+namespace poseidon {
+
+/// While the network is away, TCP doubles its pause between two tries, and may sleep for long after it is back. This
+/// keeps the pause as short as lets the connection outlast `timeout_s`. Linux knows how since 6.15.
+void shorten_retries(int socket, double timeout_s);
+
+class Connections {
+ public:
+  /// Make it before MPI starts.
+  Connections();
+
+  /// Takes on those that this process has opened since, once it has heard from every rank.
+  ///
+  /// Open MPI aborts a process whose peer closes a connection, even in the middle of a save. So the rank's keeper gets
+  /// a copy of each, and holds them open when the program has died.
+  void adopt(double timeout_s);
+
+  /// The longest pause that TCP is now making before it tries again. It is 0 while all peers' hosts answer.
+  [[nodiscard]] double retry_pause_s() const;
+
+ private:
+  std::map<ino_t, int> earlier_;
+  std::vector<int> sockets_;
+};
+
+}  // namespace poseidon

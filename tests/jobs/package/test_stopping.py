@@ -1,0 +1,81 @@
+"""A script has its time to save, whoever gets the signal and whatever has failed."""
+
+import re
+import signal
+
+import pytest
+
+# The chief saves for longer than any wait of the runtime's. The others have no handler, and die at once.
+SAVES_BY_ITSELF = """
+import os, signal, sys, time, poseidon
+session = poseidon.init()
+if session.is_chief:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("signalled"))
+try:
+    for step in range(10**9):
+        session.barrier()
+        if step == 3: print("training")
+        if step == 4 and session.rank == 1 and "die" in sys.argv: os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(0.01 if step < 4 or "die" in sys.argv else 3600)
+finally:
+    time.sleep(float(sys.argv[1]))
+    print("saved")
+"""
+
+
+def start(site, *arguments, flags=()):
+    """Behind a shell that a signal ends at once."""
+    (site.folder / "train.py").write_text(SAVES_BY_ITSELF)
+    wrapper = site.script("train", 'python train.py "$@" && echo after')
+    cluster = site.config([0, 1], [1], timeout=3600) if site.lab else ["-n", 2]
+    job = site.start(*cluster, *flags, "--", wrapper, *arguments, through=["env", "--default-signal"])
+    return job.wait_for("training")
+
+
+@pytest.mark.parametrize(("to_all", "saving_s"), [(False, 7), (True, 2)])
+def test_a_script_that_never_looks_gets_one_signal_and_its_time(hosts, to_all, saving_s):
+    job = start(hosts(2), saving_s)
+    job.signal_all(signal.SIGTERM) if to_all else job.launcher.terminate()
+    assert job.status == -signal.SIGTERM, job
+    assert job.stdout == "training\nsaved\n", job
+    assert job.last_line.startswith("psd_run: stopped by SIGTERM; Poseidon saved no checkpoint"), job
+    assert not re.search("error|warning", job.stderr), job
+    job.assert_nothing_survives()
+
+
+def test_ctrl_c_runs_every_workers_finally(here):
+    job = start(here, 1.5)
+    job.launcher.send_signal(signal.SIGINT)
+    assert job.status == -signal.SIGINT, job
+    assert ["saved\n" in here.log(f"worker{worker}") for worker in (0, 1)] == [True, True]
+    assert "KeyboardInterrupt" in job.stderr
+
+
+def test_the_chief_saves_for_long_after_a_worker_on_another_host_has_died(hosts):
+    job = start(hosts(2), 7, "die")
+    assert job.status == 137, job
+    assert job.stdout.startswith("training\nsaved\n"), job
+    assert "JobFailed: worker 1 on node1" in job.stderr, job
+    job.assert_nothing_survives()
+
+
+WITH_LOADERS = """
+import time, torch, poseidon.torch
+model = poseidon.torch.DataParallel(torch.nn.Linear(2, 1))
+checkpoint = poseidon.torch.Checkpoint("saved", model)
+batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=1))
+for step in checkpoint.steps(10**6):
+    model(next(batches).float().expand(2)).backward()
+    print("step", step + 1)
+    time.sleep(0.5)
+"""
+
+
+def test_a_checkpoint_is_saved_when_the_loaders_get_the_signal_too(here):
+    job = here.start("-n", 2, "--", "python", "-c", WITH_LOADERS).wait_for("step 2")
+    job.signal_all(signal.SIGTERM)
+    assert job.status == -signal.SIGTERM, job
+    step = job.stdout.split()[-1]
+    assert job.last_line == f"psd_run: stopped by SIGTERM, and saved; run it again to resume from step {step}", job
+    assert [path.name for path in here.folder.glob("saved/step-*")] == [f"step-{int(step):09}.safetensors"]
+    job.assert_nothing_survives()
