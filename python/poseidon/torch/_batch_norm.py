@@ -38,6 +38,7 @@ class _Total(torch.autograd.Function):
         return (_gather(what, group, mine).sum(0) if known is None else known).to(mine, copy=True)
 
     @staticmethod
+    @_engine.uncompiled
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         samples = team().link.samples.use()
         return unweighted(_Total.apply(weighted(dy, samples), None, *ctx.place), samples), None, None, None
@@ -69,7 +70,7 @@ def _track(layer: nn.SyncBatchNorm, count: float, mean: Tensor, variance: Tensor
             running.data.lerp_(new.to(running), rate)
 
 
-@torch.compiler.disable  # type: ignore[misc]
+@_engine.uncompiled
 def _normalise(layer: nn.SyncBatchNorm, input: Tensor) -> Tensor:
     if input.dim() < 2 or input.shape[1] != layer.num_features:
         raise ValueError(f"SyncBatchNorm({layer.num_features}) cannot take an input of shape {list(input.shape)}")
@@ -103,6 +104,6 @@ def take_over() -> None:
     def forward(self: nn.SyncBatchNorm, input: Tensor) -> Tensor:
         if not self.training or input.is_meta or (not torch.compiler.is_dynamo_compiling() and _engine.is_recording()):
             return pytorchs(self, input)
-        return _normalise(self, input)  # type: ignore[no-any-return]
+        return _normalise(self, input)
 
     nn.SyncBatchNorm.forward = forward  # type: ignore[method-assign]

@@ -56,6 +56,7 @@ class SharedBuffers:
         self._kept = {name: each for name, each in zip(names, found, strict=True) if each.checksum != each.own_checksum}
         self._intercepts = [_TakesKept(each, self) for each in self._modules_above(self._kept)]
 
+    @_engine.uncompiled
     def take_kept(self) -> Prints:
         """A buffer that the script has changed meanwhile, as by loading a state, stays. Returns the new prints."""
         tensors, kept = self.tensors(), self._kept

@@ -37,6 +37,7 @@ class _Linear(torch.autograd.Function):
         return functional.linear(x, weight.detach(), None if bias is None else bias.detach())
 
     @staticmethod
+    @_engine.uncompiled
     def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if dy is None:
             return None, None, None, None
@@ -56,6 +57,7 @@ class _Embedding(torch.autograd.Function):
         return functional.embedding(indices, weight, padding).detach()
 
     @staticmethod
+    @_engine.uncompiled
     def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if dy is None:
             return None, None, None, None
@@ -80,16 +82,17 @@ def _needs_dense(ctx: Any, x: Tensor, dy: Tensor) -> bool:
     return needs_graph or not slot.take_factors(x, dy)
 
 
-def _slot_for(weight: Tensor, x: Tensor, kind: FactorKind) -> Slot | None:
+def _slot_for(weight: Tensor, x: Tensor, bias: Tensor | None, kind: FactorKind) -> Slot | None:
     slot = slot_of(weight)
     if slot is None or slot.kind != kind or not weight.requires_grad or slot.is_under_ddp:
         return None
-    is_ordinary = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested
+    has_plain_classes = all(each is None or type(each) in (Tensor, nn.Parameter) for each in (weight, x, bias))
+    is_ordinary = has_plain_classes and x.layout == torch.strided and not x.is_nested
     return slot if is_ordinary else None
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    slot = _slot_for(weight, input, FactorKind.linear)
+    slot = _slot_for(weight, input, bias, FactorKind.linear)
     if slot is None or (bias is not None and bias.shape != weight.shape[:1]):
         return functional.linear(input, weight, bias)
     # Where PyTorch would save a copy of the input, so does this, and the user may then change the original.
@@ -109,7 +112,7 @@ def _embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    slot = _slot_for(weight, input, FactorKind.embedding)
+    slot = _slot_for(weight, input, None, FactorKind.embedding)
     if slot is None or max_norm is not None or scale_grad_by_freq or sparse:
         return functional.embedding(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
     return _Embedding.apply(weight, input, padding_idx, slot)  # type: ignore[no-any-return]
@@ -127,7 +130,7 @@ def _capturing(forward: Callable[..., Any]) -> Callable[..., Any]:
     for name in ("multi_head_attention_forward", "_in_projection", "_in_projection_packed"):
         if getattr(names.get(name), "__globals__", None) is vars(functional):
             names[name] = _with_names(names[name], names)
-    return _with_names(forward, forward.__globals__ | {"F": types.SimpleNamespace(**names)})
+    return _engine.uncompiled(_with_names(forward, forward.__globals__ | {"F": types.SimpleNamespace(**names)}))
 
 
 _KINDS = {
@@ -142,11 +145,20 @@ def _own_forward(layer: nn.Module) -> Any:
     return None if "forward" in vars(layer) else getattr(type(layer), "forward", None)
 
 
+_FUNCTIONS = functional.linear, functional.embedding
+
+
+def _may_compute_otherwise() -> bool:
+    """Whether anything stands between a layer and the two functions whose gradients are known here."""
+    if torch.compiler.is_compiling() or _engine.is_transforming() or _engine.has_function_mode():
+        return True
+    return (functional.linear, functional.embedding) != _FUNCTIONS
+
+
 class _Capture(Intercept):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         layer = self.module
-        is_rewritten = torch.compiler.is_compiling() or _engine.is_transforming()
-        if is_rewritten or not torch.is_grad_enabled() or _own_forward(layer) not in _KINDS:
+        if _may_compute_otherwise() or not torch.is_grad_enabled() or _own_forward(layer) not in _KINDS:
             return Intercept.__call__(self, *args, **kwargs)
         vars(layer)["forward"] = types.MethodType(_capturing(type(layer).forward), layer)
         try:

@@ -102,7 +102,7 @@ class DataParallel(nn.Module):
         finally:
             self.require_backward_grad_sync = before
 
-    @torch.compiler.disable  # type: ignore[misc]
+    @_engine.uncompiled
     def set_samples(self, count: int | None) -> None:
         """States how many samples this worker's loss is the mean of, so that unequal batches weigh as they should.
 
@@ -171,7 +171,7 @@ class DataParallel(nn.Module):
         weakref.finalize(self, self._replica.detach).atexit = False
         return self._replica
 
-    @torch.compiler.disable  # type: ignore[misc]
+    @_engine.uncompiled
     def _prepare(self) -> None:
         if _engine.is_recording():
             return None
@@ -184,15 +184,16 @@ class DataParallel(nn.Module):
             team().settle()
             with _engine.outside_torch_func():
                 replica = self._replica or self._attach()
+            replica.buffers.are_shared = self.broadcast_buffers
             if replica.enter_forward():
                 team().start_forward(replica)
 
-    @torch.compiler.disable  # type: ignore[misc]
+    @_engine.uncompiled
     def _hold_until_backward(self, output: object) -> None:
         if self._replica is not None and not _engine.is_recording():
             self._replica.holds.add(self, output)
 
-    @torch.compiler.disable  # type: ignore[misc]
+    @_engine.uncompiled
     def _prepare_evaluation(self) -> None:
         if self._replica is not None and _engine.is_plain_forward():
             self._replica.buffers.take_kept()

@@ -5,12 +5,14 @@ import functools
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
+import torch._dynamo.compiled_autograd
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
+from torch.utils._device import DeviceContext
 from torch.utils.hooks import RemovableHandle
 
 from poseidon._native import Error
@@ -18,7 +20,14 @@ from poseidon._native import Error
 if torch.__version__ < "2.5":
     raise ImportError(f"Poseidon needs PyTorch 2.5 or later, and this is {torch.__version__}: `pip install -U torch`")
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 _is_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", lambda: False)  # TorchScript is on its way out.
+
+
+def uncompiled(function: Function) -> Function:
+    """For all that autograd or a script calls. Within a compiled function, Dynamo would compile it too."""
+    return cast(Function, torch.compiler.disable(function))  # type: ignore[no-untyped-call]
 
 
 def accumulator_of(parameter: torch.Tensor) -> Node:
@@ -75,6 +84,12 @@ def is_real_leaf(tensor: torch.Tensor) -> bool:
     return tensor.is_leaf and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def has_function_mode() -> bool:
+    """Whether a `TorchFunctionMode` may change what a function computes. That of the default device does not."""
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    return not all(isinstance(each, DeviceContext) for each in modes)
+
+
 def has_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
@@ -107,6 +122,7 @@ class _End:
     def queue(self) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(self)
 
+    @uncompiled
     def __call__(self) -> None:
         # A reentrant checkpoint runs a backward of its own, inside one node of the user's.
         outer = torch._C._current_autograd_node() if self._looks_outwards else None
@@ -118,6 +134,7 @@ class _End:
         else:
             self._action()
 
+    @uncompiled
     def _go_on(self, *_: object) -> None:
         self._unhook()
         self.queue()
@@ -140,6 +157,11 @@ def at_end_of_backward(action: Callable[[], None], comes_last: bool) -> Callable
 
     With `comes_last`, the action follows those that others queue later in this backward.
     """
+    if torch._dynamo.compiled_autograd.in_compiled_autograd_region:
+        raise Error(
+            "compiled autograd does not say when backward ends, so the gradients cannot be averaged. Turn off "
+            "`torch._dynamo.config.compiled_autograd`; `torch.compile` compiles the model's backward without it"
+        )
     end = _End(action, _can_look_outwards(), comes_last)
     end.queue()
     reference = weakref.ref(end)  # The engine drops it with the backward.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from poseidon._collectives import Allreduce, Collective
+from poseidon.torch import _engine
 
 
 def weighted(gradient: Tensor, samples: int | None) -> Tensor:
@@ -34,6 +35,7 @@ class _Carried(torch.autograd.Function):
         ctx.number = ctx.collective.link.collectives_made
 
     @staticmethod
+    @_engine.uncompiled
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None]:  # type: ignore[override]
         link = ctx.collective.link
         samples, add = link.samples.use(), Allreduce(link, "sum")
@@ -48,7 +50,7 @@ class _Carried(torch.autograd.Function):
         return None if part is None else part.to(dy.dtype), None
 
 
-@torch.compiler.disable  # type: ignore[misc]
+@_engine.uncompiled
 def carry(collective: Collective, value: Tensor) -> Tensor:
     """A broadcast's placeholder gets no gradient, but its worker must take part in backward."""
     value = torch.as_tensor(value)

@@ -200,6 +200,7 @@ class Replica:
         return hash((sample_of([slot.parameter for slot in self.slots.values()], self.drift.step), *sorted(rates)))
 
     def note_update(self, optimizer: Optimizer, updated: Collection[Slot]) -> None:
+        """`updated` are those that the optimizer has moved along a mean."""
         self.was_updated = True
         self._optimizers.add(optimizer)
         self.drift.note_update(

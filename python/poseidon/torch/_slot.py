@@ -182,6 +182,7 @@ class Slot:
             self.send()
         return True
 
+    @_engine.uncompiled
     def _before(self, gradients: tuple[Tensor | None]) -> None:
         self._is_announced = True
         syncs = self._enter_backward()
@@ -196,6 +197,7 @@ class Slot:
         else:
             self._accumulate_locally(has_dense=gradients[0] is not None)
 
+    @_engine.uncompiled
     def _after(self, _: object, gradients: tuple[Tensor | None]) -> None:
         was_announced, self._is_announced = self._is_announced, False
         if not was_announced:

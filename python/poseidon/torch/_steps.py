@@ -5,7 +5,6 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator
 
-import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -27,7 +26,7 @@ class StepCounter:
         if not link.is_asynchronous:
             register_optimizer_step_post_hook(self.count)
 
-    @torch.compiler.disable  # type: ignore[misc]
+    @_engine.uncompiled
     def count(self, *_: object) -> None:
         if self.went_forward and self._link.is_asynchronous:
             self._link.stores.count_step()
@@ -115,13 +114,13 @@ _modules: weakref.WeakValueDictionary[int, StoredModule] = weakref.WeakValueDict
 
 @functools.cache
 def _watch_optimizers() -> None:
-    @torch.compiler.disable  # type: ignore[misc]
+    @_engine.uncompiled
     def before(optimizer: Optimizer, *_: object) -> None:
         updated = {id(each) for group in optimizer.param_groups for each in group["params"]}
         for module in list(_modules.values()):
             module.before_update(updated)
 
-    @torch.compiler.disable  # type: ignore[misc]
+    @_engine.uncompiled
     def after(*_: object) -> None:
         for module in list(_modules.values()):
             module.after_update()

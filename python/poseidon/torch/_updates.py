@@ -2,7 +2,6 @@
 
 import functools
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -30,7 +29,7 @@ def _check_within_backward(slots: list[Slot]) -> None:
         )
 
 
-@torch.compiler.disable  # type: ignore[misc]
+@_engine.uncompiled
 def _before(optimizer: Optimizer, *_: object) -> None:
     parameters = _parameters_of(optimizer)
     if _engine.is_in_backward():
@@ -41,12 +40,15 @@ def _before(optimizer: Optimizer, *_: object) -> None:
             replica.check_follows(unreached)
 
 
-@torch.compiler.disable  # type: ignore[misc]
+@_engine.uncompiled
 def _after(optimizer: Optimizer, *_: object) -> None:
     updated: dict[object, set[Slot]] = {}
     for slot in filter(None, map(slot_of, _parameters_of(optimizer))):
+        with_mean = updated.setdefault(slot.owner, set())
+        # A step along the worker's own gradient, as in SAM or an inner loop, is meant to differ.
+        if slot.was_reached and not slot.base_is_local:
+            with_mean.add(slot)
         slot.was_reached = False
-        updated.setdefault(slot.owner, set()).add(slot)
     for replica, slots in updated.items():
         assert isinstance(replica, Replica)
         replica.note_update(optimizer, slots)

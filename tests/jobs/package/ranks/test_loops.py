@@ -265,6 +265,25 @@ def test_weights_that_are_changed_for_a_moment_are_left_alone(session, capsys, p
     assert ("the replicas differ" in capsys.readouterr().err) == (put_back == "after the update" and session.is_chief)
 
 
+def test_a_step_along_the_workers_own_gradient_is_left_alone(session, capsys):
+    model = DataParallel(linear())
+    inner, outer = (torch.optim.SGD(model.parameters(), lr=0.1) for _ in range(2))
+    for step in range(4):
+        start = copy.deepcopy(model.state_dict())
+        with model.no_sync():
+            simple(model, session.rank, step)
+        inner.step()
+        inner.zero_grad()
+        adapted = model.module.weight.detach().clone()
+        simple(model, session.rank, step)
+        assert torch.equal(model.module.weight, adapted)
+        model.load_state_dict(start)
+        outer.step()
+        outer.zero_grad()
+    assert "replicas" not in capsys.readouterr().err
+    assert_equal_on_all_workers(model.parameters())
+
+
 def test_a_lasting_change_on_one_worker_is_mended(session):
     model = DataParallel(mlp())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

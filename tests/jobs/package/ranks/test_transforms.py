@@ -3,6 +3,7 @@
 import copy
 import io
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ from reference import WIDTH, assert_close, assert_equal_on_all_workers, batch, c
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.jit import _script, _serialization, _trace
+from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 import poseidon
@@ -100,7 +103,42 @@ def replaced_past_the_wrapper(model, rank, step):
     simple(model.module, rank, step)
 
 
+def lower_triangle(x, weight, bias=None):
+    return torch._C._nn.linear(x, weight.tril(), bias)
+
+
+class Masking(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return (lower_triangle if function is functional.linear else function)(*args, **(kwargs or {}))
+
+
+class MaskedWeight(nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            return Masking().__torch_function__(function, types, args, kwargs)
+
+
+def under_a_function_mode(model, rank, step):
+    with Masking():
+        loss = model(batch(rank)).square().mean()
+    loss.backward()
+
+
+def with_linear_patched(model, rank, step):
+    with mock.patch.object(functional, "linear", lower_triangle):
+        simple(model, rank, step)
+
+
+def with_a_weight_that_overrides_linear(model, rank, step):
+    if step == 0:
+        model.module[2].weight = MaskedWeight(model.module[2].weight.detach())
+    simple(model, rank, step)
+
+
 LOOPS = [vmap_of_the_wrapper, meta_learning, gradients_of_each_sample, batched_jacobian, reparametrised_midway]
+
+LOOPS += [under_a_function_mode, with_linear_patched, with_a_weight_that_overrides_linear]
 
 
 @pytest.mark.parametrize("backward", [*LOOPS, shallow_copy_of_a_layer, replaced_past_the_wrapper])
@@ -133,6 +171,30 @@ def test_a_compiled_model_with_buffers_and_synchronised_batch_norm(session):
     with torch.no_grad():
         assert_close(model.eval()(x[0]), alone.eval()(x[0]))
     assert net.own == 0
+
+
+def test_a_compiled_step_that_includes_backward_and_collectives(session):
+    @torch.compile(backend="aot_eager")
+    def whole_step(model, x):
+        loss = model(x).sin().mean()
+        loss.backward()
+        return session.allreduce(loss.detach())
+
+    def backward(model, rank, step):
+        x = batch(rank)
+        if isinstance(model, DataParallel):
+            assert_equal_on_all_workers([whole_step(model, x)])
+        else:
+            model(x).sin().mean().backward()
+
+    compare(linear, backward)
+
+
+def test_compiled_autograd_is_refused():
+    model = DataParallel(nn.Linear(1, 1, bias=False))
+    with torch._dynamo.config.patch(compiled_autograd=True), pytest.raises(poseidon.Error, match="compiled autograd"):
+        torch.compile(lambda loss: loss.backward(), backend="eager")(model(torch.ones(1)))
+    assert model.module.weight.grad is None
 
 
 class Packed(torch.Tensor):
