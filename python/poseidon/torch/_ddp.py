@@ -7,6 +7,7 @@ them equal, nothing travels, and if it has not taken part, they are averaged.
 import weakref
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -17,6 +18,8 @@ _parameters: weakref.WeakKeyDictionary[DistributedDataParallel, set[int]] = weak
 
 
 def _on_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if torch.compiler.is_compiling():  # Dynamo cannot look at a module that is half made.
+        return
     if isinstance(parent, DistributedDataParallel) and name == "module" and child is not None:
         _parameters[parent] = set(map(id, child.parameters()))
 

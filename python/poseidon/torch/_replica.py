@@ -150,7 +150,7 @@ class Replica:
             if slot is not None and slot.owner is self and slot.is_current:
                 slots[name] = slot
             elif slot is not None and slot.owner is not self and not takes_over:
-                slot.holders.add(self)
+                slot.share_with(self)
             elif _engine.is_real_leaf(parameter) and (parameter.is_floating_point() or parameter.is_complex()):
                 check_supported(name, parameter)
                 if is_ordinary(parameter):

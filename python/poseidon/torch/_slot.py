@@ -48,10 +48,11 @@ def _copy_of(factor: Tensor) -> Tensor:
 
 class Slot:
     def __init__(self, parameter: Tensor, kind: FactorKind, owner: Owner) -> None:
-        self.holders: weakref.WeakSet[Owner] = weakref.WeakSet([owner])
-        """Every wrapper whose module has the parameter."""
+        self._others: weakref.WeakSet[Owner] | None = None
         if (earlier := slot_of(parameter)) is not None:
-            self.holders |= earlier.holders
+            for holder in earlier._holders:
+                if holder is not owner:
+                    self.share_with(holder)
             earlier.detach()
         _slots[id(parameter)] = self
         self.parameter = parameter
@@ -93,6 +94,15 @@ class Slot:
         self._parts = 0
         self._is_mixed = False
         self._base_has_left = False
+
+    def share_with(self, holder: Owner) -> None:
+        self._others = self._others or weakref.WeakSet()
+        self._others.add(holder)
+
+    @property
+    def _holders(self) -> tuple[Owner, ...]:
+        """Every wrapper whose module has the parameter."""
+        return (self.owner,) if self._others is None else (self.owner, *self._others)
 
     @property
     def is_attached(self) -> bool:
@@ -138,13 +148,15 @@ class Slot:
 
     @property
     def _syncs(self) -> bool:
-        ddps = _ddp.wrappers_of(self.parameter)
-        return all(holder.syncs for holder in self.holders) and all(each.require_backward_grad_sync for each in ddps)
+        syncs = self.owner.syncs if self._others is None else all(holder.syncs for holder in self._holders)
+        for ddp in _ddp.wrappers_of(self.parameter):
+            syncs = syncs and ddp.require_backward_grad_sync
+        return syncs
 
     def _enter_backward(self) -> bool:
         """Returns whether this backward synchronises the parameter."""
         syncs = self._syncs
-        for holder in list(self.holders):
+        for holder in self._holders:
             holder.enter_backward(syncs and holder is self.owner)
         return syncs
 
