@@ -1,11 +1,23 @@
 """Models on a GPU. With the doubles, which conftest.py sets up, tensors on the CPU stand in for those on one."""
 
 import contextlib
+import copy
 import os
 
 import pytest
 import torch
-from reference import WIDTH, Net, assert_equal_on_all_workers, batch, compare, linear, mlp, scheme_of, simple
+from reference import (
+    WIDTH,
+    Net,
+    assert_close,
+    assert_equal_on_all_workers,
+    batch,
+    compare,
+    linear,
+    mlp,
+    scheme_of,
+    simple,
+)
 from torch import nn
 
 from poseidon.torch import DataParallel
@@ -65,6 +77,19 @@ def test_weights_and_buffers_follow_the_chief(session):
         model.module[0].weight.data[-1, -1] += session.rank * (step == 0)
     model.eval()(batch(0))
     assert_equal_on_all_workers([*model.parameters(), *model.buffers()])
+
+
+def test_synchronised_batch_norm(session):
+    torch.manual_seed(0)
+    alone, x = nn.Sequential(linear(bias=False), nn.BatchNorm1d(WIDTH)), torch.randn(9, WIDTH)
+    model = DataParallel(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(alone)))
+    mine = x.split([2, 3, 4])[session.rank]
+    model.set_samples(len(mine))
+    for _ in range(2):
+        alone(x).sin().mean().backward()
+        model(mine).sin().mean().backward()
+    assert_close(model.module[0].weight.grad, alone[0].weight.grad, 1e-4)
+    assert_close(model.module[1].running_var, alone[1].running_var)
 
 
 @pytest.mark.schemes("sfb")
