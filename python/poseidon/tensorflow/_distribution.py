@@ -125,6 +125,10 @@ class Distribution:
     def _step(
         self, gradients: Sequence[Any], variables: Sequence[Variable], apply: Callable[[Sequence[Any]], Any]
     ) -> Any:
+        if tf.distribute.has_strategy():
+            raise Error(
+                "DistributedOptimizer takes the place of a tf.distribute strategy; start a worker for each device"
+            )
         gradients = [
             each
             if each is None or isinstance(each, tf.IndexedSlices)

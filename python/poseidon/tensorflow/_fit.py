@@ -2,15 +2,17 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from poseidon._start import init, link
+from poseidon._native import Error
+from poseidon._start import link
 from poseidon.tensorflow import _batch, _first_call, _lineage, _metrics, _xla
 from poseidon.tensorflow._agreement import SameLogs, SameWeights
+from poseidon.tensorflow._checkpoint import Checkpoint
 from poseidon.tensorflow._distribution import Distribution, distributions_of, optimizers_of
 from poseidon.tensorflow._hooks import Function, around, replaced
 from poseidon.tensorflow._optimizer import DistributedOptimizer, distribute_at_first_use
@@ -86,17 +88,6 @@ class _Steps:
         return agreement.of_batch(logs) if self._is_training else logs
 
 
-@contextlib.contextmanager
-def _with_callbacks(model: Any, given: Any, first: list[Any], last: list[Any]) -> Iterator[Any]:
-    if isinstance(given, keras.callbacks.CallbackList):
-        for callback in (*first, *last):
-            callback.set_model(model)
-        with replaced(given, "callbacks", [*first, *given.callbacks, *last]):
-            yield given
-    else:
-        yield [*first, *keras.tree.flatten(given or []), *last]
-
-
 def _validating_together(model: Any) -> Function:
     """Only the validation within `fit` is of combined batches. A callback may call `evaluate` on the chief alone."""
     evaluate = model.evaluate
@@ -114,20 +105,37 @@ def _validating_together(model: Any) -> Function:
     return validate
 
 
-def _fit_together(fit: Function, model: Any, call: inspect.BoundArguments) -> Any:
-    link().stores.finish()
-    with link().all_or_nothing(_ON_SOME):
-        call.arguments["initial_epoch"] = init().broadcast(int(call.arguments.get("initial_epoch", 0)))
-    first = _fitting[id(model)] = SameLogs()
-    try:
-        with (
-            replaced(model, "evaluate", _validating_together(model)),
-            _with_callbacks(model, call.arguments.get("callbacks"), [first], [SameWeights()]) as callbacks,
-        ):
-            call.arguments["callbacks"] = callbacks
-            return fit(*call.args, **call.kwargs)
-    finally:
-        _fitting.pop(id(model), None)
+def _fit(fit: Function, model: Any, call: inspect.BoundArguments, is_distributed: bool) -> Any:
+    given: Any = call.arguments.get("callbacks")
+    is_list = isinstance(given, keras.callbacks.CallbackList)
+    callbacks = given.callbacks if is_list else keras.tree.flatten(given or [])
+    checkpoints = [each for each in callbacks if isinstance(each, Checkpoint)]
+    if not (is_distributed or checkpoints):
+        return fit(*call.args, **call.kwargs)
+    callbacks, agreement = [each for each in callbacks if each not in checkpoints], None
+    with contextlib.ExitStack() as stack:
+        if is_distributed:
+            link().stores.finish()
+            with link().all_or_nothing(_ON_SOME):
+                mine = (int(call.arguments.get("initial_epoch", 0)), len(checkpoints))
+                epochs, counts = zip(*link().share("the start of fit()", mine), strict=True)
+            if len(set(counts)) > 1:
+                raise Error("only some workers' fit has a Checkpoint; give it to all, and only the chief will write")
+            call.arguments["initial_epoch"] = epochs[0]
+            agreement = _fitting[id(model)] = SameLogs()
+            stack.callback(_fitting.pop, id(model), None)
+            stack.enter_context(replaced(model, "evaluate", _validating_together(model)))
+            callbacks = [agreement, *callbacks, SameWeights()]
+        for checkpoint in checkpoints:
+            stack.enter_context(checkpoint.attached(model, call.arguments.get("x"), callbacks, agreement))
+        ordered = [*callbacks, *checkpoints]  # What is saved is what all the others have left.
+        if is_list:
+            for callback in (each for each in ordered if each not in given.callbacks):
+                callback.set_model(model)
+            stack.enter_context(replaced(given, "callbacks", ordered))
+        else:
+            call.arguments["callbacks"] = ordered
+        return fit(*call.args, **call.kwargs)
 
 
 def install() -> None:
@@ -154,6 +162,4 @@ def install() -> None:
         distributions = _distributions_for(model)
         _first_call.waiting.difference_update(distributions)
         with replaced(_batch.now, "is_alone", not distributions):
-            if not distributions:
-                return fit(model, *args, **kwargs)
-            return _fit_together(fit, model, inspect.signature(fit).bind(model, *args, **kwargs))
+            return _fit(fit, model, inspect.signature(fit).bind(model, *args, **kwargs), bool(distributions))

@@ -5,6 +5,7 @@ or none. The exchange weights a worker's gradient by its samples, so the gradien
 """
 
 import functools
+import math
 from typing import Any
 
 import keras
@@ -26,7 +27,7 @@ def _combine(own: Array, divisor: Array | None = None) -> tuple[np.float64, np.f
     if _batch.now.step is None:
         return np.float64(own), np.float64(1)
     parts = _batch.share("a loss", own, 1.0 if divisor is None else divisor)
-    all_divisors = 1 if divisor is None else sum(float(part.arrays[1]) for part in parts)
+    all_divisors = 1.0 if divisor is None else math.fsum(part.arrays[1] for part in parts)
     if not all_divisors:
         return np.float64(0), np.float64(0)
     loss = sum(part.arrays[0] * part.arrays[1] for part in parts) / all_divisors

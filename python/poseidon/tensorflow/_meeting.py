@@ -6,7 +6,7 @@ run out of data, or that traces a function again, never leaves the others waitin
 
 import enum
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from poseidon._native import Error
@@ -19,6 +19,7 @@ class Stage(enum.IntEnum):
     batch = enum.auto()
     gradients = enum.auto()
     logs = enum.auto()
+    checkpoint = enum.auto()
     end_of_epoch = enum.auto()
 
 
@@ -28,6 +29,8 @@ class Shadowed(Protocol):
 
 exchanges: weakref.WeakValueDictionary[int, Shadowed] = weakref.WeakValueDictionary()
 """By the numbers that their steps' words carry."""
+savers: dict[int, Callable[[set[Any]], None]] = {}
+"""Those of the checkpoints in use. Each takes the reasons that the workers give for a save."""
 
 
 def meet(link: Link, stage: Stage, word: Any) -> dict[int, Any]:
@@ -43,3 +46,8 @@ def meet(link: Link, stage: Stage, word: Any) -> dict[int, Any]:
             if said["number"] not in exchanges:
                 raise Error(f"{link.native.worker_name(trainer)} trains, but this worker has not had a single batch")
             exchanges[said["number"]].shadow(words)
+        elif earliest == Stage.checkpoint:
+            number, _ = next(iter(words.values()))
+            if number not in savers:
+                raise Error(f"{link.native.worker_name(next(iter(words)))} has a Checkpoint, so every worker needs one")
+            savers[number]({reason for _, reason in words.values()})

@@ -87,8 +87,9 @@ def _update_whole(metric: Any, update: Function, arguments: Any) -> None:
         for own, values, shapes in zip(mine, found, found[len(mine) :], strict=False):
             sizes = tf.reduce_prod(shapes, 1)
             start = tf.reduce_sum(sizes[:piece])
-            tensors.append(tf.reshape(values[start : start + sizes[piece]], shapes[piece]))
-            tensors[-1].set_shape(_shape_of_piece(own.shape))
+            tensor = tf.reshape(values[start : start + sizes[piece]], shapes[piece])
+            shape = [None, *own.shape[1:]] if own.shape.rank else own.shape
+            tensors.append(tensor if tf.executing_eagerly() else tf.ensure_shape(tensor, shape))
         given = dict(zip(places, tensors, strict=False))
         for place, mask in zip(masks, tensors[len(places) :], strict=False):
             given[place]._keras_mask = mask
@@ -100,11 +101,6 @@ def _update_whole(metric: Any, update: Function, arguments: Any) -> None:
     count = tf.size(found[len(mine) - 1])
     with replaced(_batch.now, "model", None):
         tf.while_loop(lambda piece: piece < count, update_with, [tf.constant(0)], parallel_iterations=1)
-
-
-def _shape_of_piece(own: Any) -> Any:
-    """A sequence's length may be another on another worker."""
-    return own if not own.rank else [None] * max(own.rank - 1, 1) + own.as_list()[1:][-1:]
 
 
 def _update_users(update: Any, metric: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -66,3 +66,9 @@ def _install() -> None:
         """One may be put round a distributed optimizer later, as `compile` does under mixed_float16."""
         build(optimizer, *args, **kwargs)
         Distribution.of(optimizer)
+
+    @around(tf.compat.v1.mixed_precision.MixedPrecisionLossScaleOptimizer, "__init__")
+    def _(build: Function, optimizer: Any, opt: Any, *args: Any, **kwargs: Any) -> None:
+        if Distribution.of(opt):
+            raise Error("a worker would skip steps alone; put DistributedOptimizer outside the loss-scaling optimizer")
+        build(optimizer, opt, *args, **kwargs)

@@ -176,3 +176,14 @@ def test_the_collectives_carry_gradients(session, wrap):
 
     assert float(wrap(step)(tf.constant(x[session.rank]))) == 1
     assert_same([weight.numpy()], [expected], 1e-4)
+
+
+def test_a_loop_writes_a_masked_loss_with_the_collectives(session):
+    """The workers have 1, 2 and 3 terms, each with a gradient of that count."""
+    weight, optimizer = tf.Variable(0.0), DistributedOptimizer(keras.optimizers.SGD(6.0))
+    mask = tf.cast(tf.range(3) <= session.rank, tf.float32)
+    with tf.GradientTape() as tape:
+        losses = weight * (session.rank + 1) * mask
+        loss = session.allreduce(tf.reduce_sum(losses)) / session.allreduce(tf.reduce_sum(mask))
+    optimizer.apply([tape.gradient(loss, weight)], [weight])
+    assert_same([weight.numpy()], [-14])

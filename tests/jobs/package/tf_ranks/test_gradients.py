@@ -354,3 +354,11 @@ def test_only_an_optimizer_is_taken():
     for wrong in ("adam", keras.optimizers.SGD, text_model()):
         with pytest.raises(poseidon.Error, match="takes an optimizer"):
             DistributedOptimizer(wrong)
+
+
+def test_what_would_skip_or_repeat_an_exchange_is_refused():
+    inner = DistributedOptimizer(v1.train.GradientDescentOptimizer(1))
+    with pytest.raises(poseidon.Error, match="outside"):
+        v1.mixed_precision.MixedPrecisionLossScaleOptimizer(inner, "dynamic")
+    with tf.distribute.MirroredStrategy(["CPU:0"]).scope(), pytest.raises(poseidon.Error, match="strategy"):
+        inner.apply_gradients([(tf.ones(()), tf.Variable(1.0))])
