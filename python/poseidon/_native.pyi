@@ -12,6 +12,7 @@ version: str
 
 class Error(RuntimeError): ...
 class JobFailed(Error): ...
+class SaveFailed(Error): ...
 
 class FactorKind(enum.Enum):
     none = 0
@@ -47,14 +48,35 @@ class Store:
         """Pushes all and pulls all."""
     def finish(self, fresh: Sequence[_Array]) -> None: ...
 
+class _Part:
+    def model(self) -> dict[str, bytearray]:
+        """Copies, as are those of `state`."""
+    def state(self) -> dict[str, bytearray]: ...
+    @property
+    def notes(self) -> dict[str, str]: ...
+
+@final
+class Difference(_Part):
+    """What one worker saved that is not as the chief's."""
+
+@final
+class Saved(_Part):
+    @property
+    def is_own(self) -> bool:
+        """Whether it is what this worker saved. Otherwise it is the chief's."""
+    @property
+    def step(self) -> int: ...
+    @property
+    def differences(self) -> list[Difference]: ...
+
 @final
 class CheckpointFolder:
-    def __init__(self, session: Session, path: str, facts: Mapping[str, str]) -> None: ...
-    def resume(
-        self, model: Mapping[str, _Array], of_any_shape: Sequence[str]
-    ) -> tuple[int, dict[str, bytearray], dict[str, bytearray], dict[str, str]] | None:
-        """Returns what `save` takes."""
+    def __init__(self, session: Session, path: str, facts: Mapping[str, str], keep: int) -> None: ...
+    def resume(self, model: Mapping[str, _Array], buffers: set[str]) -> Saved | None: ...
     def save(
+        self, step: int, model: Mapping[str, _Array], state: Mapping[str, _Array], notes: Mapping[str, str]
+    ) -> None: ...
+    def save_together(
         self, step: int, model: Mapping[str, _Array], state: Mapping[str, _Array], notes: Mapping[str, str]
     ) -> None: ...
 
