@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -27,6 +28,8 @@ class Device {
   virtual ~Device() = default;
 
   [[nodiscard]] virtual bool is_gpu() const = 0;
+  /// Names all that decides how `rebuild` rounds a linear layer's products, as far as that is known.
+  [[nodiscard]] virtual std::string kind() = 0;
   /// NCCL among the workers, or null if their traffic goes through the host.
   [[nodiscard]] virtual Fabric* fabric() = 0;
   [[nodiscard]] virtual Memory& memory() = 0;
@@ -54,6 +57,9 @@ class Device {
   /// reads or writes. What a task has written is there when the task ends.
   virtual Task caught_up() = 0;
 
+  /// Overwrites the gradient as `rebuild` does, while the other tasks go on.
+  virtual Task rebuild_aside(Executor& executor, FactorKind kind, std::vector<ScaledFactors> pairs, Tensor gradient,
+                             bool allow_tf32) = 0;
   /// Resizes a buffer of the device's memory.
   virtual Task reserve(Buffer& buffer, std::size_t size_bytes) = 0;
   /// Lends the bytes to `use` in host memory. With `Access::write`, they hold nothing at its start.

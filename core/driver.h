@@ -51,6 +51,8 @@ class Driver {
   virtual void make_current() = 0;
   /// NCCL tells a host's GPUs apart by this.
   [[nodiscard]] virtual std::string bus_id() = 0;
+  /// cuBLAS gives the same bits on GPUs of one architecture and number of multiprocessors, in one version.
+  [[nodiscard]] virtual std::string kind() = 0;
   /// Whether the address is in this GPU's memory.
   [[nodiscard]] virtual bool holds(const void* address) = 0;
   /// For a thread of Poseidon's own, whose calls must not spoil a CUDA graph that the program is capturing.

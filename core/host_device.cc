@@ -1,3 +1,5 @@
+#include <fmt/core.h>
+#include <oneapi/dnnl/dnnl.h>
 #include <zlib.h>
 
 #include <algorithm>
@@ -10,6 +12,20 @@ namespace {
 class HostDevice final : public Device {
  public:
   [[nodiscard]] bool is_gpu() const override { return false; }
+
+  /// The instructions that came after AVX-512 leave float32 products as they were.
+  std::string kind() override {
+    const dnnl_version_t& version = *dnnl_version();
+    const dnnl_cpu_isa_t isa = dnnl_get_effective_cpu_isa();
+    const bool has_avx512 = (isa & dnnl_cpu_isa_avx512_core) == dnnl_cpu_isa_avx512_core;
+    const bool has_avx2 = (isa & dnnl_cpu_isa_avx2) == dnnl_cpu_isa_avx2;
+    return fmt::format("{} and oneDNN {}.{}",
+                       has_avx512 ? "AVX-512"
+                       : has_avx2 ? "AVX2"
+                                  : fmt::format("instruction set {}", static_cast<int>(isa)),
+                       version.major, version.minor);
+  }
+
   Fabric* fabric() override { return nullptr; }
   Memory& memory() override { return host_memory(); }
   Memory& pinned_memory() override { return host_memory(); }
@@ -32,6 +48,13 @@ class HostDevice final : public Device {
   }
 
   Task caught_up() override { co_return; }
+
+  Task rebuild_aside(Executor& executor, FactorKind kind, std::vector<ScaledFactors> pairs, Tensor gradient,
+                     bool /*allow_tf32*/) override {
+    return executor.run_aside([kind, pairs = std::move(pairs), gradient = std::move(gradient)] {
+      poseidon::rebuild(kind, pairs, gradient, /*add=*/false);
+    });
+  }
 
   Task reserve(Buffer& buffer, std::size_t size_bytes) override {
     buffer.resize(size_bytes);

@@ -1,5 +1,9 @@
 #include "core/task.h"
 
+#include <future>
+
+#include "core/quiet_thread.h"
+
 namespace poseidon {
 namespace {
 
@@ -34,7 +38,33 @@ void Executor::spawn(Task task, Latch& done) {
   spawn(count_down_after(std::move(task), done));
 }
 
+struct Executor::WorkAside {
+  std::future<void> result;
+  Latch done;
+};
+
+Task Executor::run_aside(std::function<void()> work) {
+  WorkAside aside;
+  {
+    const SignalsBlocked blocked;
+    aside.result = std::async(std::launch::async, std::move(work));
+  }
+  aside.done.add();
+  aside_.push_back(&aside);
+  co_await aside.done;
+  aside.result.get();
+}
+
+void Executor::wait_for_work_aside() const {
+  for (const WorkAside* aside : aside_) aside->result.wait();
+}
+
 bool Executor::run() {
+  std::erase_if(aside_, [](WorkAside* aside) {
+    const bool is_done = aside->result.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    if (is_done) aside->done.count_down();
+    return is_done;
+  });
   const bool any = !ready_.empty();
   while (!ready_.empty()) {
     const Task::Handle task = ready_.front();
@@ -51,6 +81,8 @@ bool Executor::run() {
 }
 
 void Executor::clear() {
+  wait_for_work_aside();
+  aside_.clear();
   ready_.clear();
   tasks_.clear();
 }

@@ -7,8 +7,10 @@
 #include <coroutine>
 #include <cstddef>
 #include <deque>
+#include <functional>
 #include <unordered_map>
 #include <utility>
+#include <vector>
 
 namespace poseidon {
 
@@ -80,6 +82,11 @@ class Executor {
   /// The task counts on `done` until it ends.
   void spawn(Task task, Latch& done);
 
+  /// Does `work`, which would hold the other tasks up, on a thread of its own.
+  Task run_aside(std::function<void()> work);
+  /// Returns once no such work touches its memory any more.
+  void wait_for_work_aside() const;
+
   /// Resumes tasks until none is ready. Returns whether there was any.
   bool run();
   /// Destroys every task where it stands.
@@ -89,6 +96,9 @@ class Executor {
   void make_ready(Task::Handle task) { ready_.push_back(task); }
 
  private:
+  struct WorkAside;
+
+  std::vector<WorkAside*> aside_;  ///< Each lies in its task's frame.
   std::deque<Task::Handle> ready_;
   std::unordered_map<void*, Task> tasks_;
 };

@@ -158,6 +158,7 @@ void Transport::cancel() {
   outbox_.cancel();
   inbox_.cancel();
   expectations_.clear();
+  executor_.wait_for_work_aside();
   if (peripheral_ != nullptr) peripheral_->cancel();
 }
 

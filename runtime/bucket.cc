@@ -10,17 +10,17 @@
 
 namespace poseidon {
 
-Bucket::Bucket(Job& job, Device& device, SchemeKind scheme, Priority priority,
+Bucket::Bucket(Job& job, Device& device, const Choice& choice, Priority priority,
                const std::vector<const Parameter*>& parameters)
     : job_(job),
       device_(device),
-      kind_(scheme),
+      kind_(choice.scheme),
       channel_(job.new_channel()),
       priority_(priority),
       dtype_(parameters.front()->weights.dtype) {
   for (const Parameter* parameter : parameters) members_.emplace_back().factors = parameter->factors;
-  scheme_ = make_scheme(scheme, is_fused() ? FactorKind::none : members_.front().factors, device, job.workers(),
-                        job.servers(), job.config());
+  scheme_ = make_scheme(kind_, is_fused() ? FactorKind::none : members_.front().factors, device, job.workers(),
+                        job.servers(), job.config(), choice.most_factor_bytes);
   if (!is_fused()) return;
   std::size_t size_bytes = 0;
   for (const Parameter* parameter : parameters) size_bytes += parameter->weights.size_bytes();

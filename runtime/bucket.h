@@ -10,13 +10,14 @@
 #include "core/device.h"
 #include "core/scheme.h"
 #include "runtime/job.h"
+#include "runtime/plan.h"
 
 namespace poseidon {
 
 /// Its calls come from one caller at a time. Between the last `push` of a step and `arrived`, its task owns it.
 class Bucket : public std::enable_shared_from_this<Bucket> {
  public:
-  Bucket(Job& job, Device& device, SchemeKind scheme, Priority priority,
+  Bucket(Job& job, Device& device, const Choice& choice, Priority priority,
          const std::vector<const Parameter*>& parameters);
 
   void push_input(const ConstTensor& input);

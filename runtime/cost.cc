@@ -1,6 +1,7 @@
 #include "runtime/cost.h"
 
 #include <algorithm>
+#include <limits>
 #include <map>
 
 #include "core/tensor_view.h"
@@ -24,6 +25,13 @@ double fused_bytes(const Layer& layer) {
 }
 
 }  // namespace
+
+std::size_t factor_row_bytes(const Layer& layer) {
+  const Shape& shape = layer.weights.shape;
+  const std::size_t value_bytes = size_of(layer.weights.dtype);
+  return layer.factors == FactorKind::linear ? (shape[0] + shape[1]) * value_bytes
+                                             : sizeof(std::int64_t) + shape[1] * value_bytes;
+}
 
 CostModel::CostModel(const Placement& placement, const Rates& host, const std::optional<GpuRates>& gpu)
     : host_(host),
@@ -49,6 +57,10 @@ CostModel::CostModel(const Placement& placement, const Rates& host, const std::o
   }
   // On one host every byte is copied to a server and back, and no link could do better.
   shard_loads_ = one_host_ ? ShardLoads{.worker_hosts = 2} : shard_loads(placement);
+}
+
+double CostModel::most_factor_bytes(const Layer& layer) const {
+  return workers_ == 1 ? std::numeric_limits<double>::infinity() : estimate_allreduce(layer).bytes_sent / crossings_;
 }
 
 double CostModel::rebuild_s(const Layer& layer, std::int64_t rows) const {
@@ -98,11 +110,7 @@ Cost CostModel::estimate_servers(const Layer& layer) const {
 }
 
 Cost CostModel::estimate_factors(const Layer& layer) const {
-  const Shape& shape = layer.weights.shape;
-  const std::size_t value_bytes = size_of(layer.weights.dtype);
-  const auto row_bytes =
-      static_cast<double>(layer.factors == FactorKind::linear ? (shape[0] + shape[1]) * value_bytes
-                                                              : sizeof(std::int64_t) + shape[1] * value_bytes);
+  const auto row_bytes = static_cast<double>(factor_row_bytes(layer));
   const double own_bytes = static_cast<double>(layer.most_rows) * row_bytes;
   return {.worker_link_s = crossings_ * own_bytes / rates().link_bytes_per_s,
           .product_s = rebuild_s(layer, layer.total_rows),

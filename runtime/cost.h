@@ -23,6 +23,8 @@ struct Rates {
   double link_bytes_per_s = 1;
   double gemm_flops_per_s = 1;
   double add_bytes_per_s = 1;
+  /// Empty if all workers get the same bits from a product. Otherwise it names two that may not.
+  std::string unlike_rounding = {};
 };
 
 struct GpuRates {
@@ -41,6 +43,9 @@ struct Layer {
   std::int64_t total_rows = 0;  ///< On all.
 };
 
+/// Of the factors of one row, in the weights' type.
+std::size_t factor_row_bytes(const Layer& layer);
+
 /// Of one step, from the moment at which backward has the layer's factors or gradient.
 struct Cost {
   double worker_link_s = 0;  ///< On the busiest link of a host with a worker.
@@ -58,6 +63,8 @@ class CostModel {
 
   /// `ps` needs a server, and `sfb` a layer with factors.
   [[nodiscard]] Cost estimate(SchemeKind scheme, const Layer& layer) const;
+  /// The most that one worker's factors may be, if the busiest link is to carry no more than under `allreduce`.
+  [[nodiscard]] double most_factor_bytes(const Layer& layer) const;
   /// From that many rows of factors to the gradient.
   [[nodiscard]] double rebuild_s(const Layer& layer, std::int64_t rows) const;
 

@@ -97,9 +97,10 @@ class GpuProbe {
 GpuRates measure_gpu_rates(Job& job, Collectives& collectives, Device& gpu) {
   if (job.workers().size() == 1) return {};
   GpuProbe probe(job, collectives, gpu);
-  const GpuRates found{{probe.latency_s(), probe.link_bytes_per_s(), probe.gemm_flops_per_s(), probe.add_bytes_per_s()},
-                       probe.copy_bytes_per_s(),
-                       gpu.fabric() != nullptr};
+  GpuRates found{{probe.latency_s(), probe.link_bytes_per_s(), probe.gemm_flops_per_s(), probe.add_bytes_per_s(),
+                  find_unlike_rounding(job, collectives, gpu.kind())},
+                 probe.copy_bytes_per_s(),
+                 gpu.fabric() != nullptr};
   if (found.uses_nccl) job.engine().locked([&] { gpu.fabric()->set_link_rate(found.rates.link_bytes_per_s); });
   return found;
 }

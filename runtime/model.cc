@@ -53,11 +53,11 @@ Model::State::State(std::shared_ptr<Job> job, Device& device, std::vector<Parame
     std::vector<const Parameter*> members;
     members.reserve(indices.size());
     for (const std::size_t index : indices) members.push_back(&parameters_[index]);
-    const SchemeKind scheme = choices[indices.front()].scheme;
+    const Choice& choice = choices[indices.front()];
     const auto bucket =
-        std::make_shared<Bucket>(*job_, device, scheme, static_cast<Priority>(indices.front()), members);
+        std::make_shared<Bucket>(*job_, device, choice, static_cast<Priority>(indices.front()), members);
     for (std::size_t member = 0; member < indices.size(); ++member) routes_[indices[member]] = {bucket, member};
-    if (scheme == SchemeKind::sfb) factor_routes_.push_back(&routes_[indices.front()]);
+    if (choice.scheme == SchemeKind::sfb) factor_routes_.push_back(&routes_[indices.front()]);
   }
   std::vector<Channel> channels;
   for (const Route& route : routes_) channels.push_back(route.bucket->channel());
@@ -152,7 +152,7 @@ void Model::State::push(std::size_t index, const Gradient& gradient, Stream stre
   job_->timeline().add(span);
   if (++pushes_in_step_ < routes_.size()) return;
   pushes_in_step_ = 0;
-  replica_check_.start(whole_steps_++);
+  replica_check_.start_if_due(whole_steps_++);
   own_status_page().reach_step(whole_steps_);
 }
 
@@ -208,11 +208,20 @@ bool Model::State::wait(std::size_t index, Stream stream) {
   while (replica_check_.travelling()) {
     wait_unlocked([&] { return !replica_check_.travelling(); }, replica_check_.awaited());
   }
-  replica_check_.mend(stream);
   device_.lead(stream);
   if (!wanted.travelling() && wanted.stops()) job_->agree_to_stop();
   if (route.pushes == step) route.awaits_wait = false;  // Another thread may have gone on to the next step.
   return wanted.has_gradient(route.member);
+}
+
+void Model::State::mend_replicas(Stream stream) {
+  const std::lock_guard lock(mutex_);
+  if (const auto open = std::ranges::find(routes_, true, &Route::awaits_wait); open != routes_.end()) {
+    throw Error(fmt::format("'{}' must be waited for before mend_replicas", parameters_[open - routes_.begin()].name));
+  }
+  device_.follow(stream);
+  replica_check_.mend(whole_steps_);
+  device_.lead(stream);
 }
 
 std::uint64_t Model::State::bytes_sent(std::size_t index) {
@@ -238,6 +247,9 @@ bool Model::wait(std::size_t parameter, Stream stream) {
 }
 void Model::wait_all(Stream stream) {
   for (std::size_t parameter = 0; parameter < plan().size(); ++parameter) wait(parameter, stream);
+}
+void Model::mend_replicas(Stream stream) {
+  state_->job().guarded([&] { state_->mend_replicas(stream); });
 }
 const std::vector<LayerPlan>& Model::plan() const { return state_->plan(); }
 std::uint64_t Model::bytes_sent(std::size_t parameter) const { return state_->bytes_sent(parameter); }

@@ -25,6 +25,7 @@ class __attribute__((visibility("hidden"))) Model::State {
   void push_input(std::size_t index, const ConstTensor& input, Stream stream);
   void push(std::size_t index, const Gradient& gradient, Stream stream);
   bool wait(std::size_t index, Stream stream);
+  void mend_replicas(Stream stream);
   Job& job() { return *job_; }
   [[nodiscard]] const std::vector<LayerPlan>& plan() const { return plan_; }
   std::uint64_t bytes_sent(std::size_t index);

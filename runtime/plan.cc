@@ -30,13 +30,12 @@ class Planner {
     worker_link_s_ += cost.worker_link_s;
     server_link_s_ += cost.server_link_s;
     memory_left_bytes_ -= cost.memory_bytes;
-    choice.bytes_per_step = static_cast<std::uint64_t>(std::llround(cost.bytes_sent));
-    return choice;
+    return make_choice(choice.scheme, std::move(choice.why), layer, costs_, config_);
   }
 
  private:
   [[nodiscard]] Choice decide(const Layer& layer) const {
-    const bool has_factors = layer.factors != FactorKind::none;
+    const bool has_factors = layer.factors != FactorKind::none && rebuilds_alike(layer, costs_);
     if (config_.scheme && (config_.scheme != SchemeKind::sfb || has_factors)) {
       return {.scheme = *config_.scheme, .why = "set by 'scheme'"};
     }
@@ -61,8 +60,13 @@ class Planner {
   [[nodiscard]] std::string obstacle_to_factors(const Layer& layer) const {
     if (layer.factors == FactorKind::none) return "no factors";
     if (!config_.use_sfb) return "'use_sfb' is off";
+    if (!rebuilds_alike(layer, costs_)) return "the workers round products differently";
     if (layer.total_rows == 0) return "no factor rows expected";
     if (layer.factors == FactorKind::linear && layer.weights.dtype == DType::float64) return "no fast float64 GEMM";
+    if (static_cast<double>(layer.most_rows) * static_cast<double>(factor_row_bytes(layer)) >
+        costs_.most_factor_bytes(layer)) {
+      return "factors larger than dense";
+    }
     if (costs_.estimate(SchemeKind::sfb, layer).memory_bytes > memory_left_bytes_) return "factors too large to keep";
     return {};
   }
@@ -97,6 +101,17 @@ std::string format_heading(const CostModel& costs) {
 }
 
 }  // namespace
+
+bool rebuilds_alike(const Layer& layer, const CostModel& costs) {
+  return layer.factors != FactorKind::linear || costs.rates().unlike_rounding.empty();
+}
+
+Choice make_choice(SchemeKind scheme, std::string why, const Layer& layer, const CostModel& costs,
+                   const Config& config) {
+  const bool is_limited = scheme == SchemeKind::sfb && !config.scheme && costs.workers() > 1;
+  return {scheme, static_cast<std::uint64_t>(std::llround(costs.estimate(scheme, layer).bytes_sent)), std::move(why),
+          is_limited ? std::optional(costs.most_factor_bytes(layer)) : std::nullopt};
+}
 
 std::vector<Choice> choose_schemes(std::span<const Layer> layers, const CostModel& costs, const Config& config) {
   double gradient_bytes = 0;
@@ -156,7 +171,10 @@ std::string format_plan(std::span<const Layer> layers, std::span<const Choice> c
     table += fmt::format("  {:<{}}  {:<{}}  {:<{}}  {:>{}}  {}\n", row[0], widths[0], row[1], widths[1], row[2],
                          widths[2], row[3], widths[3], row[4]);
   }
-  return table;
+  const std::string& unlike = costs.rates().unlike_rounding;
+  return unlike.empty()
+             ? table
+             : fmt::format("{}  Linear layers go dense, so that the replicas stay equal: {}\n", table, unlike);
 }
 
 }  // namespace poseidon

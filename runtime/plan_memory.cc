@@ -4,8 +4,6 @@
 #include <zlib.h>
 #include <nlohmann/json.hpp>
 
-#include <cmath>
-
 #include "core/tensor_view.h"
 
 namespace poseidon {
@@ -26,10 +24,8 @@ nlohmann::json cluster_of(const Placement& placement, const Config& config) {
           {"use_sfb", config.use_sfb}};
 }
 
-Choice saved_choice(const Layer& layer, const std::string& name, const CostModel& costs) {
-  const SchemeKind scheme = name == "ps" ? SchemeKind::ps : name == "sfb" ? SchemeKind::sfb : SchemeKind::allreduce;
-  return {scheme, static_cast<std::uint64_t>(std::llround(costs.estimate(scheme, layer).bytes_sent)),
-          "as in the checkpoint"};
+SchemeKind saved_scheme(const std::string& name) {
+  return name == "ps" ? SchemeKind::ps : name == "sfb" ? SchemeKind::sfb : SchemeKind::allreduce;
 }
 
 }  // namespace
@@ -40,8 +36,10 @@ PlanMemory::Plan PlanMemory::choose(std::span<const Layer> layers, const CostMod
   Plan plan{{}, !std::exchange(entry.is_shown, true)};
   for (std::size_t index = 0; entry.is_adopted && index < layers.size(); ++index) {
     const Layer& layer = layers[index];
-    plan.choices.push_back(saved_choice(layer, entry.schemes.at(index), costs));
-    entry.is_adopted = plan.choices.back().scheme != SchemeKind::sfb || layer.total_rows <= 2 * entry.rows.at(index);
+    const SchemeKind scheme = saved_scheme(entry.schemes.at(index));
+    plan.choices.push_back(make_choice(scheme, "as in the checkpoint", layer, costs, config));
+    entry.is_adopted =
+        scheme != SchemeKind::sfb || (layer.total_rows <= 2 * entry.rows.at(index) && rebuilds_alike(layer, costs));
   }
   if (entry.is_adopted) return plan;
   plan.choices = choose_schemes(layers, costs, config);

@@ -1,5 +1,7 @@
 #include "runtime/probe.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <array>
 #include <limits>
@@ -80,7 +82,46 @@ class Probe {
   Buffer second_;
 };
 
+/// Of products with more rows than a GEMM takes at once, of edges that fill no vector, and with none, half or most of
+/// dy zero, which is when another kernel takes over.
+std::uint64_t checksum_of_products() {
+  constexpr std::int64_t rows = 397;
+  constexpr std::int64_t height = 131;
+  constexpr std::int64_t width = 203;
+  std::vector<float> x(rows * width);
+  std::vector<float> dy(rows * height);
+  std::vector<float> gradient(height * width);
+  std::uint32_t state = 1;
+  const auto draw = [&] { return static_cast<float>((state = state * 1664525 + 1013904223) >> 8) * 0x1p-24F; };
+  std::ranges::generate(x, draw);
+  for (const float density : {1.0F, 0.5F, 0.1F}) {
+    std::ranges::generate(dy, [&] { return draw() < density ? draw() - 0.5F : 0; });
+    for (const std::int64_t used : {rows, std::int64_t{5}}) {
+      const std::array pairs{ScaledFactors{{{x.data(), {used, width}}, {dy.data(), {used, height}}}}};
+      rebuild(FactorKind::linear, pairs, {gradient.data(), {height, width}}, /*add=*/true);
+    }
+  }
+  const ConstBytes bytes = std::as_bytes(std::span(gradient));
+  std::uint64_t sum = 0;
+  host_device().checksum({&bytes, 1}, &sum);
+  return sum;
+}
+
 }  // namespace
+
+std::string find_unlike_rounding(const Job& job, Collectives& collectives, const std::string& kind, std::uint64_t sum) {
+  Note mine;
+  write_bytes(mine, bytes_of(kind));
+  write(mine, sum);
+  const std::vector<Note> notes = collectives.share(probe_call, mine);
+  const auto other = std::ranges::find_if(notes, [&](const Note& note) { return note != notes.front(); });
+  if (other == notes.end()) return {};
+  const std::string_view chiefs = text_of(NoteReader(notes.front()).read_bytes());
+  const std::string_view theirs = text_of(NoteReader(*other).read_bytes());
+  const std::string worker = job.worker_name(static_cast<int>(other - notes.begin()));
+  if (chiefs == theirs) return fmt::format("{} and {} got different bits from one product", job.worker_name(0), worker);
+  return fmt::format("{} has {}, and {} has {}", job.worker_name(0), chiefs, worker, theirs);
+}
 
 double slowest_best_s(Collectives& collectives, int tries, const std::function<void()>& action) {
   collectives.share(probe_call, {});
@@ -102,7 +143,8 @@ Rates measure_rates(Job& job, Collectives& collectives) {
   if (is_alone && job.config().trace.empty()) return {};
   Probe probe(job, collectives);
   if (is_alone) return {.gemm_flops_per_s = probe.gemm_flops_per_s(), .add_bytes_per_s = probe.add_bytes_per_s()};
-  return {probe.latency_s(), probe.link_bytes_per_s(), probe.gemm_flops_per_s(), probe.add_bytes_per_s()};
+  return {probe.latency_s(), probe.link_bytes_per_s(), probe.gemm_flops_per_s(), probe.add_bytes_per_s(),
+          find_unlike_rounding(job, collectives, host_device().kind(), checksum_of_products())};
 }
 
 }  // namespace poseidon

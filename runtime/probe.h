@@ -14,4 +14,8 @@ constexpr const char* probe_call = "the planner's measurements";
 /// The workers start together. Returns the slowest one's best time.
 double slowest_best_s(Collectives& collectives, int tries, const std::function<void()>& action);
 
+/// A collective, for `Rates::unlike_rounding`. It takes this worker's `Device::kind`, and a checksum of some products.
+std::string find_unlike_rounding(const Job& job, Collectives& collectives, const std::string& kind,
+                                 std::uint64_t sum = 0);
+
 }  // namespace poseidon

@@ -32,17 +32,34 @@ Task pass_weights(const Communicator& workers, int worker, MessageId id, Bytes p
 ReplicaCheck::ReplicaCheck(Job& job, Device& device, const std::vector<Parameter>& parameters)
     : job_(job), device_(device), parameters_(parameters), id_{job.new_channel()} {}
 
-void ReplicaCheck::start(std::uint64_t step) {
-  if (!is_due(step) || job_.workers().size() == 1) return;
+Task ReplicaCheck::compare(std::uint64_t step) {
   std::vector<ConstBytes> runs;
   for (const Parameter& parameter : parameters_) {
     runs.emplace_back(parameter.weights.data == nullptr ? Bytes() : bytes_of(parameter.weights));
   }
   device_.checksum(runs, own_checksums_.resize_for<std::uint64_t>(runs.size()));
-  Task summed = device_.caught_up();
-  id_.round = step;
+  ++id_.round;
+  step_ = step;
+  return share_checksums(device_.caught_up());
+}
+
+Task ReplicaCheck::share_checksums(Task summed) {
+  co_await summed;
+  const Bytes mine = own_checksums_.bytes();
+  Task roll_call = job_.workers().share(id_, {mine.begin(), mine.end()}, checksums_);
+  co_await roll_call;
+}
+
+void ReplicaCheck::start_if_due(std::uint64_t step) {
+  if (!is_due(step) || job_.workers().size() == 1) return;
+  Task compared = compare(step);
   travelling_ = true;
-  job_.engine().start(compare(std::move(summed)));
+  job_.engine().start(report(std::move(compared)));
+}
+
+void ReplicaCheck::mend(std::uint64_t step) {
+  Task compared = compare(step);
+  job_.engine().run(copy_chiefs_weights(std::move(compared)), awaited());
 }
 
 std::vector<std::size_t> ReplicaCheck::drifted(int worker) const {
@@ -55,53 +72,44 @@ std::vector<std::size_t> ReplicaCheck::drifted(int worker) const {
   return indices;
 }
 
-Task ReplicaCheck::move_weights(std::size_t index, int worker, Bytes weights) {
+Task ReplicaCheck::move_weights(std::size_t index, int worker) {
   const Communicator& workers = job_.workers();
-  return in_pieces(workers.transport().executor(), device_, {weights}, workers.me() == 0 ? Access::read : Access::write,
+  return in_pieces(workers.transport().executor(), device_, {bytes_of(parameters_[index].weights)},
+                   workers.me() == 0 ? Access::read : Access::write,
                    [&workers, worker, id = id_.plus(index)](std::uint64_t number, Bytes piece) {
                      return pass_weights(workers, worker, id.plus(number), piece);
                    });
 }
 
-Task ReplicaCheck::compare(Task summed) {
-  co_await summed;
-  const Communicator& workers = job_.workers();
-  const Bytes mine = own_checksums_.bytes();
-  Task roll_call = workers.share(id_, {mine.begin(), mine.end()}, checksums_);
-  co_await roll_call;
-  for (const std::size_t index : drifted(workers.me())) {
-    Buffer& copy = chiefs_weights_.try_emplace(index, device_.memory()).first->second;
-    co_await device_.reserve(copy, parameters_[index].weights.size_bytes());
-    co_await move_weights(index, workers.me(), copy.bytes());
-  }
-  bool warned = false;
-  for (int worker = 1; workers.me() == 0 && worker < workers.size(); ++worker) {
-    const std::vector<std::size_t> indices = drifted(worker);
-    if (!indices.empty() && !std::exchange(warned, true)) warn(worker, indices);
-    for (const std::size_t index : indices) co_await move_weights(index, worker, bytes_of(parameters_[index].weights));
+Task ReplicaCheck::report(Task compared) {
+  co_await compared;
+  for (int worker = 1; job_.workers().me() == 0 && worker < job_.workers().size(); ++worker) {
+    if (checksums_[worker] == checksums_.front()) continue;
+    warn(worker, drifted(worker));
+    break;
   }
   travelling_ = false;
 }
 
+Task ReplicaCheck::copy_chiefs_weights(Task compared) {
+  co_await compared;
+  const int me = job_.workers().me();
+  for (int worker = 1; worker < job_.workers().size(); ++worker) {
+    if (me != 0 && me != worker) continue;
+    for (const std::size_t index : drifted(worker)) co_await move_weights(index, worker);
+  }
+}
+
 void ReplicaCheck::warn(int worker, const std::vector<std::size_t>& drifted) {
-  if (!std::has_single_bit(++mends_)) return;  // Ever more rarely.
+  if (!std::has_single_bit(++findings_)) return;  // Ever more rarely.
   log_line(fmt::format(
-      "warning: before step {}, {} differed from the chief in {} of {} parameters, first in '{}', and now takes the "
-      "chief's weights ({} so far). Hosts with different CPUs do this; otherwise, see that every worker applies the "
-      "same update",
-      id_.round + 1, job_.worker_name(worker), drifted.size(), parameters_.size(), parameters_[drifted.front()].name,
-      mends_ == 1 ? "once" : fmt::format("{} times", mends_)));
+      "warning: in step {}, {} differed from the chief in {} of {} parameters, first in '{}'. Unless the program means "
+      "that, see that every worker applies the same update, or call mend_replicas after it",
+      step_ + 1, job_.worker_name(worker), drifted.size(), parameters_.size(), parameters_[drifted.front()].name));
 }
 
 Awaited ReplicaCheck::awaited() const {
-  return {id_.channel, [step = id_.round + 1] { return fmt::format("the check of the weights in step {}", step); }};
-}
-
-void ReplicaCheck::mend(Stream caller) {
-  if (!chiefs_weights_.empty()) device_.follow(caller);
-  for (const auto& [index, copy] : std::exchange(chiefs_weights_, {})) {
-    device_.copy(copy.bytes(), bytes_of(parameters_[index].weights));
-  }
+  return {id_.channel, [step = step_ + 1] { return fmt::format("the check of the weights in step {}", step); }};
 }
 
 }  // namespace poseidon

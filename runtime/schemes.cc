@@ -7,10 +7,12 @@
 namespace poseidon {
 
 std::unique_ptr<Scheme> make_scheme(SchemeKind scheme, FactorKind factors, Device& device, const Communicator& workers,
-                                    const Communicator& servers, const Config& config) {
+                                    const Communicator& servers, const Config& config,
+                                    std::optional<double> most_factor_bytes) {
   if (scheme == SchemeKind::ps) return make_ps_scheme(workers, servers, config, device, factors);
   if (scheme == SchemeKind::allreduce) return make_allreduce_scheme(workers, device, factors);
-  return make_sfb_scheme(workers, device, factors, make_allreduce_scheme(workers, device, FactorKind::none));
+  return make_sfb_scheme(workers, device, factors, most_factor_bytes,
+                         make_allreduce_scheme(workers, device, FactorKind::none));
 }
 
 std::unique_ptr<StoreClient> make_store_client(const Communicator& workers, const Communicator& servers,

@@ -12,7 +12,8 @@
 namespace poseidon {
 
 std::unique_ptr<Scheme> make_scheme(SchemeKind scheme, FactorKind factors, Device& device, const Communicator& workers,
-                                    const Communicator& servers, const Config& config);
+                                    const Communicator& servers, const Config& config,
+                                    std::optional<double> most_factor_bytes = {});
 
 std::unique_ptr<StoreClient> make_store_client(const Communicator& workers, const Communicator& servers,
                                                const Config& config);

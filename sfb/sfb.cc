@@ -2,7 +2,12 @@
 // or is empty. The *late* one leaves after the roll call with all the pairs, less the input that went early.
 // A GPU learns only later whether that input has changed, so it packs a *spare* copy last, and mostly drops it again.
 // The rebuild takes the pairs in the order of the workers and of their pushes, however they travelled.
+//
+// Under a limit, a worker with too much multiplies its factors out at once, and says so in the roll call. The step is
+// then a *dense step*: no parcel travels, and the other workers multiply theirs out after the roll call.
 #include "sfb/sfb.h"
+
+#include <algorithm>
 
 #include "core/tensor_view.h"
 #include "sfb/parcel.h"
@@ -12,7 +17,10 @@ namespace poseidon {
 namespace {
 
 /// The parts of a round.
-enum Part : std::uint8_t { early_part, late_part, dense_part };
+enum Part : std::uint8_t { early_part, late_part, second_roll_call_part, dense_part };
+
+/// After an early parcel has travelled in vain, so many steps send none.
+constexpr int steps_without_early_input = 16;
 
 /// What a worker says in the roll call.
 struct Manifest {
@@ -44,8 +52,14 @@ struct Manifest {
 
 class SfbScheme final : public Scheme {
  public:
-  SfbScheme(const Communicator& workers, Device& device, FactorKind kind, std::unique_ptr<Scheme> dense)
-      : workers_(workers), device_(device), kind_(kind), dense_(std::move(dense)), verdict_(device.pinned_memory()) {
+  SfbScheme(const Communicator& workers, Device& device, FactorKind kind, std::optional<double> most_bytes,
+            std::unique_ptr<Scheme> dense)
+      : workers_(workers),
+        device_(device),
+        kind_(kind),
+        most_bytes_(most_bytes),
+        dense_(std::move(dense)),
+        verdict_(device.pinned_memory()) {
     for (int worker = 0; worker < workers.size(); ++worker) {
       early_.emplace_back(device);
       late_.emplace_back(device);
@@ -53,13 +67,15 @@ class SfbScheme final : public Scheme {
   }
 
   std::optional<Task> stage_input(const ConstTensor& input, const MessageId& id, Priority priority) override {
-    if (has_early_input_) return std::nullopt;
+    const std::size_t pair_bytes = input.size_bytes() + input.shape.front() * output_row_bytes_;
+    if (has_early_input_ || early_pause_steps_ > 0 || exceeds_limit(pair_bytes)) return std::nullopt;
     has_early_input_ = true;
     early_[workers_.me()].pack({&input, 1});
-    return exchange_early(id, priority);
+    return exchange_early(id, priority, /*is_needed=*/true);
   }
 
-  void stage(const Gradient& gradient) override {
+  void stage(const Gradient& given) override {
+    const Gradient gradient = within_limit(given);
     buffer_ = gradient.buffer;
     has_dense_ = gradient.has_dense;
     forbids_tf32_ = !gradient.allow_tf32 && !gradient.factors.empty();
@@ -84,9 +100,6 @@ class SfbScheme final : public Scheme {
   }
 
   Task exchange(const Round& round) override {
-    Executor& executor = workers_.transport().executor();
-    Latch done;
-    if (!has_early_input_) executor.spawn(exchange_early(round.id, round.priority), done);
     std::vector<ConstBytes> late_labels;
     dense_round_ = round;
     dense_round_.id = round.id.plus(dense_part);
@@ -96,28 +109,32 @@ class SfbScheme final : public Scheme {
       dense_round_.notes[worker] = manifest.dense_note;
       late_labels.push_back(manifest.late_label);
     }
-    executor.spawn(trade(late_, late_labels, round.id.plus(late_part), round.priority), done);
+    is_dense_step_ = most_bytes_ && dense_round_.anyone_contributes();
+
+    Executor& executor = workers_.transport().executor();
+    Latch done;
+    if (!has_early_input_) executor.spawn(exchange_early(round.id, round.priority, !is_dense_step_), done);
+    if (!is_dense_step_) {
+      executor.spawn(trade(late_, late_labels, round.id.plus(late_part), round.priority), done);
+    } else if (dense_round_.weights != round.weights) {
+      co_await multiply_out(round);
+    }
     executor.spawn(dense_->exchange(dense_round_), done);
     co_await done;
   }
 
   void finish(const Round& round) override {
     has_early_input_ = false;
+    early_pause_steps_ =
+        is_dense_step_ && early_has_left_ ? steps_without_early_input : std::max(0, early_pause_steps_ - 1);
     dense_->finish(dense_round_);
-    if (!round.anyone_contributes()) return;
+    if (is_dense_step_ || !round.anyone_contributes()) return;
     std::vector<ScaledFactors> pairs;
     bool allow_tf32 = true;
     for (int worker = 0; worker < workers_.size(); ++worker) {
       const Manifest manifest = Manifest::decode(round.notes[worker]);
       allow_tf32 &= !manifest.forbids_tf32;
-      const std::vector<Tensor>& late = late_[worker].tensors();
-      auto next = late.begin();
-      for (std::int64_t pair = 0; pair < (std::ssize(late) + 1) / 2; ++pair) {
-        const Tensor& x = pair != manifest.early_pair ? *next++
-                          : has_spare(late_[worker])  ? late.back()
-                                                      : early_[worker].tensors().front();
-        pairs.push_back({{x, *next++}, round.weights[worker] / round.divisor});
-      }
+      add_pairs(worker, manifest.early_pair, round.weights[worker] / round.divisor, pairs);
     }
     device_.rebuild(kind_, pairs, buffer_, /*add=*/dense_round_.anyone_contributes(), allow_tf32);
   }
@@ -127,6 +144,54 @@ class SfbScheme final : public Scheme {
  private:
   /// Of a parcel that has an early pair.
   static bool has_spare(const Parcel& late) { return late.tensors().size() % 2 == 0; }
+
+  [[nodiscard]] bool exceeds_limit(std::size_t size_bytes) const {
+    return most_bytes_ && static_cast<double>(size_bytes) > *most_bytes_;
+  }
+
+  /// The gradient as it is, or with its factors multiplied out if it makes this a dense step.
+  Gradient within_limit(const Gradient& gradient) {
+    std::size_t size_bytes = 0;
+    for (const auto& [x, dy] : gradient.factors) {
+      size_bytes += x.size_bytes() + dy.size_bytes();
+      output_row_bytes_ = dy.shape.back() * size_of(dy.dtype);
+    }
+    if (!exceeds_limit(size_bytes) && !(most_bytes_ && gradient.has_dense)) return gradient;
+    make_dense(device_, kind_, gradient);
+    return {gradient.buffer};
+  }
+
+  void add_pairs(int worker, std::int64_t early_pair, double scale, std::vector<ScaledFactors>& pairs) const {
+    const std::vector<Tensor>& late = late_[worker].tensors();
+    auto next = late.begin();
+    for (std::int64_t pair = 0; pair < (std::ssize(late) + 1) / 2; ++pair) {
+      const Tensor& x = pair != early_pair         ? *next++
+                        : has_spare(late_[worker]) ? late.back()
+                                                   : early_[worker].tensors().front();
+      pairs.push_back({{x, *next++}, scale});
+    }
+  }
+
+  /// In a dense step for which some worker has packed factors. A second roll call says that their products are there.
+  Task multiply_out(const Round& round) {
+    const int me = workers_.me();
+    Note mine;
+    if (dense_round_.weights[me] != round.weights[me]) {
+      std::vector<ScaledFactors> pairs;
+      add_pairs(me, early_pair_, 1, pairs);
+      Task product =
+          device_.rebuild_aside(workers_.transport().executor(), kind_, std::move(pairs), buffer_, !forbids_tf32_);
+      co_await product;
+      dense_->stage({buffer_});
+      mine = dense_->note();
+    }
+    Task roll_call = workers_.share(round.id.plus(second_roll_call_part), std::move(mine), second_notes_);
+    co_await roll_call;
+    for (int worker = 0; worker < workers_.size(); ++worker) {
+      if (dense_round_.weights[worker] != round.weights[worker]) dense_round_.notes[worker] = second_notes_[worker];
+    }
+    dense_round_.weights = round.weights;
+  }
 
   /// From the back, since backward comes last to the use that forward came to first. A GPU takes the first that fits.
   std::int64_t find_early_pair(const std::vector<Factors>& pairs) {
@@ -140,12 +205,24 @@ class SfbScheme final : public Scheme {
     return Manifest::no_pair;
   }
 
-  /// Runs once a step, from `stage_input` or else from `exchange`.
-  Task exchange_early(MessageId id, Priority priority) {
-    std::vector<Note> labels;
-    Task roll_call = workers_.share(id.plus(early_part), early_[workers_.me()].label(), labels);
+  /// Runs once a step, from `stage_input` or else from `exchange`. Nothing travels if a worker knows by then that
+  /// nothing is needed.
+  Task exchange_early(MessageId id, Priority priority, bool is_needed) {
+    Note mine;
+    write(mine, is_needed);
+    write_bytes(mine, early_[workers_.me()].label());
+    std::vector<Note> notes;
+    Task roll_call = workers_.share(id.plus(early_part), std::move(mine), notes);
     co_await roll_call;
-    Task parcels = trade(early_, {labels.begin(), labels.end()}, id.plus(early_part), priority);
+    std::vector<ConstBytes> labels;
+    for (const Note& note : notes) {
+      NoteReader reader(note);
+      is_needed &= reader.read<bool>();
+      labels.push_back(reader.read_bytes());
+    }
+    early_has_left_ = is_needed && has_early_input_;
+    if (!is_needed) co_return;
+    Task parcels = trade(early_, std::move(labels), id.plus(early_part), priority);
     co_await parcels;
   }
 
@@ -163,8 +240,14 @@ class SfbScheme final : public Scheme {
   const Communicator& workers_;
   Device& device_;
   FactorKind kind_;
+  std::optional<double> most_bytes_;
   std::unique_ptr<Scheme> dense_;
   Round dense_round_;
+  std::vector<Note> second_notes_;
+  bool is_dense_step_ = false;
+  bool early_has_left_ = false;
+  int early_pause_steps_ = 0;
+  std::size_t output_row_bytes_ = 0;  ///< Of the last dy.
   Tensor buffer_;
   bool has_dense_ = false;
   bool forbids_tf32_ = false;
@@ -180,8 +263,8 @@ class SfbScheme final : public Scheme {
 }  // namespace
 
 std::unique_ptr<Scheme> make_sfb_scheme(const Communicator& workers, Device& device, FactorKind kind,
-                                        std::unique_ptr<Scheme> dense) {
-  return std::make_unique<SfbScheme>(workers, device, kind, std::move(dense));
+                                        std::optional<double> most_bytes, std::unique_ptr<Scheme> dense) {
+  return std::make_unique<SfbScheme>(workers, device, kind, most_bytes, std::move(dense));
 }
 
 }  // namespace poseidon

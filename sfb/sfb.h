@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "core/communicator.h"
 #include "core/device.h"
@@ -9,8 +10,9 @@
 namespace poseidon {
 
 /// Every worker sends its factors to all the others, and each rebuilds the mean from them.
-/// `dense` carries the dense parts, in the steps in which some worker has one.
+/// `dense` carries the dense parts, in the steps in which some worker has one. With `most_bytes`, a step in which
+/// any worker has a dense part, or larger factors than that, goes by `dense` alone.
 std::unique_ptr<Scheme> make_sfb_scheme(const Communicator& workers, Device& device, FactorKind kind,
-                                        std::unique_ptr<Scheme> dense);
+                                        std::optional<double> most_bytes, std::unique_ptr<Scheme> dense);
 
 }  // namespace poseidon

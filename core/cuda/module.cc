@@ -46,6 +46,13 @@ class CudaDriver final : public Driver {
     return id.data();
   }
 
+  std::string kind() override {
+    return "compute capability " + std::to_string(attribute(cudaDevAttrComputeCapabilityMajor)) + "." +
+           std::to_string(attribute(cudaDevAttrComputeCapabilityMinor)) + ", " +
+           std::to_string(attribute(cudaDevAttrMultiProcessorCount)) + " multiprocessors and cuBLAS " +
+           std::to_string(products_->blas_version());
+  }
+
   bool holds(const void* address) override {
     make_current();
     cudaPointerAttributes attributes{};

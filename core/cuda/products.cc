@@ -42,6 +42,12 @@ Products::Products(cudaStream_t stream, int capability, std::int64_t* bad_index)
   check_blas(cublasSetStream(handle, stream), "cublasSetStream");
 }
 
+int Products::blas_version() const {
+  int version = 0;
+  check_blas(cublasGetVersion(blas_.get(), &version), "cublasGetVersion");
+  return version;
+}
+
 /// The product of two 16-bit values is exact in float32, so such factors can go to the tensor cores as they are.
 /// Scaling would round them, so the pairs must share a scale, which the GEMM then applies.
 DType Products::stack_type(std::span<const ScaledFactors> pairs, DType gradient) const {

@@ -17,6 +17,8 @@ class Products {
   /// `bad_index` is pinned. TF32 and bfloat16 products need compute capability 8.
   Products(cudaStream_t stream, int capability, std::int64_t* bad_index);
 
+  [[nodiscard]] int blas_version() const;
+
   void linear(std::span<const ScaledFactors> pairs, const Tensor& gradient, bool add, bool allow_tf32);
   void embedding(std::span<const ScaledFactors> pairs, const Tensor& gradient, bool add);
 

@@ -12,6 +12,13 @@ void GpuDevice::check_holds(const ConstTensor& tensor, std::string_view what) {
   throw Error(fmt::format("{} is not on GPU {}, where its model is", what, index_));
 }
 
+Task GpuDevice::rebuild_aside(Executor& /*executor*/, FactorKind kind, std::vector<ScaledFactors> pairs,
+                              Tensor gradient, bool allow_tf32) {
+  return thread_.run(Queue::work, [this, kind, pairs = std::move(pairs), gradient = std::move(gradient), allow_tf32] {
+    driver_->rebuild(kind, pairs, gradient, /*add=*/false, allow_tf32);
+  });
+}
+
 Task GpuDevice::reserve(Buffer& buffer, std::size_t size_bytes) {
   if (buffer.fits(size_bytes)) {
     buffer.resize(size_bytes);

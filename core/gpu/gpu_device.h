@@ -24,6 +24,7 @@ class GpuDevice final : public Device {
   Fabric& add_fabric(const Communicator& workers) { return fabric_.emplace(workers, *driver_, thread_); }
 
   [[nodiscard]] bool is_gpu() const override { return true; }
+  std::string kind() override { return driver_->kind(); }
   Fabric* fabric() override { return fabric_ ? &*fabric_ : nullptr; }
   Memory& memory() override { return work_memory_; }
   Memory& pinned_memory() override { return pinned_memory_; }
@@ -47,6 +48,8 @@ class GpuDevice final : public Device {
   }
 
   Task caught_up() override { return thread_.pass(driver_->mark(Queue::work)); }
+  Task rebuild_aside(Executor& executor, FactorKind kind, std::vector<ScaledFactors> pairs, Tensor gradient,
+                     bool allow_tf32) override;
   Task reserve(Buffer& buffer, std::size_t size_bytes) override;
   Task on_host(Bytes bytes, Access access, std::function<Task(Bytes)> use) override;
 

@@ -7,6 +7,7 @@ import re
 import struct
 import subprocess
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -340,3 +341,16 @@ def test_workers_that_differ_show_both_sides(trainer, flags, sides):
     (trainer.folder / "other.toml").write_text("flatten".join(MODEL.rsplit("relu", 1)))
     second = [":", "-np", 1, *trainer.command, "--servers", 0, *flags.split()]
     assert re.search(sides, trainer.refuses("worker 0 has", "--servers", 0, *second, ranks=1).stderr)
+
+
+@pytest.mark.skipif("avx2" not in Path("/proc/cpuinfo").read_text(), reason="it needs a CPU with two kinds of GEMM")
+def test_on_unlike_cpus_linear_layers_go_dense_and_the_replicas_stay_equal(trainer):
+    flags = ["--batch", 32, "--servers", 0, "--scheme", "sfb", "--checkpoint_dir", "saved"]
+    report, _ = trainer(*flags, "--max_steps", 1, ranks=2)
+    assert "sfb" in [layer["scheme"] for layer in report["layers"]]
+    older = '[ "$OMPI_COMM_WORLD_RANK" = 0 ] || export ONEDNN_MAX_CPU_ISA=SSE41; exec "$@"'
+    trainer.command = ["sh", "-c", older, "sh", *trainer.command]
+    report, _ = trainer(*flags, "--max_steps", 6, ranks=2)
+    assert "the workers round products differently" in trainer.output
+    assert "differed from the chief" not in trainer.output
+    assert len(set(report["checksums"])) == 1

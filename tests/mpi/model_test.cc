@@ -1,4 +1,6 @@
 // A model's life, in host memory and on GPUs.
+#include <array>
+
 #include "tests/mpi/on_workers.h"
 
 namespace poseidon::test {
@@ -51,23 +53,66 @@ TEST_P(AnyModel, MayEndWithWorkUnderWay) {
   });
 }
 
-TEST_P(AnyModel, GivesReplicasThatDriftTheChiefsWeights) {
+TEST_P(AnyModel, GivesReplicasTheChiefsWeightsOnlyWhenAsked) {
   run({}, [](Session& session, const Place& place) {
     const Shape shape{40'000};
-    std::vector<double> drifted(shape[0], 1);
-    drifted[37'777] = std::nextafter(1.0F, 2.0F);
+    std::vector<double> changed(shape[0], 1);
+    changed[37'777] = std::nextafter(1.0F, 2.0F);
     Placed weights = place.filled(DType::float32, shape, 1);
     Placed gradient = place.filled(DType::float32, shape, 0);
     Model model = place.add_model({{"w", weights.view()}});
-    for (int step = 0; step < 102; ++step) {
-      model.push(0, {gradient.view()}, place.stream());
-      // The chief's wait must not depend on when a worker that has drifted comes to its own.
-      const bool drifts = session.rank() % 2 == 1;
-      if (drifts) session.barrier();
-      model.wait(0, place.stream());
-      if (!drifts) session.barrier();
-      EXPECT_EQ(weights.doubles() == drifted, drifts && step > 50 && step < 101) << step;
-      if (drifts && (step == 0 || step == 50)) weights.assign({DType::float32, shape, drifted});
+    const bool differs = session.rank() % 2 == 1;
+    for (int round = 0; round < 2; ++round) {
+      if (differs) weights.assign({DType::float32, shape, changed});
+      for (int step = 0; step < 3; ++step) {
+        model.push(0, {gradient.view()}, place.stream());
+        EXPECT_THAT(error_of([&] { model.mend_replicas(); }), testing::HasSubstr("'w' must be waited for"));
+        model.wait(0, place.stream());
+        EXPECT_EQ(weights.doubles() == changed, differs) << step;
+      }
+      model.mend_replicas(place.stream());
+      EXPECT_THAT(weights.doubles(), all_equal(1));
+    }
+  });
+}
+
+TEST_P(AnyModel, AutoGoesDenseInEachStepWhoseFactorsAreTheLarger) {
+  run({}, [](Session& session, const Place& place) {
+    constexpr std::int64_t side = 200;
+    constexpr std::int64_t many = 3 * side;
+    const Tensor weights(nullptr, DType::float32, {side, side});
+    Model model =
+        place.add_model({{"linear", weights, FactorKind::linear, 1}, {"table", weights, FactorKind::embedding, 1}});
+    std::vector buffers{place.filled(DType::float32, weights.shape, 0), place.filled(DType::float32, weights.shape, 0)};
+    const int workers = session.size();
+    // Worker 0's rows and the others'. With -1, worker 0 has one row and a dense part.
+    for (const auto& [chiefs, others] :
+         {std::pair{1L, 1L}, {many, many}, {2L, 1L}, {many, 1L}, {0L, many}, {-1L, 2L}, {1L, 3L}}) {
+      const std::array before{model.bytes_sent(0), model.bytes_sent(1)};
+      const std::int64_t rows = session.is_chief() ? std::abs(chiefs) : others;
+      Placed dy = place.filled(DType::float32, {rows, side}, workers);
+      std::array inputs{place.filled(DType::float32, {rows, side}, 1), place.filled(DType::int64, {rows}, 0)};
+      for (std::size_t index = 0; index < 2; ++index) {
+        const bool has_dense = session.is_chief() && chiefs < 0;
+        buffers[index].fill(has_dense ? 0 : NAN);
+        if (chiefs >= 0) model.push_input(index, inputs[index].view(), place.stream());
+        model.push(index, {buffers[index].view(), has_dense, {{inputs[index].view(), dy.view()}}}, place.stream());
+      }
+      model.wait_all(place.stream());
+      const auto all_rows = static_cast<double>(std::abs(chiefs) + (workers - 1) * others);
+      EXPECT_THAT(buffers[0].doubles(), AllNear(all_rows, 1e-6 * all_rows)) << chiefs;
+      EXPECT_NEAR(buffers[1].doubles().front(), all_rows, 1e-6 * all_rows) << chiefs;
+      EXPECT_EQ(buffers[1].doubles().back(), 0) << chiefs;
+      const std::uint64_t dense_bytes = 2 * weights.size_bytes() * (workers - 1) / workers;
+      if (model.plan()[0].scheme != "ps") {
+        EXPECT_LE(model.bytes_sent(0) - before[0], dense_bytes + 64) << chiefs;
+      }
+      const std::uint64_t table_bytes = model.bytes_sent(1) - before[1];
+      if (chiefs >= 0 && std::max(chiefs, others) < many) {
+        EXPECT_EQ(table_bytes, rows * (8 + side * 4) * (workers - 1)) << chiefs;
+      } else {
+        EXPECT_LE(table_bytes, dense_bytes + 64) << chiefs;
+      }
     }
   });
 }

@@ -52,6 +52,20 @@ TEST(Plan, FactorsWinOnSlowLinksWithFewRowsAndFewWorkers) {
   EXPECT_EQ(scheme(512, 2, 10), SchemeKind::allreduce);
 }
 
+TEST(Plan, AutoNeverTakesFactorsThatAreLargerThanDense) {
+  // Here latency is all that counts, and factors need the fewest trips.
+  const CostModel costs({hosts_from(0, 8), {}}, {1, 1e12, 1e15, 1e15});
+  const auto choice = [&](std::int64_t rows, const Config& config = {}) {
+    const Layer square = layer({1024, 1024}, FactorKind::linear, rows, 8);
+    return choose_schemes({&square, 1}, costs, config).front();
+  };
+  EXPECT_EQ(choice(128).most_factor_bytes, 128 * 2048 * 4);
+  EXPECT_THAT(choice(129).why, HasSubstr("factors larger than dense"));
+  Config forced;
+  forced.scheme = SchemeKind::sfb;
+  EXPECT_EQ(choice(129, forced).most_factor_bytes, std::nullopt);
+}
+
 TEST(Plan, FollowsTheGpusOwnRates) {
   const Layer wide = layer({4096, 4096}, FactorKind::linear, 512);
   const auto on_gpus = [&](const Placement& placement, double gigabits_per_s, double copy_bytes_per_s) {

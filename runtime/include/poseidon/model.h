@@ -17,7 +17,7 @@ namespace poseidon {
 struct Parameter {
   std::string name;
   /// Must stay valid for as long as the Model. Every 100 steps, from the last push to the first wait, the weights are
-  /// compared with the chief's, and that wait overwrites those that differ. With a null `data`, only the shape and type
+  /// compared with the chief's, and a warning names any that differ. With a null `data`, only the shape and type
   /// count, and keeping the replicas equal is left to the caller.
   Tensor weights;
   FactorKind factors = FactorKind::none;
@@ -66,6 +66,10 @@ class POSEIDON_API Model {
   /// Returns once the pushed buffer holds the mean. False means that no worker had a gradient, so there is none.
   bool wait(std::size_t parameter, Stream stream = nullptr);
   void wait_all(Stream stream = nullptr);
+
+  /// A collective, for a point at which the replicas should be equal: after all waits and updates of a step. Weights
+  /// that differ from the chief's are overwritten with those. Only checksums travel for the others.
+  void mend_replicas(Stream stream = nullptr);
 
   /// One entry a parameter.
   [[nodiscard]] const std::vector<LayerPlan>& plan() const;

@@ -136,6 +136,12 @@ cublasStatus_t cublasDestroy_v2(cublasHandle_t handle) {
   return CUBLAS_STATUS_SUCCESS;
 }
 
+cublasStatus_t cublasGetVersion_v2(cublasHandle_t handle, int* version) {
+  const Lock lock = lock_machine();
+  *version = CUBLAS_VERSION;
+  return check_handle("cublasGetVersion", handle);
+}
+
 cublasStatus_t cublasSetStream_v2(cublasHandle_t handle, cudaStream_t stream) {
   const Lock lock = lock_machine();
   if (const cublasStatus_t status = check_handle("cublasSetStream", handle)) return status;

@@ -64,11 +64,18 @@ cudaError_t cudaSetDevice(int gpu) {
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int gpu) {
   const Call call(__func__);
   if (const cudaError_t error = check_gpu(call, gpu)) return error;
-  const bool asks_for_pools = attribute == cudaDevAttrMemoryPoolsSupported;
-  if (!asks_for_pools && attribute != cudaDevAttrComputeCapabilityMajor)
-    return call.invalid("that attribute has no double");
-  *value = asks_for_pools ? 1 : capability();
-  return cudaSuccess;
+  switch (attribute) {
+    case cudaDevAttrComputeCapabilityMajor:
+      *value = capability();
+      return cudaSuccess;
+    case cudaDevAttrComputeCapabilityMinor:
+    case cudaDevAttrMultiProcessorCount:
+    case cudaDevAttrMemoryPoolsSupported:
+      *value = 1;
+      return cudaSuccess;
+    default:
+      return call.invalid("that attribute has no double");
+  }
 }
 
 cudaError_t cudaDeviceGetPCIBusId(char* id, int length, int gpu) {
