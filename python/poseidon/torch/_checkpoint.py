@@ -7,7 +7,6 @@ import sys
 from collections.abc import Collection, Generator, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from poseidon._interval import Interval
@@ -17,8 +16,10 @@ from poseidon.torch._data_parallel import DataParallel
 from poseidon.torch._generators import random_state, set_random_state
 from poseidon.torch._join import Stateful
 from poseidon.torch._own_states import SavedStates, is_place_in_data, path_of, state_of
+from poseidon.torch._parts import parts_of
 from poseidon.torch._slot import Slot, slot_of
-from poseidon.torch._state import encode, restored, storable
+from poseidon.torch._state import encode, is_dense, is_wrapper, restored, storable
+from poseidon.torch._team import team
 
 
 class Checkpoint:
@@ -52,7 +53,7 @@ class Checkpoint:
         weights, _, _ = self._gather()  # What cannot be saved is refused now, and not after an hour.
         # Some buffers grow in the first steps, as those of quantization do.
         buffers = {name for name, _ in self._model.named_buffers(remove_duplicate=False) if name in weights}
-        if saved := self._folder.resume(weights, buffers):
+        if saved := self._folder.resume(_storable(weights), buffers):
             self._restore(saved, may_restart)
 
     def steps(self, last: int, *, every_steps: int | None = None, every_seconds: float = 60) -> Iterator[int]:
@@ -139,14 +140,14 @@ class Checkpoint:
         notes: dict[str, Any] = {
             "global_step": self._link.global_step,
             "state": tree,
-            "shapes": {name: each.shape for name, each in self._model.state_dict().items() if name in weights},
+            "shapes": {name: each.shape for name, each in weights.items()},
             "factors": {name: slot.goes_by_factors for name, slot in self._slots().items()},
             "generators": random_state(),
         }
         if self._link.is_asynchronous:
             notes["asynchronous"] = True
         save = self._folder.save_together if together else self._folder.save
-        save(step, weights, tensors, {key: json.dumps(each) for key, each in notes.items()})
+        save(step, _storable(weights), tensors, {key: json.dumps(each) for key, each in notes.items()})
         self.step, self._is_saved = step, True
 
     def _not_finite(self) -> set[str]:
@@ -155,17 +156,20 @@ class Checkpoint:
         for number, owner in enumerate(self._states):
             if isinstance(owner, nn.Module):
                 found |= dict(owner.named_parameters(path_of(number, owner)))
-        return {name for name, each in found.items() if _is_dense(each) and not each.detach().isfinite().all()}
+        return {name for name, each in found.items() if is_dense(each) and not each.detach().isfinite().all()}
+
+    def _models(self) -> nn.ModuleList:
+        return nn.ModuleList(each for each in (self._model, *self._states) if isinstance(each, nn.Module))
 
     def _slots(self) -> dict[str, Slot]:
-        modules = nn.ModuleList(each for each in (self._model, *self._states) if isinstance(each, nn.Module))
-        return {name: slot for name, each in modules.named_parameters() if (slot := slot_of(each)) is not None}
+        return {name: slot for name, each in self._models().named_parameters() if (slot := slot_of(each)) is not None}
 
     def _gather(self) -> tuple[dict[str, Tensor], dict[str, Tensor], list[Any]]:
         whole = self._model.state_dict()
-        weights = {name: storable(each) for name, each in whole.items() if _is_dense(each)}
+        weights = {name: each for name, each in whole.items() if is_dense(each)} | _wrapped_parts(whole)
+        rest = {name: each for name, each in whole.items() if not (is_dense(each) or is_wrapper(each))}
         tensors: dict[str, Tensor] = {}
-        tree = [encode({name: each for name, each in whole.items() if name not in weights}, "model", tensors)]
+        tree = [encode(rest, "model", tensors)]
         tree += [encode(state_of(each), path_of(number, each), tensors) for number, each in enumerate(self._states)]
         return weights, tensors, tree
 
@@ -173,17 +177,18 @@ class Checkpoint:
         notes, place = saved.notes, self._link.place
         states = SavedStates(saved, place)
         rest, owned = states.of_model(self._model), states.of(self._states, may_restart)
-        whole = self._model.state_dict()
-        shapes = json.loads(notes["shapes"])
-        whole.update({name: restored(each, whole[name].dtype, shapes[name]) for name, each in saved.model().items()})
-        whole.update(rest)
-        self._model.load_state_dict(whole)
+        self._load_model(saved, rest)
         for owner, state in owned:
             owner.load_state_dict(state)
             if place.size > 1 and not saved.differences and is_place_in_data(owner):
                 self._link.warn(
                     f"the checkpoint has only the chief's {type(owner).__name__}, so all go on from its place"
                 )
+        # Evaluation sends nothing, and must have the chief's buffers as it would have had after the last step.
+        modules = set(self._models().modules())
+        for replica in team().replicas():
+            if replica.number is not None and not modules.isdisjoint(replica.module.modules()):
+                team().keep_buffers(replica)
         # The first step has no plan yet, and must round as the saved one would.
         factors = json.loads(notes["factors"])
         for name, slot in self._slots().items():
@@ -196,12 +201,29 @@ class Checkpoint:
         self.step, self._is_saved = saved.step, True
         self._link.stores.start_at(int(notes["global_step"]))
 
+    def _load_model(self, saved: Saved, rest: dict[str, Any]) -> None:
+        whole, shapes = self._model.state_dict(), json.loads(saved.notes["shapes"])
+        parts = _wrapped_parts(whole)
+        for name, memory in saved.model().items():
+            if name in parts:
+                parts[name].data.copy_(restored(memory, parts[name].dtype, shapes[name]))
+            else:
+                whole[name] = restored(memory, whole[name].dtype, shapes[name])
+        for name in [name for name, each in whole.items() if is_wrapper(each)]:
+            del whole[name]
+        whole.update(rest)
+        self._model.load_state_dict(whole, strict=not parts)
+
+
+def _wrapped_parts(state: dict[str, Any]) -> dict[str, Tensor]:
+    return parts_of({name: each for name, each in state.items() if is_wrapper(each)})
+
+
+def _storable(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: storable(each) for name, each in tensors.items()}
+
 
 def _unwrapped(model: nn.Module) -> nn.Module:
     """The names must not depend on `DataParallel` or `torch.compile`."""
     inner = model._modules.get("module" if isinstance(model, DataParallel) else "_orig_mod")
     return model if inner is None else _unwrapped(inner)
-
-
-def _is_dense(value: object) -> bool:
-    return isinstance(value, Tensor) and value.layout == torch.strided

@@ -16,6 +16,15 @@ _MAPPINGS: dict[str, Any] = {"Counter": collections.Counter, "dict": dict}
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
 
 
+def is_wrapper(value: object) -> bool:
+    """Whether it is a tensor that keeps its values in others, as a quantised weight does."""
+    return isinstance(value, Tensor) and type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_dense(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not (value.is_quantized or is_wrapper(value))
+
+
 def storable(tensor: Tensor) -> Tensor:
     """A type that the runtime lacks goes as bytes, along one more axis if a value has several."""
     values = packed(tensor).cpu()
@@ -42,7 +51,7 @@ def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
         return ["array", encode(torch.tensor(np.ascontiguousarray(value).reshape(value.shape)), path, tensors)]
     if isinstance(value, Tensor) and value.is_sparse:
         return ["sparse", encode((value._indices(), value._values(), list(value.shape)), path, tensors)]
-    if isinstance(value, Tensor):
+    if is_dense(value):
         name = f"{path} ({len(tensors)})" if path in tensors else path
         tensors[name] = storable(value)
         return ["tensor", name, type_name(value.dtype), list(value.shape)]
@@ -53,7 +62,8 @@ def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     for kind, container in _SEQUENCES.items():
         if isinstance(value, container):
             return [kind, *(encode(each, f"{path}/{k}", tensors) for k, each in enumerate(value))]
-    raise Error(f"a checkpoint holds tensors, arrays, numbers, text and collections, but {path} is {value!r:.80}")
+    found = f"a {type(value).__name__} of {value.dtype}" if isinstance(value, Tensor) else f"{value!r:.80}"
+    raise Error(f"a checkpoint holds ordinary tensors, arrays, numbers, text and collections, but {path} is {found}")
 
 
 def decode(encoded: Any, tensors: Mapping[str, bytearray]) -> Any:

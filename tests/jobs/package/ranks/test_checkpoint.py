@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from test_transforms import packed
 from torch import distributed, nn
 
 import poseidon
@@ -59,6 +60,24 @@ def test_ten_steps_equal_five_a_resume_and_five_more(tmp_path, session):
 def test_it_saves_at_intervals(tmp_path, session, interval, before):
     Run(tmp_path, seed=0).train(10, **interval)
     assert sorted(int(path.stem[5:]) for path in tmp_path.glob("step-*")) == [before, 10] * session.is_chief
+
+
+def test_evaluation_after_a_resume_has_the_chiefs_buffers(tmp_path, session):
+    first = Run(tmp_path, seed=0)
+    first.train(2)
+    with torch.no_grad():
+        before, after = (each.model.eval()(torch.ones(1, 8)) for each in (first, Run(tmp_path, seed=1)))
+    assert torch.equal(after, before)
+    assert torch.equal(after, session.broadcast(after))
+
+
+def test_a_quantised_weight_comes_back(tmp_path):
+    first, second = (nn.ParameterList([nn.Parameter(packed(torch.rand(1)), requires_grad=False)]) for _ in range(2))
+    Checkpoint(tmp_path, first).save(1)
+    Checkpoint(tmp_path, second)
+    assert torch.equal(second[0] + 0, first[0] + 0)
+    with pytest.raises(poseidon.Error, match=r"but 0\.Holder is a Packed of torch\.float32"):
+        Checkpoint(tmp_path / "other", first, Holder(packed(1)))
 
 
 def test_a_stored_file_of_format_1_resumes(tmp_path):
