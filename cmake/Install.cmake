@@ -4,7 +4,7 @@ include(CMakePackageConfigHelpers)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/Poseidon)
 
 install(TARGETS poseidon EXPORT PoseidonTargets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-install(TARGETS psd_worker ps_server psd_run ps_master psd_predict)
+install(TARGETS psd_worker ps_server psd_run ps_master psd_predict poseidon_bind)
 foreach(folder IN LISTS public_headers)
   install(DIRECTORY ${folder}/poseidon TYPE INCLUDE)
 endforeach()

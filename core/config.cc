@@ -25,8 +25,11 @@ SettingValue text_value(const std::string& text) { return {SettingValue::Form::t
 
 /// `place` opens the message for an unknown name.
 const SchemaKey* find_key(std::string_view name, std::string_view place) {
-  const SchemaKey* const key = nearest_key(name).key;
+  const auto [key, edits] = nearest_key(name);
   if (key->name == name) return key;
+  if (edits > std::max(name.size(), key->name.size()) / 2) {
+    throw Error(fmt::format("{}unknown setting {}; `psd_run -h` lists the settings", place, excerpt(name)));
+  }
   throw Error(fmt::format(R"({}unknown setting {}; did you mean "{}"?)", place, excerpt(name), key->name));
 }
 

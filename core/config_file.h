@@ -18,7 +18,7 @@ struct FileEntry {
 };
 
 /// Throws if it is empty, or too large for settings.
-std::string read_text_file(const std::string& path);
+std::string read_text_file(const std::string& path, std::string_view content = "settings");
 
 bool is_json_file(const std::string& path);
 

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "core/connections.h"
+#include "core/shared_memory.h"
 #include "core/watchdog.h"
 #include "core/wire.h"
 
@@ -37,6 +38,15 @@ std::string missing_ranks(double patience_s) {
   return fmt::format("not every rank has opened a session after {:g} s ('stall_timeout')", patience_s);
 }
 
+/// Under bare mpirun, each rank would listen on every interface, though no peer needs that.
+void keep_to_shared_memory_on_one_machine() {
+  const char* const all = std::getenv("OMPI_COMM_WORLD_SIZE");
+  const char* const here = std::getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
+  if (all != nullptr && here != nullptr && std::string_view(all) == here && has_shared_memory_for(std::atoi(all))) {
+    setenv("OMPI_MCA_btl", "self,vader", /*overwrite=*/0);
+  }
+}
+
 /// Returns whether this call initialised MPI.
 bool initialize_mpi(double patience_s) {
   int finalized = 0;
@@ -50,6 +60,7 @@ bool initialize_mpi(double patience_s) {
     mpis_process = getpid();
     // With more ranks than cores Open MPI yields in every poll, which costs a thread that sleeps its time slice.
     setenv("OMPI_MCA_mpi_yield_when_idle", "0", /*overwrite=*/0);
+    keep_to_shared_memory_on_one_machine();
     const Watchdog watchdog(patience_s, missing_ranks(patience_s));
     // The program may call MPI too, while the progress thread does.
     check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level), "MPI_Init_thread");

@@ -1,7 +1,14 @@
+# It is preloaded into other programs, so it brings neither a C++ library nor a sanitizer's.
+add_library(poseidon_bind SHARED preload/bind.cc)
+target_include_directories(poseidon_bind PRIVATE ${PROJECT_SOURCE_DIR})
+target_compile_options(poseidon_bind PRIVATE -fno-exceptions -fno-sanitize=all)
+target_link_options(poseidon_bind PRIVATE -fno-sanitize=all LINKER:--as-needed)
+target_link_libraries(poseidon_bind PRIVATE ${CMAKE_DL_LIBS})
+
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 list(FILTER sources EXCLUDE REGEX "/(psd_run|ps_master)\\.cc$")
 add_library(launcher STATIC ${sources})
-target_link_libraries(launcher PUBLIC poseidon_common PRIVATE CLI11::CLI11 OpenSSL::Crypto PkgConfig::httplib)
+target_link_libraries(launcher PUBLIC poseidon_common PRIVATE poseidon_bind CLI11::CLI11 OpenSSL::SSL PkgConfig::httplib)
 
 optimise_lightly(launcher)
 

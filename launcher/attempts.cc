@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "launcher/credentials.h"
 #include "launcher/host_sources.h"
 #include "launcher/job_folder.h"
 #include "launcher/preflight.h"
@@ -29,7 +30,14 @@ class Attempts {
     environment_.erase(hostfile_variable);
     // After `sbatch --export`, srun would drop what the script has set.
     if (job.login.by == Login::By::slurm) environment_["SLURM_EXPORT_ENV"] = "ALL";
-    for (const auto& [name, value] : job.forwarded) environment_[name] = value;
+    // srun would send these in clear. The ranks that may have them get them from psd_run.
+    if (!job.meeting) environment_.erase(token_variable);
+    if (job.login.by == Login::By::slurm) {
+      std::erase_if(environment_, [&](const auto& variable) {
+        return job.withheld.contains(variable.first) ||
+               (job.forwarded.contains(variable.first) && is_credential(variable.first, variable.second));
+      });
+    }
     environment_[variable_of("pem_file")] = job.login.pem_file;
   }
 
@@ -78,7 +86,7 @@ class Attempts {
   }
 
   int attempt(bool is_restart) {
-    const std::string token = job_token(value_of(inherited_, token_variable));
+    const JobTokens tokens = JobTokens::make(value_of(inherited_, token_variable), whole_job_.meeting.has_value());
     Job job = whole_job_;
     if (gather_) gather_(job);
     const JobFolder folder;
@@ -89,16 +97,18 @@ class Attempts {
       rmdir(logs.c_str());
       throw;
     }
-    MasterProcess master(job, token, environment_);
+    MasterProcess master(job, tokens, environment_);
     job.master.port = master.port();
+    job.reports_port = master.reports_port();
     Environment environment = environment_;
-    environment[token_variable] = job.forwarded[token_variable] = token;
-    EventReceiver events(job.launcher.host, token, job.config.timeout_s);
+    environment[token_variable] = tokens.key;
+    EventReceiver events(job.launcher.host, tokens.key, job.config.timeout_s,
+                         [&](std::size_t rank) { return briefing_of(job, rank); });
     job.launcher.port = events.port();
     if (job.cluster.chiefs_host() != saving_host_) job.step_saved_elsewhere = saved_step_;
 
     job.hostfile = folder.write("hostfile", translate(job).hostfile);
-    folder.publish({job.master.address(), job.workload.folder, token});
+    folder.publish({job.master.address(), job.workload.folder, read_token_of(tokens.token)});
     log_.say(fmt::format(
         "{} and {} on {}; the master is at {}, and the logs are in {}",
         count_of(job.cluster.count(Role::worker), "worker"), count_of(job.cluster.count(Role::server), "server"),

@@ -92,16 +92,17 @@ void add_flags(CLI::App& app, CommandLine& line) {
             text_of(task.meet))}) {
     option->group("Tasks that start separately");
   }
-  add("-x", "NAME[=VALUE]", "Give the ranks this variable too", [&](const std::string& text) {
-    line.variables.push_back(text);
-  })->take_all();
+  add("-x", "NAME[=VALUE]|PATTERN", "Give the ranks this variable too, or all that match, as 'MY_*'",
+      [&](const std::string& text) { line.variables.push_back(text); })
+      ->take_all();
   add(flag_names("mpirun_args"), "TEXT", "More options for mpirun, in quotes", [&](const std::string& text) {
     append(line.mpirun_args, shell_words(text));
   })->take_all();
   app.add_flag("--dry-run,--dry_run", line.dry_run, "Print the hostfile and the mpirun command, and start nothing");
   app.add_flag("--status{table}", line.status_format,
-               "Print the running job's nodes; also --status=json and --status=prometheus")
-      ->check(CLI::IsMember({"table", "json", "prometheus"}));
+               "Print the running job's nodes; also --status=json and --status=prometheus. --status=token prints a "
+               "token that can only read these")
+      ->check(CLI::IsMember({"table", "json", "prometheus", "token"}));
   add("cmd", "", "The workers' command, as one line for the shell", setting("command"));
   for (const SettingKey& key : setting_keys()) {
     if (key.name != "cluster_config")

@@ -6,11 +6,13 @@
 #include <filesystem>
 
 #include "core/roles.h"
+#include "core/shared_memory.h"
 #include "launcher/host_sources.h"
 #include "launcher/logs.h"
 #include "launcher/network.h"
 #include "launcher/process.h"
 #include "launcher/task_sources.h"
+#include "launcher/token.h"
 #include "launcher/variables.h"
 
 namespace poseidon::launcher {
@@ -83,6 +85,23 @@ Workload describe_workload(const CommandLine& line, const Config& config, const 
   return workload;
 }
 
+void choose_variables(Job& job, Words named, const Environment& environment) {
+  append(named, job.options.variables);
+  job.forwarded = named_variables(environment, named);
+  // A scheduler gives each host its variables itself, and CUDA_VISIBLE_DEVICES may differ.
+  Environment usual = job.login.by == Login::By::slurm ? environment : library_variables(environment);
+  if (job.login.by == Login::By::ssh) usual.merge(machine_variables(environment));
+  usual.merge(matched_variables(environment, named));
+  std::erase_if(usual, [&](const auto& variable) {
+    return job.forwarded.contains(variable.first) || variable.first == token_variable ||
+           variable.first.starts_with("SLURM_");
+  });
+  job.withheld = take_credentials(usual);
+  if (job.login.by == Login::By::ssh) job.forwarded.merge(usual);
+  if (job.login.by == Login::By::tasks) job.defaults = usual;
+  if (const auto path = job.forwarded.extract("PATH")) job.workload.path = path.mapped();
+}
+
 }  // namespace
 
 Job describe_job(const CommandLine& line, const Environment& environment) {
@@ -101,14 +120,12 @@ Job describe_job(const CommandLine& line, const Environment& environment) {
   if (by == Login::By::tasks && line.recovery.min_workers)
     throw Error("--min_workers cannot leave out tasks that start separately");
   job.recovery = line.recovery;
+  job.has_shared_memory = has_shared_memory_for(static_cast<int>(job.cluster.ranks.size()));
   if (const int workers = job.cluster.count(Role::worker); line.recovery.min_workers > workers) {
     throw Error(fmt::format("--min_workers is {}, but the job has {}", *line.recovery.min_workers,
                             count_of(workers, "worker")));
   }
-  // A scheduler gives each host its variables itself, and CUDA_VISIBLE_DEVICES may differ.
-  job.forwarded = named_variables(environment, line.variables);
-  if (by == Login::By::ssh) job.forwarded.merge(usual_variables(environment));
-  if (const auto path = job.forwarded.extract("PATH")) job.workload.path = path.mapped();
+  choose_variables(job, line.variables, environment);
   job.mpirun = find_program("mpirun", job.workload.path).value_or("mpirun");
   if (by != Login::By::tasks) job.program_folder = own_folder();
   const std::string slurms_name = by == Login::By::slurm ? value_of(environment, "SLURMD_NODENAME") : "";

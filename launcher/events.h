@@ -1,4 +1,4 @@
-// What a rank's keeper tells psd_run, over two TCP connections of its own. mpirun's channel will not do: it drops
+// What a rank's keeper tells psd_run, over two TlsLines of its own. mpirun's channel will not do: it drops
 // output when it ends a job, and takes a quarter of an hour to notice a lost host.
 //
 // The *lifeline* carries only the kernel's keep-alive probes, so either end learns that the other's host is gone, and a
@@ -18,15 +18,16 @@
 // psd_run adds each event's `rank`, and two events of its own:
 //   closed    The keeper has closed its connection
 //   lost      The lifeline has broken
-// The other way, each line has an `order`:
+// The other way comes first the keeper's *briefing*, and then each line has an `order`:
 //   stop      Ask the program to stop
 //   signal    Give a worker's command that `signal`
 //   fail      The job has failed, for that `cause`
 // psd_run *dismisses* a keeper by closing the lifeline. The keeper then ends its rank at once.
 #pragma once
 
+#include <functional>
 #include <map>
-#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -34,7 +35,7 @@
 #include "launcher/cluster.h"
 #include "launcher/descriptor.h"
 #include "launcher/fields.h"
-#include "launcher/network.h"
+#include "launcher/line_server.h"
 
 namespace poseidon::launcher {
 
@@ -44,13 +45,16 @@ class EventSender {
   EventSender(const Endpoint& launcher, const std::string& token, int rank, double timeout_s, const StatusPage& page,
               int stop);
 
+  /// What the rank runs, and with which variables. mpirun would carry that in clear.
+  [[nodiscard]] const Fields& briefing() const { return briefing_; }
+
   void send(const char* event, Fields details = {});
   /// Returns once psd_run has read all. The kernel would drop what waits in a closed socket for a few minutes.
   void finish(double patience_s);
   /// Never waits.
   std::vector<Fields> take_orders();
   /// Readable when there may be some.
-  [[nodiscard]] int orders() const { return orders_.descriptor(); }
+  [[nodiscard]] int orders() const { return line_.descriptor(); }
 
   /// Readable when one of the next two is about to become true.
   [[nodiscard]] int lifeline() const { return lifeline_.descriptor(); }
@@ -60,20 +64,24 @@ class EventSender {
   bool is_cut_off();
 
  private:
-  Reader lifeline_;
-  Descriptor socket_;
-  Reader orders_;
+  TlsLine lifeline_;
+  TlsLine line_;
+  Fields briefing_;
+  std::vector<Fields> early_orders_;
+  bool has_given_up_ = false;
   const StatusPage& page_;
   int stop_;
 };
 
 class EventReceiver {
  public:
-  EventReceiver(const std::string& ip, std::string token, double timeout_s);
+  using Brief = std::function<Fields(std::size_t rank)>;
 
-  [[nodiscard]] int port() const { return listener_.port(); }
+  EventReceiver(const std::string& ip, std::string token, double timeout_s, Brief brief);
+
+  [[nodiscard]] int port() const { return server_.port(); }
   /// Readable when `take` has work to do.
-  [[nodiscard]] int descriptor() const { return poller_.get(); }
+  [[nodiscard]] int descriptor() const { return server_.descriptor(); }
   /// Never waits.
   std::vector<Fields> take();
   /// These two hold for the keepers that have yet to start too.
@@ -81,25 +89,19 @@ class EventReceiver {
   void dismiss();
 
  private:
-  struct Line {
-    Reader reader;
-    std::string rank{};  ///< Empty until it has shown the token.
+  struct Caller {
+    std::string rank;
     bool is_lifeline = false;
-    std::size_t told_bytes = 0;  ///< Of the orders.
   };
 
-  void watch(int socket) const;
-  void accept_line();
-  void tell_keepers();
-  /// Returns whether the line is still of use.
-  bool read_line(Line& line, std::vector<Fields>& events) const;
+  void greet(int number, TlsLine& line, const Fields& hello);
 
-  Listener listener_;
-  std::string token_;
+  LineServer server_;
   double timeout_s_;
-  Descriptor poller_;
-  std::map<int, Line> lines_;
-  std::string orders_;
+  Brief brief_;
+  std::map<int, Caller> callers_;  ///< By their lines' numbers.
+  std::set<std::string> briefed_;
+  std::vector<Fields> orders_;
   bool has_dismissed_ = false;
 };
 

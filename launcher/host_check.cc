@@ -96,6 +96,14 @@ HostReport examine(const Fields& request) {
   if (has("worker") && passes(enter_folder) && passes([&] { check_virtualenv(workload); })) {
     passes([&] { check_program(workload, environment); });
   }
+  if (has("mpirun") || has("worker")) {
+    Environment workers = environment;
+    workers["PATH"] = workload.path_here();
+    if (request.has("python_path")) workers["PYTHONPATH"] = request.text("python_path");
+    report.code = find_code_files(workload, workers);
+    report.variables = library_variables(environment);
+    take_credentials(report.variables);
+  }
   if (has("mpirun") || has("worker") || has("server")) passes([&] { report.mpi = check_mpi(workload, environment); });
   if (has("master")) passes([] { sibling("ps_master"); });
   passes([&] { check_log_folder(workload.logs); });
@@ -106,18 +114,19 @@ HostReport examine(const Fields& request) {
 
 int check_host(const Fields& request) {
   HostReport report = examine(request);
-  std::optional<Listener> listener;
-  if (request.has("listen")) report.port = listener.emplace().port();
-  report.free_port = Listener().port();
+  report.free_port = free_port();
   write_all(STDOUT_FILENO, report.fields().line());
 
   constexpr double patience_s = 30;  // For a launcher that was lost without a word.
   Reader input{Descriptor(STDIN_FILENO)};
+  std::optional<Listener> listener;
   while (!input.ended() && wait_readable(input.descriptor(), patience_s)) {
     const Words lines = input.take_lines();
     if (lines.empty()) continue;
+    const Fields asked = Fields::from_line(lines.front());
     Fields reply{{"tried", "all"}};
-    for (const std::string& target : Fields::from_line(lines.front()).all("reach")) {
+    if (asked.has("listen")) reply.add("port", std::to_string(listener.emplace(asked.text("listen")).port()));
+    for (const std::string& target : asked.all("reach")) {
       const Endpoint endpoint = Endpoint::parse(target);
       if (connect_to(endpoint.host, endpoint.port)) continue;
       reply.add("why", std::generic_category().message(errno)).add("unreached", target);

@@ -23,13 +23,15 @@ void read_host_line(const std::string& line, Words& hosts) {
   std::istringstream words(line.substr(0, line.find('#')));
   std::string host;
   if (!(words >> host)) return;
-  std::int64_t slots = 1;
+  std::optional<std::int64_t> slots;
   for (std::string word; words >> word;) {
-    if (word.starts_with("max_slots=") || word.starts_with("max-slots=")) continue;
-    slots = word.starts_with("slots=") ? to_integer(word.substr(word.find('=') + 1)).value_or(-1) : -1;
-    if (slots < 0) throw Error(fmt::format("expected slots=COUNT after the host, but found {}", excerpt(word)));
+    const bool is_limit = word.starts_with("max_slots=") || word.starts_with("max-slots=");
+    const std::int64_t count = to_integer(word.substr(word.find('=') + 1)).value_or(-1);
+    if (count < 0 || !(is_limit || word.starts_with("slots=")))
+      throw Error(fmt::format("expected slots=COUNT after the host, but found {}", excerpt(word)));
+    if (!is_limit || !slots) slots = count;  // As in Open MPI, a limit alone is the count too.
   }
-  add_ranks(hosts, parse_host({.text = host, .items = {}}), slots);
+  add_ranks(hosts, parse_host({.text = host, .items = {}}), slots.value_or(1));
 }
 
 }  // namespace
@@ -70,7 +72,7 @@ Words slurm_hosts(const Environment& environment) {
 }
 
 Words read_hostfile(const std::string& path) {
-  std::istringstream text(read_text_file(path));
+  std::istringstream text(read_text_file(path, "hosts"));
   Words hosts;
   int number = 1;
   for (std::string line; std::getline(text, line); ++number) {

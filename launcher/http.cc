@@ -2,11 +2,14 @@
 
 #include <fmt/core.h>
 #include <httplib.h>
+#include <netinet/tcp.h>
 
+#include <algorithm>
 #include <thread>
 
 #include "core/clock.h"
 #include "launcher/descriptor.h"
+#include "launcher/network.h"
 #include "launcher/token.h"
 
 namespace poseidon::launcher {
@@ -14,6 +17,9 @@ namespace {
 
 constexpr std::size_t max_request_bytes = 8192;
 constexpr double request_s = 2;
+
+/// Of the request that this thread answers.
+thread_local bool is_from_this_machine = false;
 
 /// Open to the library's call, whose arguments changed in its version 0.18.
 template <class Base>
@@ -34,6 +40,8 @@ class Processor : public Base {
 class BoundedServer final : public Processor<httplib::Server> {
   bool process_and_close_socket(socket_t socket) override {
     Reader connection{Descriptor(socket)};
+    const SocketEnds ends = ends_of(socket);
+    is_from_this_machine = ends.theirs == ends.mine || Address{"", ends.theirs}.is_loopback();
     std::string request;
     std::size_t end = std::string::npos;
     const auto start = Clock::now();
@@ -67,26 +75,26 @@ class BoundedServer final : public Processor<httplib::Server> {
   }
 };
 
-HttpResponse screen(const httplib::Request& request, const std::string& token,
+HttpResponse screen(const httplib::Request& request, const HttpTokens& tokens,
                     const std::function<HttpResponse(const HttpRequest&)>& answer) {
   const std::string length = request.get_header_value("Content-Length");
   if (request.has_header("Transfer-Encoding") || (!length.empty() && length != "0"))
     return {413, "no request has a body\n"};
-  if (!is_same_secret(request.get_header_value("Authorization"), "Bearer " + token)) {
-    return {401, "this needs the job's token, in the header \"Authorization: Bearer TOKEN\"\n"};
+  const auto is_given = [&](const std::string& token) {
+    return is_same_secret(request.get_header_value("Authorization"), "Bearer " + token);
+  };
+  if (std::ranges::none_of(tokens.from_anywhere, is_given) &&
+      !(is_from_this_machine && is_given(tokens.from_this_machine))) {
+    return {401,
+            "this needs the header \"Authorization: Bearer TOKEN\", with the token that `psd_run --status=token` "
+            "prints\n"};
   }
-  HttpRequest plain{request.method, request.path};
-  for (const auto& [key, value] : request.params) plain.query.add(key, value);
-  try {
-    return answer(plain);
-  } catch (const Error& error) {
-    return {400, fmt::format("{}\n", error.what())};
-  }
+  return answer({request.method, request.path});
 }
 
 }  // namespace
 
-int start_http_server(const Endpoint& wanted, std::string token,
+int start_http_server(const Endpoint& wanted, HttpTokens tokens,
                       std::function<HttpResponse(const HttpRequest&)> answer) {
   auto server = std::make_shared<BoundedServer>();
   server->new_task_queue = [] { return new httplib::ThreadPool(32); };
@@ -97,8 +105,8 @@ int start_http_server(const Endpoint& wanted, std::string token,
     setsockopt(listener = socket, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof(yes));
   });
   server->set_pre_routing_handler(
-      [token = std::move(token), answer = std::move(answer)](const auto& request, auto& response) {
-        const HttpResponse reply = screen(request, token, answer);
+      [tokens = std::move(tokens), answer = std::move(answer)](const auto& request, auto& response) {
+        const HttpResponse reply = screen(request, tokens, answer);
         response.status = reply.status;
         response.set_content(reply.body, reply.type);
         if (reply.status == 401) response.set_header("WWW-Authenticate", "Bearer");
@@ -107,22 +115,21 @@ int start_http_server(const Endpoint& wanted, std::string token,
   int port = wanted.port;
   if (!server->bind_to_port(wanted.host, port)) port = server->bind_to_any_port(wanted.host);
   if (port <= 0) throw Error(fmt::format("cannot listen on {}", wanted.host));
-  listen(listener, SOMAXCONN);  // The library's backlog is 5, and all ranks report at once.
+  listen(listener, SOMAXCONN);  // The library's backlog is 5.
+  constexpr int idle_s = 60;    // For so long, a caller that sends nothing takes no thread.
+  setsockopt(listener, IPPROTO_TCP, TCP_DEFER_ACCEPT, &idle_s, sizeof(idle_s));
   std::thread([server] { server->listen_after_bind(); }).detach();
   return port;
 }
 
-HttpResponse ask_master(const Endpoint& master, const std::string& token, const HttpRequest& request, int patience_s) {
+HttpResponse ask_master(const Endpoint& master, const std::string& token, const std::string& path) {
+  constexpr int patience_s = 5;
   httplib::Client client(master.host, master.port);
   client.set_connection_timeout(patience_s);
   client.set_read_timeout(patience_s);
   client.set_write_timeout(patience_s);
   client.set_bearer_token_auth(token);
-  httplib::Params query;
-  for (const auto& [key, value] : request.query.pairs()) query.emplace(key, value);
-  const httplib::Result result = request.method == "POST"
-                                     ? client.Post(httplib::append_query_params(request.path, query))
-                                     : client.Get(request.path);
+  const httplib::Result result = client.Get(path);
   return result ? HttpResponse{result->status, result->body} : HttpResponse{0, httplib::to_string(result.error())};
 }
 

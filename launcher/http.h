@@ -1,18 +1,24 @@
-// HTTP between the master and those who ask it. Every request carries the job's token, and none has a body.
+// HTTP between the master and those who ask it. Every request carries a token, and none has a body.
 #pragma once
 
 #include <functional>
 #include <string>
 
 #include "launcher/cluster.h"
-#include "launcher/fields.h"
+#include "launcher/text.h"
 
 namespace poseidon::launcher {
 
 struct HttpRequest {
   std::string method;
   std::string path;
-  Fields query{};
+};
+
+/// The tokens that let a request in.
+struct HttpTokens {
+  Words from_anywhere;
+  /// Such a token can do more than read, so nobody is led to send it over a network.
+  std::string from_this_machine;
 };
 
 struct HttpResponse {
@@ -22,10 +28,10 @@ struct HttpResponse {
 };
 
 /// Serves on threads of its own until the process ends, at the given port, or at a free one if that is taken.
-/// Returns the port. `answer` sees only requests that are small, well formed, and have the token.
-int start_http_server(const Endpoint& wanted, std::string token,
+/// Returns the port. `answer` sees only requests that are small, well formed, and have a token.
+int start_http_server(const Endpoint& wanted, HttpTokens tokens,
                       std::function<HttpResponse(const HttpRequest&)> answer);
 
-HttpResponse ask_master(const Endpoint& master, const std::string& token, const HttpRequest& request, int patience_s);
+HttpResponse ask_master(const Endpoint& master, const std::string& token, const std::string& path);
 
 }  // namespace poseidon::launcher

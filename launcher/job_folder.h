@@ -12,7 +12,7 @@ namespace poseidon::launcher {
 struct RunningJob {
   std::string master_address;
   std::string folder;  ///< Where it was started.
-  std::string token;
+  std::string token;   ///< The read token.
 };
 
 /// A folder under TMPDIR/poseidon-UID, locked for as long as its psd_run lives.

@@ -15,7 +15,8 @@ std::vector<Endpoint> leaders_addresses(const Meeting& meeting, const MeetingKey
   std::vector<Endpoint> addresses;
   if (meeting.address) {
     obstacle = fmt::format("the name {} does not resolve", meeting.address->host);
-    for (const std::string& ip : key.is_given ? ipv4_addresses_of(meeting.address->host) : Words{"127.0.0.1"}) {
+    for (const std::string& ip :
+         meeting.meets_on_loopback() ? Words{"127.0.0.1"} : ipv4_addresses_of(meeting.address->host)) {
       addresses.push_back({ip, meeting.address->port});
     }
     return addresses;
@@ -28,6 +29,8 @@ std::vector<Endpoint> leaders_addresses(const Meeting& meeting, const MeetingKey
         fmt::format("the address in {} is of {}. {}", shell_quote(meeting.folder), notice->hostname, token_advice());
     return {};
   }
+  if (notice->hostname == own_hostname() && notice->ips != Words{"127.0.0.1"})
+    addresses.push_back({"127.0.0.1", notice->port});
   for (const std::string& ip : notice->ips) addresses.push_back({ip, notice->port});
   return addresses;
 }
@@ -40,7 +43,7 @@ std::optional<Joined> try_to_join(const Job& job, const MeetingKey& key, std::st
     obstacle = fmt::format("{}: {}", address.address(), socket ? "no answer" : std::generic_category().message(errno));
     if (!socket) continue;
     keep_alive(socket.get(), job.config.timeout_s);
-    Joined joined{SealedLine(std::move(socket), key.token, true), {}};
+    Joined joined{TlsLine(std::move(socket), key.token, meeting_purpose, /*is_caller=*/true), {}};
     joined.line.send(
         {{"rank", std::to_string(meeting.me)}, {"summary", meeting.summary()}, {"hostname", own_hostname()}});
     joined.first_lines = joined.line.await(answer_s);

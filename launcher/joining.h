@@ -4,12 +4,12 @@
 
 #include "launcher/job.h"
 #include "launcher/logs.h"
-#include "launcher/sealed_line.h"
+#include "launcher/tls_line.h"
 
 namespace poseidon::launcher {
 
 struct Joined {
-  SealedLine line;
+  TlsLine line;
   std::vector<Fields> first_lines;
 };
 

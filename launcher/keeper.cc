@@ -7,6 +7,7 @@
 #include <array>
 
 #include "core/clock.h"
+#include "launcher/confinement.h"
 #include "launcher/held_connections.h"
 #include "launcher/network.h"
 #include "launcher/process.h"
@@ -31,10 +32,10 @@ class Keeper {
  public:
   Keeper(const Fields& order, int rank, int stop, StatusPage& page, EventSender& events)
       : cluster_(decode_layout(order.text("layout"))),
-        workload_(Workload::from(order)),
+        workload_(Workload::from(events.briefing())),
         rank_(rank),
         me_(cluster_.ranks.at(rank)),
-        address_(address_on(own_addresses(), order.all("subnet")).value_or(Address{"", "127.0.0.1"})),
+        address_(address_on(own_addresses(), order.all("subnet")).value_or(Address{"lo", "127.0.0.1"})),
         grace_s_(static_cast<double>(order.number("grace"))),
         stop_(stop),
         page_(page),
@@ -42,15 +43,20 @@ class Keeper {
         output_(workload_.logs, log_name(me_), me_.role == Role::worker && me_.index == 0, events) {}
 
   int run(int page_file) {
-    const Environment given = process_environment();
+    const Fields& briefing = events_.briefing();
+    Environment given = environment_of(briefing.all("variable"));
+    given.merge(process_environment());
+    given.merge(environment_of(briefing.all("default")));
     Environment environment = rank_environment(given, cluster_, rank_, workload_, {usable_cores(), address_.interface});
+    if (briefing.has("networks")) confine(environment, briefing.text("networks"));
     environment[status_page_variable] = fmt::format("/proc/{}/fd/{}", getpid(), page_file);
     if (me_.role == Role::worker && chdir(workload_.folder.c_str()) != 0)
       throw_errno("cannot enter the launcher's folder");
     const std::string master = value_of(given, variable_of("master_address"));
     Child command(workload_.argv_of(me_, master), environment, SIGKILL);
     command.input = {};
-    const Reporter reporter(master, value_of(given, token_variable), me_, address_.ip, page_);
+    const Reporter reporter(Endpoint::parse(briefing.text("reports")), value_of(given, token_variable), me_,
+                            address_.ip, page_);
 
     RankEnding ending(command, page_, page_file, grace_s_);
     const std::optional<Exit> exit = watch(command, ending);
@@ -174,7 +180,7 @@ int keep_rank(const Fields& order, int rank, int stop) {
   page->step_saved_elsewhere = order.number("saved");
   EventSender events(Endpoint::parse(order.text("launcher")), value_of(process_environment(), token_variable), rank,
                      static_cast<double>(order.number("timeout")), *page, stop);
-  events.send("started", {{"hostname", own_hostname()}, {"logs", Workload::from(order).logs}});
+  events.send("started", {{"hostname", own_hostname()}, {"logs", Workload::from(events.briefing()).logs}});
   try {
     return Keeper(order, rank, stop, *page, events).run(file.get());
   } catch (const Error& error) {

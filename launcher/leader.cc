@@ -1,6 +1,7 @@
 #include "launcher/leader.h"
 
 #include <fmt/core.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -14,35 +15,45 @@ namespace {
 constexpr double greeting_s = 10;
 constexpr double leaders_look_s = 0.05;
 
-Listener listen_for(const Meeting& meeting, const MeetingKey& key) {
-  const int port = meeting.address ? meeting.address->port : 0;
-  try {
-    return Listener(key.is_given ? "0.0.0.0" : "127.0.0.1", port);
-  } catch (const Error& error) {
-    throw Error(fmt::format("{}. Is {} running twice?", error.what(), meeting.tasks[meeting.me]));
-  }
-}
+constexpr const char* loopback_ip = "127.0.0.1";
+constexpr const char* every_ip = "0.0.0.0";
 
 Words ips_to_offer(const MeetingKey& key, const Words& network) {
   Words ips;
   for (const Address& address : key.is_given ? own_addresses() : std::vector<Address>()) {
     if (is_outer_ipv4(address.ip) && (network.empty() || address_on({address}, network))) ips.push_back(address.ip);
   }
-  return ips.empty() ? Words{"127.0.0.1"} : ips;
+  return ips.empty() ? Words{loopback_ip} : ips;
 }
 
-std::string some_of(const Words& names) {
-  constexpr std::size_t most = 12;
-  if (names.size() <= most) return join(names, ", ");
-  return fmt::format("{} and {} more", join(std::span(names).first(most), ", "), names.size() - most);
+/// The logins call over loopback.
+std::set<std::string> ips_to_meet_at(const Meeting& meeting, const MeetingKey& key, const Words& network) {
+  std::set<std::string> ips{loopback_ip};
+  if (!meeting.address) {
+    for (const std::string& ip : ips_to_offer(key, network)) ips.insert(ip);
+  } else if (!meeting.meets_on_loopback()) {
+    const Words named = ipv4_addresses_of(meeting.address->host);
+    for (const Address& address : own_addresses()) {
+      if (is_outer_ipv4(address.ip) && std::ranges::count(named, address.ip) > 0) ips.insert(address.ip);
+    }
+    // The name does not resolve yet, or is that of a proxy.
+    if (ips.size() == 1) return {every_ip};
+  }
+  return ips;
 }
 
 }  // namespace
 
 Leader::Leader(const Job& job, MeetingKey key, const RunLog& log)
-    : job_(job), meeting_(*job.meeting), key_(std::move(key)), log_(log), listener_(listen_for(meeting_, key_)) {
+    : job_(job),
+      meeting_(*job.meeting),
+      key_(std::move(key)),
+      log_(log),
+      meeting_ips_(ips_to_meet_at(meeting_, key_, job.config.network)),
+      port_(meeting_.address ? meeting_.address->port : free_port()) {
+  listen_at(meeting_ips_);
   if (!meeting_.address) {
-    Notice{own_hostname(), ips_to_offer(key_, job.config.network), listener_.port()}.post(meeting_.folder);
+    Notice{own_hostname(), ips_to_offer(key_, job.config.network), port_}.post(meeting_.folder);
   }
   allow_many_descriptors();
   thread_ = start_quiet_thread("psd-meeting", [this] { serve(); });
@@ -61,6 +72,7 @@ void Leader::gather(Job& job) {
     const std::lock_guard lock(mutex_);
     const Words missing = missing_tasks();
     if (missing.empty()) break;
+    listen_at(meeting_ips_);
     if (seconds_since(start) > job.config.stall_timeout_s) {
       throw Error(
           fmt::format("{} did not come in {:g} s ('stall_timeout')", some_of(missing), job.config.stall_timeout_s));
@@ -75,10 +87,15 @@ void Leader::gather(Job& job) {
   lost_task_.clear();
   tell_tasks({{"say", "all tasks have come"}});
   for (Node& node : job.cluster.ranks) node.machine = own_hostname();
+  std::set<std::string> called{loopback_ip};
   for (const Caller& caller : callers_) {
-    if (caller.rank) job.cluster.ranks[*caller.rank].machine = caller.hostname;
+    if (!caller.rank) continue;
+    job.cluster.ranks[*caller.rank].machine = caller.hostname;
+    const std::string ip = ends_of(caller.line.descriptor()).mine;
+    if (caller.hostname != own_hostname() && is_outer_ipv4(ip)) called.insert(ip);
   }
-  job.login.ssh = {"psd_run", "@login", std::to_string(listener_.port())};
+  listen_at(called);
+  job.login.ssh = {"psd_run", "@login", std::to_string(port_)};
 }
 
 void Leader::end(int status) {
@@ -89,15 +106,30 @@ void Leader::end(int status) {
   tell_tasks({{"end", std::to_string(status)}, {"why", status == 0 ? "" : log_.last_said()}});
 }
 
+void Leader::listen_at(const std::set<std::string>& ips) try {
+  for (const auto& [ip, listener] : listeners_) {
+    // Merely closed, it would keep the port for as long as the other thread polls it.
+    if (!ips.contains(ip)) shutdown(listener.descriptor(), SHUT_RDWR);
+  }
+  std::erase_if(listeners_, [&](const auto& entry) { return !ips.contains(entry.first); });
+  for (const std::string& ip : ips) listeners_.try_emplace(ip, ip, port_);
+} catch (const Error& error) {
+  throw Error(fmt::format("{}. Is {} running twice?", error.what(), meeting_.tasks[meeting_.me]));
+}
+
 void Leader::serve() {
   for (std::vector<int> watched; !is_over_; wait_readable(watched, leaders_look_s)) {
     const std::lock_guard lock(mutex_);
-    while (Descriptor socket = listener_.accept()) {
-      keep_alive(socket.get(), job_.config.timeout_s);
-      std::string ip = ends_of(socket.get()).theirs;
-      callers_.push_back({SealedLine(std::move(socket), key_.token, false), std::move(ip), std::to_string(++calls_)});
+    watched.clear();
+    for (const auto& [address, listener] : listeners_) {
+      while (Descriptor socket = listener.accept()) {
+        keep_alive(socket.get(), job_.config.timeout_s);
+        std::string ip = ends_of(socket.get()).theirs;
+        callers_.push_back({TlsLine(std::move(socket), key_.token, meeting_purpose, /*is_caller=*/false), std::move(ip),
+                            std::to_string(++calls_)});
+      }
+      watched.push_back(listener.descriptor());
     }
-    watched = {listener_.descriptor()};
     for (Caller& caller : callers_) {
       for (const Fields& fields : caller.line.take()) hear(caller, fields);
       if (!caller.rank && caller.task_id.empty() && seconds_since(caller.since) > greeting_s) caller.line.close();

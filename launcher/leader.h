@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <list>
+#include <map>
 #include <mutex>
 #include <set>
 #include <thread>
@@ -15,7 +16,7 @@
 #include "launcher/job.h"
 #include "launcher/logs.h"
 #include "launcher/network.h"
-#include "launcher/sealed_line.h"
+#include "launcher/tls_line.h"
 
 namespace poseidon::launcher {
 
@@ -35,7 +36,7 @@ class Leader {
 
  private:
   struct Caller {
-    SealedLine line;
+    TlsLine line;
     std::string ip;
     std::string id;
     Clock::time_point since = Clock::now();
@@ -44,6 +45,8 @@ class Leader {
     std::string task_id = {};  ///< Of the task that a login goes to.
   };
 
+  /// In the place of the addresses at which it has listened so far.
+  void listen_at(const std::set<std::string>& ips);
   void serve();
   void hear(Caller& caller, const Fields& fields);
   void admit_task(Caller& caller, const Fields& hello);
@@ -58,9 +61,12 @@ class Leader {
   const Meeting& meeting_;
   MeetingKey key_;
   const RunLog& log_;
-  Listener listener_;
+  /// Where a task that has not come yet may call.
+  std::set<std::string> meeting_ips_;
+  int port_;
 
   std::mutex mutex_;  ///< Guards this group.
+  std::map<std::string, Listener> listeners_;
   std::list<Caller> callers_;
   std::uint64_t calls_ = 0;
   bool has_started_ = false;

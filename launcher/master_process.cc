@@ -16,14 +16,18 @@ Words master_argv(const Job& job) {
 
 }  // namespace
 
-MasterProcess::MasterProcess(const Job& job, const std::string& token, const Environment& environment)
+MasterProcess::MasterProcess(const Job& job, const JobTokens& tokens, const Environment& environment)
     : dialogue_(job.login, job.cluster.master, master_argv(job), environment) {
-  dialogue_.tell({{"token", token},
-                  {"address", job.master.address()},
-                  {"logs", job.workload.logs},
-                  {"workers", std::to_string(job.cluster.count(Role::worker))},
-                  {"servers", std::to_string(job.cluster.count(Role::server))},
-                  {"timeout", std::to_string(std::lround(job.config.timeout_s))}});
+  Fields order{{"key", tokens.key},
+               {"token", tokens.token},
+               {"reader", read_token_of(tokens.token)},
+               {"address", job.master.address()},
+               {"logs", job.workload.logs},
+               {"workers", std::to_string(job.cluster.count(Role::worker))},
+               {"servers", std::to_string(job.cluster.count(Role::server))},
+               {"timeout", std::to_string(std::lround(job.config.timeout_s))}};
+  if (tokens.token != tokens.key) order.add("reader", tokens.token);
+  dialogue_.tell(order);
   Dialogue::await_answers(std::array{&dialogue_});
   if (port() == 0)
     throw Error(fmt::format("the master did not start on {}: {}", dialogue_.host(), dialogue_.explain_silence()));

@@ -5,17 +5,19 @@
 #include "core/clock.h"
 #include "launcher/dialogue.h"
 #include "launcher/job.h"
+#include "launcher/token.h"
 
 namespace poseidon::launcher {
 
-/// psd_run's hold on its ps_master. The master's order, with the token, goes over its standard input. The master ends
+/// psd_run's hold on its ps_master. The master's order, with the tokens, goes over its standard input. The master ends
 /// when that is closed, or when it has heard from nobody for the job's `timeout`.
 class MasterProcess {
  public:
   /// Returns once the master listens.
-  MasterProcess(const Job& job, const std::string& token, const Environment& environment);
+  MasterProcess(const Job& job, const JobTokens& tokens, const Environment& environment);
 
   [[nodiscard]] int port() const { return static_cast<int>(dialogue_.answer().number("port")); }
+  [[nodiscard]] int reports_port() const { return static_cast<int>(dialogue_.answer().number("reports_port")); }
 
   /// Keeps the master alive. If it has ended, says how, once.
   std::optional<Exit> tend();

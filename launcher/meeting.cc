@@ -44,7 +44,11 @@ std::string token_advice() {
 }
 
 MeetingKey MeetingKey::of(const Meeting& meeting, const Environment& environment) {
-  if (const std::string given = value_of(environment, token_variable); !given.empty()) return {job_token(given), true};
+  if (const std::string given = value_of(environment, token_variable); !given.empty()) {
+    if (given == read_token_of(given))
+      throw Error("POSEIDON_TOKEN holds a token that can only read. " + token_advice());
+    return {job_token(given), true};
+  }
   if (!meeting.is_local) throw Error("there is no token. " + token_advice());
   return {users_own_token()};
 }

@@ -10,6 +10,9 @@
 
 namespace poseidon::launcher {
 
+/// Of the TlsLines to the leader.
+constexpr const char* meeting_purpose = "meeting";
+
 struct Meeting {
   /// In rank order, as the user knows them: "worker 1", "ps 0" or "task 3".
   Words tasks;
@@ -21,6 +24,8 @@ struct Meeting {
   /// Whether the description puts every task on this machine.
   bool is_local = false;
 
+  /// Whether the leader's address is known to be on every task's own machine.
+  [[nodiscard]] bool meets_on_loopback() const { return is_local && address; }
   [[nodiscard]] std::size_t leader() const;
   /// All tasks must have the same.
   [[nodiscard]] std::string summary() const;

@@ -28,6 +28,7 @@ bool note_parameter(MpirunOptions& options, const std::string& name, const std::
   } else if (is_among(name, {"plm_rsh_args", "plm_ssh_args"})) {
     options.ssh_options = split(value, ' ');
   } else {
+    if (name.ends_with("if_include")) append(options.networks, split(value, ','));
     options.given.insert(name);
     return true;
   }
@@ -48,6 +49,10 @@ MpirunOptions read_mpirun_options(const Words& words, const Environment& environ
     const std::size_t dashes = std::min(word.find_first_not_of('-'), word.size());
     const std::string name = dashes == 0 ? "" : word.substr(dashes, word.find('=') - dashes);
     check_allowed(word, name);
+    if (word == "-x" && at + 1 < words.size()) {
+      options.variables.push_back(words[++at]);
+      continue;
+    }
     if (!is_among(name, {"mca", "gmca", "omca", "prtemca"})) {
       options.given.insert(name);
       options.words.push_back(word);

@@ -17,6 +17,10 @@ struct MpirunOptions {
   /// The user's way to log in is taken out of `words`, so that psd_run logs in as mpirun does.
   Words ssh{"ssh"};
   Words ssh_options;
+  /// So is what follows -x, which mpirun would send in clear.
+  Words variables;
+  /// The interfaces and subnets that the user's parameters include.
+  Words networks;
 };
 
 /// Also reads the OMPI_MCA_* and PRTE_MCA_* variables. Throws for an option that would undo psd_run's work.

@@ -66,6 +66,17 @@ sockaddr_in socket_address(const std::string& ip, int port) {
   return {AF_INET, htons(static_cast<std::uint16_t>(port)), {inet_addr(ip.c_str())}, {}};
 }
 
+/// Returns the port.
+int bind_to(const Descriptor& socket, const std::string& ip, int port) {
+  sockaddr_in address = socket_address(ip, port);
+  auto* const generic = reinterpret_cast<sockaddr*>(&address);
+  socklen_t size = sizeof(address);
+  const std::string what = port == 0 ? "cannot listen on a port" : fmt::format("cannot listen on port {}", port);
+  if (bind(socket.get(), generic, size) != 0) throw_errno(what);
+  getsockname(socket.get(), generic, &size);
+  return ntohs(address.sin_port);
+}
+
 }  // namespace
 
 Address Address::parse(std::string_view text) {
@@ -130,9 +141,10 @@ std::set<std::string> own_names_among(const Words& hosts, double lookup_s) {
   const auto start = Clock::now();
   std::set<std::string> own;
   for (const std::string& host : hosts) {
-    Words ips = host == this_host || host == hostname ? Words{"127.0.0.1"} : resolve(host, AI_NUMERICHOST);
+    Words ips = host == this_host ? Words{"127.0.0.1"} : resolve(host, AI_NUMERICHOST);
     if (ips.empty()) ips = resolve_within(host, lookup_s - seconds_since(start));
-    if (std::ranges::any_of(ips, is_own)) own.insert(host);
+    // A clone has its original's hostname, and then that name leads to the original.
+    if (ips.empty() ? host == hostname : std::ranges::any_of(ips, is_own)) own.insert(host);
   }
   return own;
 }
@@ -144,16 +156,12 @@ Words ipv4_addresses_of(const std::string& host) {
 }
 
 Listener::Listener(const std::string& ip, int port) : socket_(tcp_socket(SOCK_NONBLOCK)) {
-  if (port != 0) set_option(socket_.get(), SOL_SOCKET, SO_REUSEADDR, 1);
-  sockaddr_in address = socket_address(ip, port);
-  auto* const generic = reinterpret_cast<sockaddr*>(&address);
-  socklen_t size = sizeof(address);
-  if (bind(socket_.get(), generic, size) != 0 || listen(socket_.get(), SOMAXCONN) != 0) {
-    throw_errno(port == 0 ? "cannot listen on a port" : fmt::format("cannot listen on port {}", port));
-  }
-  getsockname(socket_.get(), generic, &size);
-  port_ = ntohs(address.sin_port);
+  set_option(socket_.get(), SOL_SOCKET, SO_REUSEADDR, 1);
+  port_ = bind_to(socket_, ip, port);
+  if (listen(socket_.get(), SOMAXCONN) != 0) throw_errno(fmt::format("cannot listen on port {}", port_));
 }
+
+int free_port() { return bind_to(tcp_socket(0), "0.0.0.0", 0); }
 
 Descriptor Listener::accept() const { return Descriptor(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC)); }
 
@@ -180,9 +188,9 @@ SocketEnds ends_of(int socket) {
   return {end_by(getsockname), end_by(getpeername)};
 }
 
-Descriptor connect_to(const std::string& ip, int port) {
+Descriptor connect_to(const std::string& ip, int port, int patience_s) {
   Descriptor connection = tcp_socket(0);
-  const timeval patience{4, 0};  // Enough for the third attempt.
+  const timeval patience{patience_s, 0};
   setsockopt(connection.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof(patience));
   const sockaddr_in address = socket_address(ip, port);
   if (connect(connection.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) == 0) return connection;

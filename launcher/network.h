@@ -48,7 +48,7 @@ Words ipv4_addresses_of(const std::string& host);
 /// With port 0, the system chooses one. It never blocks.
 class Listener {
  public:
-  explicit Listener(const std::string& ip = "0.0.0.0", int port = 0);
+  explicit Listener(const std::string& ip, int port = 0);
   /// Empty if nobody calls.
   [[nodiscard]] Descriptor accept() const;
   [[nodiscard]] int descriptor() const { return socket_.get(); }
@@ -59,8 +59,11 @@ class Listener {
   int port_ = 0;
 };
 
-/// Empty, with the cause in errno, if no connection could be made in a few seconds.
-Descriptor connect_to(const std::string& ip, int port);
+/// One that is free on all of this host's addresses.
+int free_port();
+
+/// Empty, with the cause in errno, if no connection could be made in time. The default is enough for the third attempt.
+Descriptor connect_to(const std::string& ip, int port, int patience_s = 4);
 
 /// Makes the connection break once the other host has been out of reach for a little longer than that.
 void keep_alive(int socket, double timeout_s);

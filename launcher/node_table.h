@@ -12,6 +12,9 @@
 
 namespace poseidon::launcher {
 
+/// Of the TlsLines from the keepers to the master.
+constexpr const char* reports_purpose = "reports";
+
 struct NodeReport {
   Role role = Role::worker;
   int index = 0;

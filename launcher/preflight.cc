@@ -8,7 +8,9 @@
 #include <set>
 
 #include "launcher/dialogue.h"
+#include "launcher/likeness.h"
 #include "launcher/survey.h"
+#include "launcher/variables.h"
 
 namespace poseidon::launcher {
 namespace {
@@ -20,6 +22,7 @@ struct Probe : Dialogue {
   using Dialogue::Dialogue;
   HostReport report;
   Address address;
+  int port = 0;  ///< At which it listens, for the others to try.
 };
 
 void await_answers(const std::vector<Probe*>& probes) {
@@ -58,6 +61,7 @@ class Preflight {
       all.push_back(&probes.emplace_back(job_.login, host, command_for(host), environment_));
     await_answers(all);
     for (Probe& probe : probes) read_report(probe, probes.front().report);
+    compare_hosts(all);
     throw_problems();
 
     job_.mpi = probes.front().report.mpi;
@@ -75,7 +79,7 @@ class Preflight {
   [[nodiscard]] Words command_for(const std::string& host) const {
     Fields request = job_.workload.fields();
     for (const std::string& duty : duties_.at(host)) request.add("duty", duty);
-    if (spans_hosts_) request.add("listen", "yes");
+    if (job_.forwarded.contains("PYTHONPATH")) request.add("python_path", job_.forwarded.at("PYTHONPATH"));
     Words argv = program_lookup(job_.program_folder, job_.workload, job_.forwarded);
     append(argv, {"psd_run", "@check"});
     append(argv, request.words());
@@ -99,6 +103,31 @@ class Preflight {
     for (const std::string& problem : probe.report.problems) add_problem(probe.host(), problem);
   }
 
+  /// The launcher's copy counts even if no worker runs there, since that is the one that its user edits.
+  void compare_hosts(std::vector<Probe*> probes) {
+    std::erase_if(probes, [](const Probe* probe) { return probe->report.hostname.empty(); });
+    for (const Probe* probe : probes) {
+      const std::string problem = likeness_.compare_code(probe->report.hostname, probe->report.code);
+      if (!problem.empty()) add_problem(probe->host(), problem);
+    }
+    for (const Probe* probe : probes) {
+      if (!duties_.at(probe->host()).contains("worker") || !probe->report.problems.empty()) continue;
+      const std::string problem = job_.meeting ? "" : likeness_.find_missing_script(probe->report.code);
+      if (!problem.empty()) add_problem(probe->host(), problem);
+      compare_variables(*probe);
+    }
+  }
+
+  void compare_variables(const Probe& probe) {
+    Environment variables = library_variables(job_.forwarded);
+    variables.insert(probe.report.variables.begin(), probe.report.variables.end());
+    variables.insert(job_.defaults.begin(), job_.defaults.end());
+    const Words names = likeness_.compare_variables(variables);
+    if (names.empty()) return;
+    log_.say(fmt::format("warning: {} has its own {}, unlike the first worker's host; -x gives all workers one value",
+                         job_.meeting ? probe.host() : probe.report.hostname, some_of(names)));
+  }
+
   /// mpirun would start two daemons on a host with two names, and take two hosts with one name for neighbours.
   void identify(const Probe& probe) {
     names_[probe.host()] = probe.host();
@@ -107,10 +136,18 @@ class Preflight {
         by_hostname_.try_emplace(probe.report.hostname, probe.host(), probe.report).first->second;
     if (!job_.meeting) names_[probe.host()] = name;  // Each task runs its own rank.
     if (job_.login.by == Login::By::slurm && name == this_host && name != probe.host()) job_.hostname = probe.host();
+    const std::string& own = job_.hostname;
+    if (job_.login.by == Login::By::ssh && name == probe.host() &&
+        (name == own || name == own.substr(0, own.find('.'))) && name != this_host) {
+      add_problem(name,
+                  fmt::format("is another machine, but Open MPI would take that name for this one, {}; list it by "
+                              "its address, or rename this one",
+                              own));
+    }
     if (report.is_same_host(probe.report) || name == probe.host()) return;
     add_problem(probe.host(),
                 fmt::format("has the same hostname as {}, {}; give each host its own with `hostnamectl set-hostname`",
-                            name, shell_quote(report.hostname)));
+                            name == this_host ? "the launcher's host" : name, shell_quote(report.hostname)));
   }
 
   void choose_addresses(const std::vector<Probe*>& probes) {
@@ -137,11 +174,19 @@ class Preflight {
 
   /// Each host calls the launcher, as its daemon will, and the next host, as its ranks will.
   void check_reach(const std::vector<Probe*>& probes) {
+    for (const Probe* probe : probes) probe->tell({{"listen", probe->address.ip}});
+    await_answers(probes);
+    for (Probe* probe : probes) {
+      if (probe->answer().empty()) add_silence(*probe);
+      probe->port = static_cast<int>(probe->answer().number("port"));
+    }
+    throw_problems();
+
     std::map<std::string, std::string> targets;
     for (std::size_t at = 0; at < probes.size(); ++at) {
       Fields request;
       for (const Probe* target : {probes.front(), probes[(at + 1) % probes.size()]}) {
-        const std::string address = Endpoint{target->address.ip, target->report.port}.address();
+        const std::string address = Endpoint{target->address.ip, target->port}.address();
         targets[address] = fmt::format("{} at {}", target->report.hostname, target->address.ip);
         request.add("reach", address);
       }
@@ -182,6 +227,7 @@ class Preflight {
   std::map<std::string, std::pair<std::string, HostReport>> by_hostname_;
   std::map<std::string, std::string> names_;  ///< From each name in the cluster to the host's first.
   std::set<std::string> subnets_;
+  Likeness likeness_;
   Words problems_;
   Words silent_;
 };

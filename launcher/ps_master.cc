@@ -1,14 +1,14 @@
-// ps_master: keeps a job's table of nodes, and answers questions about it over HTTP.
+// ps_master: keeps a job's table of nodes from the keepers' reports, and answers questions about it over HTTP.
 #include <fmt/core.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <mutex>
 
 #include "core/clock.h"
 #include "launcher/http.h"
+#include "launcher/line_server.h"
 #include "launcher/logs.h"
 #include "launcher/status_format.h"
 #include "launcher/stop_signal.h"
@@ -26,20 +26,24 @@ class Master {
   explicit Master(const Fields& order)
       : log_(open_log(order.text("logs"), "master.log")),
         table_(static_cast<int>(order.number("workers")), static_cast<int>(order.number("servers"))),
+        reports_(Endpoint::parse(order.text("address")).host, order.text("key"), reports_purpose),
         patience_s_(std::max(static_cast<double>(order.number("timeout")), shortest_patience_s)) {
     Endpoint endpoint = Endpoint::parse(order.text("address"));
-    endpoint.port = start_http_server(endpoint, order.text("token"),
+    endpoint.port = start_http_server(endpoint, {order.all("reader"), order.text("token")},
                                       [this](const HttpRequest& request) { return answer(request); });
     write_dated(log_,
                 fmt::format("listening at {}, for {} and {}", endpoint.address(),
                             count_of(order.number("workers"), "worker"), count_of(order.number("servers"), "server")));
-    write_all(STDOUT_FILENO, Fields{{"port", std::to_string(endpoint.port)}}.line());
+    write_all(
+        STDOUT_FILENO,
+        Fields{{"port", std::to_string(endpoint.port)}, {"reports_port", std::to_string(reports_.port())}}.line());
   }
 
   /// The server's threads cannot be joined while a client holds them, so this ends the process.
   [[noreturn]] void serve(Reader& launcher) {
     while (!launcher.ended() && stop_signal() == 0 && seconds_since(start_) - heard_s_ < patience_s_) {
-      wait_readable(std::array{launcher.descriptor(), stop_descriptor()}, 1);
+      wait_readable(std::array{launcher.descriptor(), reports_.descriptor(), stop_descriptor()}, 1);
+      take_reports();
       if (!launcher.take().empty()) heard_s_ = seconds_since(start_);
     }
     const std::lock_guard lock(mutex_);
@@ -48,18 +52,21 @@ class Master {
   }
 
  private:
-  HttpResponse answer(const HttpRequest& request) {
-    const std::lock_guard lock(mutex_);
-    const double now_s = seconds_since(start_);
-    if (request.method == "POST" && request.path == "/report") {
-      const NodeReport report = NodeReport::from(request.query);
-      if (table_.note(report, now_s)) {
+  void take_reports() {
+    reports_.serve([&](int /*number*/, const TlsLine& /*line*/, const std::vector<Fields>& heard) {
+      const std::lock_guard lock(mutex_);
+      for (const Fields& fields : heard) {
+        const NodeReport report = NodeReport::from(fields);
+        if (!table_.note(report, heard_s_ = seconds_since(start_))) continue;
         write_dated(log_,
                     fmt::format("{} {} on {}: {}", name_of(report.role), report.index, report.host, report.state));
       }
-      heard_s_ = now_s;
-      return {200};
-    }
+    });
+  }
+
+  HttpResponse answer(const HttpRequest& request) {
+    const std::lock_guard lock(mutex_);
+    const double now_s = seconds_since(start_);
     if (request.method != "GET") return {405, "the method must be GET\n"};
     if (request.path == "/") return {200, status_table(table_.status(now_s))};
     if (request.path == "/status") return {200, status_json(table_.status(now_s)), "application/json"};
@@ -70,9 +77,10 @@ class Master {
   Descriptor log_;
   std::mutex mutex_;
   NodeTable table_;
+  LineServer reports_;
   double patience_s_;
   Clock::time_point start_ = Clock::now();
-  std::atomic<double> heard_s_ = 0;
+  double heard_s_ = 0;
 };
 
 int run_master() {

@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include "launcher/attempts.h"
+#include "launcher/credentials.h"
+#include "launcher/daemon.h"
 #include "launcher/describe_job.h"
 #include "launcher/host_check.h"
 #include "launcher/joining.h"
@@ -24,8 +26,10 @@ std::string dry_run(const Job& job) {
   if (job.is_evaluator) return "# An evaluator runs its command alone.\n";
   const MpirunCommand command = translate(job);
   std::string text = fmt::format("# {}\n{}\n# command\n", job.hostfile, command.hostfile);
-  for (const auto& [name, value] : command.variables) text += fmt::format("{}={} \\\n", name, shell_quote(value));
-  return text + shell_line(command.argv) + '\n';
+  for (const auto& [name, value] : setting_variables(job)) text += fmt::format("{}={} \\\n", name, shell_quote(value));
+  const Workload& workload = job.workload;
+  const std::string work = workload.quoted ? workload.command.front() : shell_line(workload.command);
+  return fmt::format("{}{}\n\n# workers\n{}\n", text, shell_line(command.argv), work);
 }
 
 /// This process is one of several tasks.
@@ -53,6 +57,11 @@ int launch(const Job& job, const std::string& out, const Environment& environmen
   catch_stop_signals();
   adopt_orphans();
   const RunLog log;
+  Words withheld;
+  for (const auto& variable : job.withheld) withheld.push_back(variable.first);
+  if (!withheld.empty() && job.login.by != Login::By::tasks && job.cluster.rank_hosts() != Words{this_host}) {
+    log.say("credentials stay on this host, unless -x names them: " + some_of(withheld));
+  }
   const int status = job.meeting ? take_part(job, out, environment, log) : run_attempts(job, out, environment, log);
   // A shell leaves a loop only if its program has died of the signal.
   if (const int signal = stop_signal(); signal != 0 && status != EXIT_SUCCESS) {
@@ -62,10 +71,24 @@ int launch(const Job& job, const std::string& out, const Environment& environmen
   return status;
 }
 
+/// Every account on a host can read a process's arguments.
+void hide_credentials(std::span<char*> arguments) {
+  for (char* const argument : arguments) {
+    const std::string_view text = argument;
+    if (text == "--") return;
+    const std::size_t equals = text.find('=');
+    if (equals == std::string_view::npos) continue;
+    const std::string_view name = text.substr(0, equals).substr(text.starts_with("-x") ? 2 : 0);
+    if (is_credential(name, text.substr(equals + 1))) std::fill(argument + equals + 1, argument + text.size(), '*');
+  }
+}
+
 int run(const Words& arguments) {
   if (!arguments.empty() && arguments.front() == "@rank") return run_rank(Fields::from_words(arguments));
   if (!arguments.empty() && arguments.front() == "@check") return check_host(Fields::from_words(arguments));
   if (!arguments.empty() && arguments.front() == "@login") return run_login(arguments);
+  if (!arguments.empty() && arguments.front() == "@agent") become_agent(arguments);
+  if (!arguments.empty() && arguments.front() == "@daemon") become_daemon(arguments);
 
   // HTCondor sets none, and Open MPI 5 does not start without.
   const passwd* const account = std::getenv("HOME") == nullptr ? getpwuid(geteuid()) : nullptr;
@@ -95,7 +118,9 @@ int main(int argc, char** argv) {
   }
   close(filler);
   try {
-    return poseidon::launcher::run({argv + 1, argv + argc});
+    const poseidon::launcher::Words arguments(argv + 1, argv + argc);
+    poseidon::launcher::hide_credentials({argv + 1, argv + argc});
+    return poseidon::launcher::run(arguments);
   } catch (const std::exception& error) {
     fmt::print(stderr, "psd_run: error: {}\n", error.what());
     return poseidon::launcher::not_started;

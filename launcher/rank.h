@@ -4,7 +4,7 @@
 
 namespace poseidon::launcher {
 
-/// `psd_run @rank`: what mpirun starts for every rank. The order is a Workload, the `layout`, each `subnet`, and
+/// `psd_run @rank`: what mpirun starts for every rank. The order is the `layout`, each `subnet`, and
 /// the address of the `launcher` with the `timeout` for reaching it, the `grace`, and the step that was `saved` on
 /// another host.
 ///

@@ -6,6 +6,7 @@
 #include <fstream>
 #include <thread>
 
+#include "launcher/daemon.h"
 #include "launcher/token.h"
 #include "launcher/variables.h"
 
@@ -16,6 +17,7 @@ Environment rank_environment(Environment given, const Cluster& cluster, std::siz
   const Node& me = cluster.ranks.at(rank);
   const bool works = me.role == Role::worker;
   given.erase(token_variable);  // A program that prints its environment would put it in a log.
+  given.erase(agent_variable);
   if (const auto task = given.extract(task_variable)) {
     given["TMPDIR"] = Fields::from_line(task.mapped()).text("tmpdir");
     if (given["TMPDIR"].empty()) given.erase("TMPDIR");

@@ -12,11 +12,11 @@ namespace poseidon::launcher {
 /// What a host offers to its ranks.
 struct HostShare {
   int cores = 1;
-  /// The one that carries the job's traffic. Empty in a job on one host.
+  /// The one that carries the job's traffic.
   std::string interface;
 };
 
-/// The environment of a rank's command, from the one that mpirun gave the rank.
+/// The environment of a rank's command, from the keeper's own and its briefing.
 Environment rank_environment(Environment given, const Cluster& cluster, std::size_t rank, const Workload& workload,
                              const HostShare& host);
 

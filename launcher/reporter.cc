@@ -1,9 +1,9 @@
 #include "launcher/reporter.h"
 
 #include "core/clock.h"
-#include "launcher/http.h"
 #include "launcher/network.h"
 #include "launcher/node_table.h"
+#include "launcher/tls_line.h"
 
 namespace poseidon::launcher {
 namespace {
@@ -29,24 +29,39 @@ std::int64_t in_ms(std::chrono::nanoseconds time) {
   return std::chrono::floor<std::chrono::milliseconds>(time).count();
 }
 
+/// Calls again if the line has ended. Returns whether the master can be told something now.
+bool reach_master(std::optional<TlsLine>& line, const Endpoint& master, const std::string& token) {
+  constexpr int patience_s = 1;
+  if (line) line->take();
+  if (!line || line->ended()) {
+    Descriptor socket = connect_to(master.host, master.port, patience_s);
+    if (!socket) return false;
+    line.emplace(std::move(socket), token, reports_purpose, /*is_caller=*/true);
+  }
+  while (!line->is_trusted() && !line->ended() && wait_readable(line->descriptor(), patience_s)) line->take();
+  return line->is_trusted() && line->flush();
+}
+
 }  // namespace
 
-Reporter::Reporter(const std::string& master_address, std::string token, const Node& node, std::string ip,
-                   const StatusPage& page)
-    : thread_([master = Endpoint::parse(master_address), token = std::move(token), &page, over = over_.get_future(),
+Reporter::Reporter(const Endpoint& master, std::string token, const Node& node, std::string ip, const StatusPage& page)
+    : thread_([master, token = std::move(token), &page, over = over_.get_future(),
                report = NodeReport{node.role, node.index, own_hostname(), std::move(ip)}]() mutable {
+        std::optional<TlsLine> line;
         const auto send = [&](std::string state) {
+          if (!reach_master(line, master, token)) return false;
           report.state = std::move(state);
           report.step = static_cast<std::int64_t>(page.step());
           report.waited_ms = in_ms(page.waited());
           report.clock_ms = in_ms(Clock::now().time_since_epoch());
-          return ask_master(master, token, {"POST", "/report", report.fields()}, /*patience_s=*/1).status != 0;
+          line->post(report.fields());
+          return line->flush();
         };
-        bool answered = false;
+        bool is_reached = false;
         do {
-          answered = send(describe(page.state, report.role));
+          is_reached = send(describe(page.state, report.role));
         } while (over.wait_for(std::chrono::seconds(1)) != std::future_status::ready);
-        if (answered) send("exited");
+        if (is_reached) send("exited");
       }) {}
 
 }  // namespace poseidon::launcher

@@ -13,8 +13,7 @@ namespace poseidon::launcher {
 /// failures, so that nothing depends on the master.
 class Reporter {
  public:
-  Reporter(const std::string& master_address, std::string token, const Node& node, std::string ip,
-           const StatusPage& page);
+  Reporter(const Endpoint& master, std::string token, const Node& node, std::string ip, const StatusPage& page);
   Reporter(const Reporter&) = delete;
   Reporter& operator=(const Reporter&) = delete;
   ~Reporter() { over_.set_value(); }

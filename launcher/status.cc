@@ -18,7 +18,7 @@ RunningJob find_job(const std::string& master_address, const std::string& token)
   if (!master_address.empty()) {
     const auto job = std::ranges::find(jobs, master_address, &RunningJob::master_address);
     if (job != jobs.end()) return *job;
-    if (!token.empty()) return {master_address, "", job_token(token)};
+    if (!token.empty()) return {master_address, "", read_token_of(job_token(token))};
     throw Error(fmt::format("no job of yours on this host has its master at {}; for another, set POSEIDON_TOKEN",
                             master_address));
   }
@@ -37,10 +37,11 @@ RunningJob find_job(const std::string& master_address, const std::string& token)
 }  // namespace
 
 std::string job_status(const std::string& format, const std::string& master_address, const std::string& token) {
+  if (format == "token" && !token.empty()) return read_token_of(job_token(token)) + '\n';
   const RunningJob job = find_job(master_address, token);
+  if (format == "token") return job.token + '\n';
   const char* const path = format == "json" ? "/status" : format == "prometheus" ? "/metrics" : "/";
-  const HttpResponse response =
-      ask_master(Endpoint::parse(job.master_address), job.token, {"GET", path}, /*patience_s=*/5);
+  const HttpResponse response = ask_master(Endpoint::parse(job.master_address), job.token, path);
   if (response.status == 200) return response.body;
   // If the token is the job's own, another job's master has taken the port.
   if (response.status == 401 && job.folder.empty()) {

@@ -9,6 +9,7 @@
 #include <limits>
 
 #include "core/clock.h"
+#include "launcher/confinement.h"
 #include "launcher/outcome.h"
 #include "launcher/rank_ending.h"
 #include "launcher/stop_request.h"
@@ -183,6 +184,8 @@ Ending supervise(const Job& job, Environment environment, MasterProcess& master,
   log.note("hosts: " + join(split(command.hostfile, '\n'), " "));
   log.note("running " + shell_line(command.argv));
   command.variables.merge(environment);
+  command.variables["PATH"] = own_folder() + ':' + command.variables["PATH"];  // For the agent.
+  if (command.networks) confine(command.variables, *command.networks);
   std::optional<Supervisor> supervisor;
   {
     const StopSignalsBlocked inherited_by_mpirun;

@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "launcher/variables.h"
+
 namespace poseidon::launcher {
 namespace {
 
@@ -30,9 +32,11 @@ int neighbours_of(const Address& address, const HostReport& host, std::span<cons
 }  // namespace
 
 Fields HostReport::fields() const {
-  Fields fields{{"version", version},   {"hostname", hostname},       {"mpi", mpi},
-                {"login_ip", login_ip}, {"launcher_ip", launcher_ip}, {"port", std::to_string(port)}};
-  fields.add("free_port", std::to_string(free_port));
+  Fields fields{
+      {"version", version}, {"hostname", hostname}, {"mpi", mpi}, {"login_ip", login_ip}, {"launcher_ip", launcher_ip}};
+  fields.add("free_port", std::to_string(free_port)).add("script", code.script);
+  for (const auto& [name, digest] : code.digests) fields.add("file", digest + '=' + name);
+  fields.add_each("variable", assignments_of(variables));
   return fields.add_each("address", texts_of(addresses)).add_each("problem", problems);
 }
 
@@ -43,10 +47,15 @@ HostReport HostReport::from(const Fields& fields) {
                     {},
                     fields.text("login_ip"),
                     fields.text("launcher_ip"),
-                    static_cast<int>(fields.number("port")),
                     static_cast<int>(fields.number("free_port")),
                     fields.all("problem")};
   for (const std::string& text : fields.all("address")) report.addresses.push_back(Address::parse(text));
+  report.code.script = fields.text("script");
+  for (const std::string& file : fields.all("file")) {
+    const std::size_t equals = file.find('=');
+    report.code.digests[file.substr(equals + 1)] = file.substr(0, equals);
+  }
+  report.variables = environment_of(fields.all("variable"));
   return report;
 }
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "launcher/code_files.h"
 #include "launcher/fields.h"
 #include "launcher/network.h"
 
@@ -18,9 +19,11 @@ struct HostReport {
   /// The two ends of the ssh connection, as the host sees them.
   std::string login_ip;
   std::string launcher_ip;
-  int port = 0;  ///< Of its Listener.
   int free_port = 0;
   Words problems;
+  CodeFiles code = {};
+  /// The usual libraries', as the host itself sets them. There is no credential among them.
+  Environment variables = {};
 
   [[nodiscard]] Fields fields() const;
   static HostReport from(const Fields& fields);

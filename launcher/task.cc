@@ -20,7 +20,7 @@ namespace {
 
 class Follower {
  public:
-  Follower(const Job& job, SealedLine line, Environment environment, const RunLog& log)
+  Follower(const Job& job, TlsLine line, Environment environment, const RunLog& log)
       : line_(std::move(line)), environment_(std::move(environment)), log_(log) {
     const std::string name = log_name(job.cluster.ranks[job.meeting->me]);
     Workload workload = job.workload;
@@ -112,7 +112,7 @@ class Follower {
     return status;
   }
 
-  SealedLine line_;
+  TlsLine line_;
   Environment environment_;
   const RunLog& log_;
   JobFolder temporary_;
@@ -146,7 +146,7 @@ int run_login(const Words& arguments) {
   catch_stop_signals();
   Descriptor socket = connect_to("127.0.0.1", static_cast<int>(to_integer(arguments[1]).value_or(0)));
   if (!socket) throw_errno("cannot reach the chief's psd_run");
-  SealedLine line(std::move(socket), value_of(process_environment(), token_variable), true);
+  TlsLine line(std::move(socket), value_of(process_environment(), token_variable), meeting_purpose, /*is_caller=*/true);
   line.send({{"host", arguments[2]}, {"run", join(std::span(arguments).subspan(3), " ")}});
   Reader input{Descriptor(STDIN_FILENO)};
   while (!line.ended() && stop_signal() == 0) {

@@ -23,6 +23,12 @@ std::string join(std::span<const std::string> words, std::string_view separator)
   return fmt::to_string(fmt::join(words, separator));
 }
 
+std::string some_of(const Words& names) {
+  constexpr std::size_t most = 12;
+  if (names.size() <= most) return join(names, ", ");
+  return fmt::format("{} and {} more", join(std::span(names).first(most), ", "), names.size() - most);
+}
+
 std::string_view trim(std::string_view text) {
   constexpr std::string_view spaces = " \t\r\n";
   text.remove_prefix(std::min(text.find_first_not_of(spaces), text.size()));

@@ -16,6 +16,8 @@ inline void append(Words& words, const Words& more) { words.insert(words.end(), 
 /// Empty parts are left out.
 Words split(std::string_view text, char separator);
 std::string join(std::span<const std::string> words, std::string_view separator);
+/// The first dozen, and how many more there are.
+std::string some_of(const Words& names);
 std::string_view trim(std::string_view text);
 std::optional<std::int64_t> to_integer(std::string_view text);
 

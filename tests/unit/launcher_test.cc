@@ -29,7 +29,7 @@ TEST(Translation, ListsAHostForEachRankInTheOrderOfTheRoles) {
   job.hostname = "me";
   const MpirunCommand command = translate(job);
   EXPECT_EQ(command.hostfile, "a\nfd00::1\nme\n");
-  EXPECT_EQ(command.variables.at("POSEIDON_ROLES"), "worker,ps,worker");
+  EXPECT_EQ(setting_variables(job).at("POSEIDON_ROLES"), "worker,ps,worker");
   EXPECT_EQ(encode_layout(job.cluster), "w0,s1,w2");
   EXPECT_EQ(decode_layout("w0,s1,w2").ranks[2].index, 1);
 }
@@ -50,9 +50,11 @@ TEST(Translation, LeavesToTheUserWhatTheUserHasSet) {
 TEST(Translation, KeepsEveryWordWithinLinuxsLimitAtTheLargestJob) {
   Words hosts;
   for (std::size_t host = 0; host < max_ranks; ++host) hosts.push_back("a-long-name-" + std::to_string(host));
-  const MpirunCommand command = translate(job_of({{"worker_nodes", join(hosts, ",")}}));
+  const Job job = job_of({{"worker_nodes", join(hosts, ",")}});
+  const MpirunCommand command = translate(job);
   for (const std::string& word : command.argv) EXPECT_LT(word.size(), 128U << 10);
-  for (const auto& [name, value] : command.variables) EXPECT_LT(name.size() + value.size() + 1, 128U << 10) << name;
+  for (const auto& [name, value] : setting_variables(job))
+    EXPECT_LT(name.size() + value.size() + 1, 128U << 10) << name;
 }
 
 TEST(Fields, CarryEveryByteInPlainWords) {

@@ -162,6 +162,16 @@ def test_one_key_chooses_another_network(hosts, network):
     assert site.lab.sent_bytes(1) < 600 * 600 * 4
 
 
+@pytest.mark.parametrize("listed", [["node0", "node1", "node2"], ["node0", "node1", 2]])
+def test_hostnames_may_have_dots(hosts, listed):
+    site = hosts(3)
+    names = ["gpu.rack0.test", "gpu.rack1.test", "node2"]
+    for host, name in enumerate(names):
+        site.lab.run(host, "hostname", name)
+    site.run(*site.config(listed), "hostname; scenario place")
+    assert [site.log(f"worker{k}") for k in range(3)] == [f"{names[k]}\nworker {k} of 3, 0 servers\n" for k in range(3)]
+
+
 def test_sshd_on_another_port(hosts):
     site = hosts(2, "Port 2222")
     assert "set 'ssh_port' to the port" in site.refusal(*site.config([0, 1]), "--", "scenario", "place")

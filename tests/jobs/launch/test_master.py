@@ -23,8 +23,12 @@ def token_of(job):
     return next(word.split("=")[1] for word in words if word.startswith("POSEIDON_TOKEN="))
 
 
+def connect_to_master(job):
+    return socket.create_connection(("127.0.0.1", int(re.search(r"127.0.0.1:(\d+)", job.stderr)[1])), 60)
+
+
 def status_of(job, request):
-    with socket.create_connection(("127.0.0.1", int(re.search(r"127.0.0.1:(\d+)", job.stderr)[1])), 60) as connection:
+    with connect_to_master(job) as connection:
         connection.sendall(request.encode())
         return int(connection.makefile().readline().split()[1])
 
@@ -71,7 +75,7 @@ def test_requests_without_the_token_or_out_of_bounds_are_refused(here, job):
         "GET /metrics HTTP/1.1\r\n\r\n": 401,
         f"GET /status HTTP/1.1\r\n{authorized[:-3]}\r\n\r\n": 401,
         "POST /report?role=worker&index=0 HTTP/1.1\r\n\r\n": 401,
-        f"POST /report?role=worker&index=-1 HTTP/1.1\r\n{authorized}\r\n": 400,
+        f"POST /report?role=worker&index=0 HTTP/1.1\r\n{authorized}\r\n": 405,
         f"GET /nothing HTTP/1.1\r\n{authorized}\r\n": 404,
         f"DELETE /status HTTP/1.1\r\n{authorized}\r\n": 405,
         f"POST /report HTTP/1.1\r\n{authorized}Content-Length: 1000000000\r\n\r\n": 413,
@@ -79,6 +83,9 @@ def test_requests_without_the_token_or_out_of_bounds_are_refused(here, job):
         "GET /status HTTP/1.1\r\n": 408,
         "hello\r\n\r\n": 400,
     }
+    for _ in range(100):
+        here.cleanup.enter_context(connect_to_master(job))
+    assert "worker  2" in here.run("--status").stdout
     assert [status_of(job, request) for request in expected] == list(expected.values())
     here.stop_training()
     job.succeeded()

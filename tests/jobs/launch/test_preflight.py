@@ -113,3 +113,7 @@ def test_two_hosts_with_one_name(hosts):
     site = hosts(3)
     site.lab.run(2, "hostname", "node1")
     assert problems(site, *site.config([0, 1, 2]))["10.77.0.12"].startswith("has the same hostname as 10.77.0.11")
+    site.lab.run(0, "hostname", "node1")
+    assert "has the same hostname as the launcher's host" in site.refusal(*site.config(["node0", "node1"]))
+    site.lab.run(0, "hostname", "node1.example.test")
+    assert "Open MPI would take that name for this one" in problems(site, *site.config(["node0", "node1"]))["node1"]

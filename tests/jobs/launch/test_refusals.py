@@ -31,6 +31,7 @@ def test_a_file_as_people_save_it(here, name, text):
         (CLEAN.replace("b.invalid", "-oProxyCommand=x"), "c.json:2: worker_nodes: entry 2: expected one host name"),
         (CLEAN.replace("b.invalid", "b slots=9"), "c.json:2: worker_nodes: entry 2: expected one host name"),
         (CLEAN.replace("server_nodes", "servers_nodes"), 'c.json:3: unknown setting "servers_nodes"; did you mean'),
+        (CLEAN.replace("server_nodes", "remarks"), 'unknown setting "remarks"; `psd_run -h` lists the settings'),
         (CLEAN.replace("{", '{"username": "-oX",'), "c.json:1: username: "),
         (CLEAN.replace("{", '{"network": "10.0.0.0/33",'), "c.json:1: network: "),
         (CLEAN.replace("{", '{"ssh_port": 65536,'), "c.json:1: ssh_port: "),
@@ -68,6 +69,13 @@ def test_a_bad_config(here, text, error):
 )
 def test_a_bad_command_line(here, arguments, error):
     assert error in here.refusal(*arguments)
+
+
+def test_a_file_in_utf_16_and_an_empty_hostfile(here):
+    (here.folder / "c.json").write_text(CLEAN, encoding="utf-16")
+    assert "c.json: the file is in UTF-16; save it as UTF-8" in here.refusal("-c", "c.json")
+    (here.folder / "none").touch()
+    assert "none: the hosts file is empty" in here.refusal("--hostfile", "none")
 
 
 def test_an_option_that_mpirun_does_not_know(here):

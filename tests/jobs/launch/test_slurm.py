@@ -116,10 +116,11 @@ def test_inside_salloc_on_a_host_that_is_not_in_the_allocation(slurm):
 
 
 def test_a_scripts_variables_reach_every_node_and_n_stays_on_this_one(slurm):
-    script = f"export PATH={slurm.path} SLURM_CONF=$1 MINE=yes\npsd_run --servers 0 -- sh -c 'echo $MINE >> seen'"
+    script = f"export PATH={slurm.path} SLURM_CONF=$1 MINE=yes A_KEY=a B_KEY=b\n"
+    script += "psd_run -x A_KEY -- sh -c 'echo $RANK $MINE $A_KEY $B_KEY >> seen'"
     argv = ["--wait", "--nodes", 2, "--export=NONE", slurm.script("job", script), slurm.lab.folder / "slurm/slurm.conf"]
     assert slurm.command("sbatch", *argv).status == 0, slurm.output()
-    assert (slurm.folder / "seen").read_text() == "yes\nyes\n"
+    assert sorted((slurm.folder / "seen").read_text().splitlines()) == ["0 yes a b", "1 yes a"]
     job = slurm.command("salloc", "-w", "node1", "psd_run", "-n", 2, "--", "hostname")
     assert job.succeeded().stdout == "node0\n"
 

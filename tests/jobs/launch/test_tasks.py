@@ -93,12 +93,13 @@ def test_a_chief_without_the_token_gets_nothing_run_and_never_sees_it(here):
         address = f"tcp://127.0.0.1:{server.getsockname()[1]}"
         job = here.start("--tasks", 2, "--task_index", 1, "--meet", address, "--", "true", env=TOKEN)
         with server.accept()[0] as line:
-            line.sendall(b"@poseidon nonce=" + 32 * b"0" + b"\n" + 64 * b"0" + b"@poseidon id=1 run=touch%20ran\n")
-            heard = line.makefile().read()
-    assert job.status == 2
+            heard = line.recv(1 << 16)
+            line.sendall(b"@poseidon id=1 run=touch%20ran\n")
+            assert job.status == 2
+    assert "has another token" in job.last_line
     assert not (here.folder / "ran").exists()
-    assert "rank=1" in heard
-    assert TOKEN["POSEIDON_TOKEN"] not in heard
+    assert heard.startswith(b"\x16\x03")  # A TLS handshake.
+    assert TOKEN["POSEIDON_TOKEN"].encode() not in heard
 
 
 def test_a_name_that_resolves_late_and_the_flags_of_the_lists(hosts):
@@ -156,6 +157,7 @@ def test_twins_and_tasks_of_another_job_are_refused(here):
 
 def test_tasks_meet_by_a_folder_that_an_earlier_job_has_left_and_a_signal_to_one_saves(hosts):
     site = hosts(2, *NO_SSH)
+    site.lab.run(1, "hostname", "node1.example.test")
     earlier = terminal(site, 0, "--", "true", env=TOKEN).wait_for("waiting for")
     earlier.launcher.kill()
     command = ["--servers", 0, *psd_worker(site, "--checkpoint_dir", "saved", "--max_steps", 10**9)]
@@ -217,6 +219,7 @@ def test_tf_config_has_one_chief_and_the_evaluator_is_no_worker(here, chief):
         (tf_config("worker", 0), ["--servers", 2], "'servers' says otherwise"),
         ({}, ["--tasks", 2, "--task_index", 2, "--meet", "m"], "there are 2 tasks, counted from 0"),
         ({"_CONDOR_JOB_AD": "ad"}, ["--tasks", 2, "--task_index", 0, "--meet", "m"], "there is no token"),
+        ({"POSEIDON_TOKEN": "read-" + 32 * "0"}, ["--tasks", 2, "--task_index", 0, "--meet", "m"], "can only read"),
         ({}, ["--task_index", 0], "go together"),
         ({}, ["-n", 2, "--hostfile", "hosts"], "the hosts are given twice"),
     ],
@@ -227,7 +230,7 @@ def test_a_bad_description_is_named(here, env, flags, message):
 
 def test_an_mpijobs_hostfile(hosts):
     site = hosts(3)
-    (site.folder / "hostfile").write_text("node1 slots=2\r\n\r\nnode2  slots=2  # The last.\r\n")
+    (site.folder / "hostfile").write_text("node1 slots=2\r\n\r\nnode2  max_slots=2  # The last.\r\n")
     env = {"OMPI_MCA_orte_default_hostfile": "hostfile", "OMPI_MCA_plm_rsh_args": "-o ConnectionAttempts=10"}
     assert "POSEIDON_ROLES=worker,worker,worker,worker " in site.run("--dry-run", "--", "train", env=env).stdout
     assert "POSEIDON_ROLES=worker,ps,worker,ps " in site.run("--dry-run", env=env).stdout

@@ -1,0 +1,187 @@
+// Any program may get this loaded, also one with a C++ library of its own, so it calls the C library alone.
+#include "launcher/preload/bind.h"
+
+#include <arpa/inet.h>
+#include <dlfcn.h>
+#include <ifaddrs.h>
+#include <linux/filter.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+
+namespace poseidon::launcher {
+namespace {
+
+/// This host's IPv4 addresses on the job's networks, in the host's byte order.
+struct JobAddresses {
+  static constexpr std::size_t most = 64;
+  std::array<std::uint32_t, most> ips{};
+  std::size_t count = 0;
+
+  [[nodiscard]] bool is_this_machine_only() const { return count == 0 || (count == 1 && ips[0] == INADDR_LOOPBACK); }
+};
+
+bool has_ipv4(const ifaddrs& entry) { return entry.ifa_addr != nullptr && entry.ifa_addr->sa_family == AF_INET; }
+
+std::uint32_t ipv4_of(const ifaddrs& entry) {
+  return ntohl(reinterpret_cast<const sockaddr_in*>(entry.ifa_addr)->sin_addr.s_addr);
+}
+
+/// An address with a label, as "eth0:1", is on the interface before the colon.
+bool is_same_interface(const char* one, const char* other) {
+  const std::size_t size = std::strcspn(one, ":");
+  return size == std::strcspn(other, ":") && std::strncmp(one, other, size) == 0;
+}
+
+bool is_on_networks(const ifaddrs& entry, const char* networks) {
+  while (*networks != '\0') {
+    const std::size_t size = std::strcspn(networks, ",");
+    std::array<char, 32> network{};
+    if (size < network.size()) std::memcpy(network.data(), networks, size);
+    networks += networks[size] == ',' ? size + 1 : size;
+    if (char* const slash = std::strchr(network.data(), '/')) {
+      *slash = '\0';
+      const std::uint64_t difference = ntohl(inet_addr(network.data())) ^ ipv4_of(entry);
+      const unsigned long bits = std::strtoul(slash + 1, nullptr, 10);
+      if (bits <= 32 && difference >> (32 - bits) == 0) return true;
+    } else if (is_same_interface(network.data(), entry.ifa_name)) {
+      return true;
+    }
+  }
+  return false;
+}
+
+/// Open MPI takes a subnet to mean an interface, and may tell its peers of any address that the interface has.
+JobAddresses addresses_on(const char* networks) {
+  JobAddresses found;
+  ifaddrs* all = nullptr;
+  if (getifaddrs(&all) != 0) return found;
+  for (const ifaddrs* entry = all; entry != nullptr && found.count < JobAddresses::most; entry = entry->ifa_next) {
+    if (!has_ipv4(*entry)) continue;
+    for (const ifaddrs* other = all; other != nullptr; other = other->ifa_next) {
+      if (has_ipv4(*other) && is_same_interface(entry->ifa_name, other->ifa_name) && is_on_networks(*other, networks)) {
+        found.ips[found.count++] = ipv4_of(*entry);
+        break;
+      }
+    }
+  }
+  freeifaddrs(all);
+  return found;
+}
+
+/// A socket can be bound to one address only. This has the kernel drop each packet, unless it is from this machine, or
+/// for one of the addresses.
+int admit_only(int socket, const JobAddresses& addresses) {
+  constexpr std::uint32_t loopback_interface = 1;
+  constexpr int destination_offset = 16;
+  const auto load = [](std::uint16_t width, int offset) {
+    return sock_filter{static_cast<std::uint16_t>(BPF_LD | width | BPF_ABS), 0, 0, static_cast<std::uint32_t>(offset)};
+  };
+  std::array<sock_filter, 2 * JobAddresses::most + 5> code{};
+  std::uint16_t size = 0;
+  const auto admit = [&](std::uint32_t value) {
+    code[size++] = {BPF_JMP | BPF_JEQ | BPF_K, 0, 1, value};
+    code[size++] = {BPF_RET | BPF_K, 0, 0, UINT32_MAX};
+  };
+  code[size++] = load(BPF_W, SKF_AD_OFF + SKF_AD_IFINDEX);
+  admit(loopback_interface);
+  code[size++] = load(BPF_W, SKF_NET_OFF + destination_offset);
+  for (std::size_t at = 0; at < addresses.count; ++at) admit(addresses.ips[at]);
+  code[size++] = {BPF_RET | BPF_K, 0, 0, 0};
+  const sock_fprog filter{size, code.data()};
+  return setsockopt(socket, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof(filter));
+}
+
+int system_bind(int socket, const void* address, socklen_t size) {
+  const auto next = reinterpret_cast<decltype(&::bind)>(dlsym(RTLD_NEXT, "bind"));
+  return next(socket, static_cast<const sockaddr*>(address), size);
+}
+
+/// A call of `bind` for every interface.
+struct WideBind {
+  int socket;
+  sa_family_t family;
+  in_port_t port;
+
+  [[nodiscard]] int to_ipv4(std::uint32_t ip) const {
+    const sockaddr_in address{AF_INET, port, {htonl(ip)}, {}};
+    if (family == AF_INET) return system_bind(socket, &address, sizeof(address));
+    in6_addr mapped{};
+    if (ip != INADDR_ANY) mapped.s6_addr32[2] = htonl(0xffff);
+    mapped.s6_addr32[3] = htonl(ip);
+    return to_ipv6(mapped);
+  }
+
+  [[nodiscard]] int to_ipv6(const in6_addr& ip) const {
+    const sockaddr_in6 address{AF_INET6, port, 0, ip, 0};
+    return system_bind(socket, &address, sizeof(address));
+  }
+};
+
+int bind_for_open_mpi(const WideBind& call, const JobAddresses& addresses) {
+  if (call.family == AF_INET && addresses.count == 1) return call.to_ipv4(addresses.ips[0]);
+  if (call.family == AF_INET) return admit_only(call.socket, addresses) != 0 ? -1 : call.to_ipv4(INADDR_ANY);
+  // Jobs use IPv4. A container may have no IPv6 address at all.
+  const int yes = 1;
+  setsockopt(call.socket, IPPROTO_IP, IP_FREEBIND, &yes, sizeof(yes));
+  return call.to_ipv6(in6addr_loopback);
+}
+
+/// A script may have set the two variables itself, or may use neither.
+int bind_for_torch(const WideBind& call, const JobAddresses& addresses) {
+  if (addresses.is_this_machine_only() && admit_only(call.socket, {}) != 0) return -1;
+  const char* const host = std::getenv("MASTER_ADDR");
+  const char* const port = std::getenv("MASTER_PORT");
+  in_addr ip{};
+  const bool is_named = host != nullptr && port != nullptr && std::strtol(port, nullptr, 10) == ntohs(call.port) &&
+                        inet_pton(AF_INET, host, &ip) == 1;
+  // Behind a NAT, the address that the others call is not this host's.
+  return is_named && call.to_ipv4(ntohl(ip.s_addr)) == 0 ? 0 : call.to_ipv4(INADDR_ANY);
+}
+
+const char* file_of(const void* code) {
+  Dl_info info{};
+  return dladdr(code, &info) != 0 && info.dli_fname != nullptr ? info.dli_fname : "";
+}
+
+bool is_wide(const sockaddr* address, socklen_t size) {
+  if (address == nullptr || size < sizeof(sockaddr_in)) return false;
+  if (address->sa_family == AF_INET)
+    return reinterpret_cast<const sockaddr_in*>(address)->sin_addr.s_addr == INADDR_ANY;
+  return address->sa_family == AF_INET6 && size >= sizeof(sockaddr_in6) &&
+         IN6_IS_ADDR_UNSPECIFIED(&reinterpret_cast<const sockaddr_in6*>(address)->sin6_addr);
+}
+
+int bind_for(const void* caller, int socket, const sockaddr* address, socklen_t size) {
+  const char* const networks = std::getenv(networks_variable);
+  if (networks == nullptr || !is_wide(address, size)) return system_bind(socket, address, size);
+  const WideBind call{socket, address->sa_family, reinterpret_cast<const sockaddr_in*>(address)->sin_port};
+  const char* const file = file_of(caller);
+  for (const char* name : {"/mca_btl_tcp", "/mca_oob_tcp", "/libopen-pal", "/libopen-rte", "/libprrte"}) {
+    if (std::strstr(file, name) != nullptr) return bind_for_open_mpi(call, addresses_on(networks));
+  }
+  if (std::strstr(file, "/libtorch") != nullptr) return bind_for_torch(call, addresses_on(networks));
+  return system_bind(socket, address, size);
+}
+
+}  // namespace
+
+const char* bind_library_path() { return file_of(reinterpret_cast<const void*>(&file_of)); }
+
+}  // namespace poseidon::launcher
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
+int bind(int socket, const sockaddr* address, socklen_t size) noexcept {
+  return poseidon::launcher::bind_for(__builtin_return_address(0), socket, address, size);
+}
+
+/// Without this, a program with AddressSanitizer refuses to start behind a preloaded library.
+const char* __asan_default_options() { return "verify_asan_link_order=0"; }  // NOLINT(readability-identifier-naming)
+}
+#pragma GCC visibility pop
