@@ -25,7 +25,7 @@ def run_ranks_tests(mpirun, folder, scheme, which=("",), top=RANKS, workers=3, *
 @pytest.mark.parametrize("scheme", ["sfb", "auto", "ps", "allreduce"])
 def test_the_ranks_tests(mpirun, tmp_path, scheme):
     """To the adapter, the two dense schemes look alike, and `auto` mostly takes one of them here."""
-    which = [""] if scheme in ("sfb", "auto") else ["test_layers.py", "test_loops.py"]
+    which = [""] if scheme in ("sfb", "auto") else ["test_layers.py", "test_loops.py", "test_samples.py"]
     assert "Plan for 3 workers" in run_ranks_tests(mpirun, tmp_path, scheme, which)
 
 
