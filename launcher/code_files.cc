@@ -33,6 +33,10 @@ constexpr auto hosts_own_words = std::to_array<std::string_view>(
      "trace", "result",  "results", "metrics", "stats",      "history", "checkpoint", "resume",
      "data",  "dataset", "shard",   "train",   "validation", "test"});
 
+/// What a flag with one of these names is settings, whatever its extension.
+constexpr auto settings_words = std::to_array<std::string_view>(
+    {"config", "cfg", "conf", "settings", "params", "hparams", "args", "options", "flagfile", "recipe"});
+
 bool is_small_file(const fs::path& path) {
   std::error_code error;
   return fs::is_regular_file(path, error) && fs::file_size(path, error) <= largest_code_bytes;
@@ -76,19 +80,32 @@ Words words_of_shell_text(std::string_view text) {
   return words;
 }
 
-bool names_hosts_own_file(std::string_view flag) {
+bool holds_settings(const fs::path& file, std::string_view flag) {
   std::string text = lowercase(flag);
   std::ranges::replace_if(
       text, [](char c) { return c == '-' || c == '_' || c == '.'; }, ' ');
   const Words words = split(text, ' ');
-  return std::ranges::count(words, "config") == 0 && std::ranges::find_first_of(words, hosts_own_words) != words.end();
+  if (std::ranges::find_first_of(words, settings_words) != words.end()) return true;
+  return std::ranges::count(settings_extensions, lowercase(file.extension().native())) > 0 &&
+         std::ranges::find_first_of(words, hosts_own_words) == words.end();
+}
+
+/// As pip's and pyenv's wrappers are, which each host's installer writes in its own way.
+bool is_installed_program(const fs::path& word) {
+  const fs::path folder = word.parent_path().filename();
+  return (!word.has_extension() || word.filename().native().starts_with("python")) && word.is_absolute() &&
+         (folder == "bin" || folder == "shims");
 }
 
 class CodeSearch {
  public:
   CodeSearch(const Workload& workload, const Environment& environment)
       : environment_(environment), folder_(workload.folder) {
-    read_command(workload.quoted ? words_of_shell_text(workload.command.front()) : workload.command, folder_);
+    Words words = workload.quoted ? words_of_shell_text(workload.command.front()) : workload.command;
+    if (!words.empty() && words[0].find('/') == std::string::npos && fs::path(words[0]).has_extension()) {
+      words[0] = find_program(words[0], value_of(environment, "PATH")).value_or(words[0]);
+    }
+    read_command(words, folder_);
   }
 
   CodeFiles found;
@@ -113,6 +130,10 @@ class CodeSearch {
                  word.find(' ') != std::string::npos) {
         read_command(words_of_shell_text(word), folder);
         for (const std::string& module : imports_of(word)) read_module(module, roots_from(folder));
+      } else if (word.starts_with('@')) {  // argparse reads more arguments from that file.
+        read_named(word.substr(1), "args", folder);
+      } else if ((before == "source" || before == ".") && (word.starts_with('/') || word.starts_with('~'))) {
+        continue;  // As conda.sh does, it sets up the host's own software.
       } else if (equals != std::string::npos) {
         read_named(word.substr(equals + 1), word.substr(0, equals), folder);
       } else {
@@ -123,13 +144,13 @@ class CodeSearch {
 
   void read_named(const std::string& word, const std::string& flag, const fs::path& folder) {
     const fs::path path = (folder / expand_home(word, std::getenv("HOME"))).lexically_normal();
-    if (!is_small_file(path)) return;
+    if (!is_small_file(path) || is_installed_program(word)) return;
     const std::string extension = lowercase(path.extension().native());
     const std::string start = start_of(path, 256);
     const std::string interpreter = start.starts_with("#!") ? start.substr(0, start.find('\n')) : "";
     const bool is_python = extension == ".py" || interpreter.find("python") != std::string::npos;
     const bool is_script = is_python || !interpreter.empty() || std::ranges::count(shell_extensions, extension) > 0;
-    if (!is_script && (std::ranges::count(settings_extensions, extension) == 0 || names_hosts_own_file(flag))) return;
+    if (!is_script && !holds_settings(path, flag)) return;
 
     // Tasks may have their copies of the script in different places.
     const bool is_first = is_script && found.script.empty();

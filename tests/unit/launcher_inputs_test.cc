@@ -4,8 +4,11 @@
 #include <sys/socket.h>
 
 #include <array>
+#include <filesystem>
+#include <fstream>
 #include <random>
 
+#include "launcher/code_files.h"
 #include "launcher/credentials.h"
 #include "launcher/imports.h"
 #include "launcher/tls_line.h"
@@ -66,6 +69,39 @@ TEST(Imports, AnyTextThatEndsInAStatementGivesIt) {
     if (source.find('#') != std::string::npos) continue;
     EXPECT_THAT(imports_of(source + "\nimport last"), testing::Contains("last")) << source;
   }
+}
+
+TEST(CodeFiles, AreWhatTheCommandRunsAndReadsButNotTheHostsOwn) {
+  namespace fs = std::filesystem;
+  std::string folder = fs::temp_directory_path() / "poseidon-code-XXXXXX";
+  ASSERT_NE(mkdtemp(folder.data()), nullptr);
+  const std::map<std::string, std::string> files{{"bin/go.sh", "#!/bin/sh\npython 'my train.py' # flags.txt"},
+                                                 {"bin/tool", "#!/bin/sh"},
+                                                 {"my train.py", "import os, shared.util"},
+                                                 {"lib/shared/util.py", "from .more import x"},
+                                                 {"lib/shared/more.py", "from . import util"},
+                                                 {"setup.sh", ""},
+                                                 {"flags.txt", ""},
+                                                 {"a.json", ""}};
+  for (const auto& [name, text] : files) {
+    fs::create_directories((fs::path(folder) / name).parent_path());
+    std::ofstream(fs::path(folder) / name) << text;
+  }
+  fs::permissions(folder + "/bin/go.sh", fs::perms::owner_all);
+  const auto names_for = [&](const std::string& line) {
+    const Workload workload{{line}, true, folder, "", "", ""};
+    Words names;
+    for (const auto& file : find_code_files(workload, {{"PATH", folder + "/bin"}, {"PYTHONPATH", "lib"}}).digests)
+      names.push_back(file.first);
+    return join(names, ",");
+  };
+  EXPECT_EQ(names_for("go.sh"), "go.sh,my train.py,shared/more.py,shared/util.py");
+  EXPECT_EQ(names_for("env A=1 bash -ec 'cd lib && python -m shared.more'"), "shared/more.py,shared/util.py");
+  EXPECT_EQ(names_for("train @flags.txt a.json"), "a.json,flags.txt");
+  EXPECT_EQ(names_for("train --data-config=flags.txt"), "flags.txt");
+  EXPECT_EQ(names_for("train flags.txt --train_data a.json --out=a.json > a.json"), "");
+  EXPECT_EQ(names_for(". " + folder + "/setup.sh; " + folder + "/bin/tool"), "");
+  fs::remove_all(folder);
 }
 
 struct TlsPair {
