@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -46,10 +47,15 @@ def capture(site, host):
     return captured
 
 
+def sockets(site, host):
+    """Open MPI 5's mpirun calls itself prterun."""
+    return site.lab.run(host, "ss", "-Hltnp").replace('"prterun"', '"mpirun"')
+
+
 def listeners(site, host):
     """The addresses at which each of the job's programs listens, apart from the script's own port."""
     found = {}
-    for address, port, program in re.findall(r'(\S+):(\d+) .*\(\("([^"]+)"', site.lab.run(host, "ss", "-Hltnp")):
+    for address, port, program in re.findall(r'(\S+):(\d+) .*\(\("([^"]+)"', sockets(site, host)):
         if program != "sshd" and not port.startswith("700"):
             found.setdefault(program, set()).add(re.sub(r"^\[(::ffff:)?|\]$", "", address))
     return found
@@ -139,10 +145,15 @@ def test_two_networks_that_mpi_is_given_are_served_and_no_third(hosts):
     for host in range(2):
         site.lab.add_network(host, "outside", f"10.88.0.{host + 1}/24")
         site.lab.add_network(host, "second", f"10.99.0.{host + 1}/24")
+    moved = shutil.copytree(site.programs.parent, site.folder / "a space", symlinks=True)  # LD_PRELOAD can hold none.
+    site.path = f"{moved}/bin:{site.path}"
     both = ["--mpirun_args", "--mca btl_tcp_if_include eth0,second"]
     job = site.start(*site.config([0, 1]), *both, "--", "scenario", "until_stopped").wait_for("step 3")
-    port = re.search(r'0\.0\.0\.0:(\d+) .*"mpirun"', site.lab.run(0, "ss", "-Hltnp"))[1]
+    port = re.search(r'0\.0\.0\.0:(\d+) .*"mpirun"', sockets(site, 0))[1]
     assert answers(site, 1, "10.88.0.1", 22)
     assert not answers(site, 1, "10.88.0.1", port)
+    port = re.search(r'0\.0\.0\.0:(\d+) .*"scenario"', sockets(site, 1))[1]
+    assert not answers(site, 0, "10.88.0.2", port)
+    assert "ld.so" not in job.stderr
     site.stop_training()
     job.succeeded()

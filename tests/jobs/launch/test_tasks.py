@@ -119,6 +119,14 @@ def test_a_name_that_resolves_late_and_the_flags_of_the_lists(hosts):
     assert [job.succeeded().stdout for job in jobs] == [f"worker {k} of 2, 1 servers\n" for k in (0, 1)] + [""]
 
 
+def test_tasks_on_two_machines_with_one_hostname_are_refused(hosts):
+    site = hosts(2, *NO_SSH)
+    site.lab.run(1, "hostname", "node0")
+    for job in [terminal(site, k, "--", "true", tasks=2, host=k, env=TOKEN) for k in range(2)]:
+        assert job.status == 2
+        assert "has the same hostname as" in job.last_line
+
+
 def test_past_the_deadline_all_say_who_is_missing(here):
     second = terminal(here, 1, "--", "true", tasks=4).wait_for("waiting for the chief, task 0")
     for job in (terminal(here, 0, "--stall_timeout", 10, "--", "true", tasks=4), second):
