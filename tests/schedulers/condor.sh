@@ -61,7 +61,7 @@ rm -rf /home/tester/job /var/spool/condor/*
 install -d -o condor /run/condor /run/lock/condor
 condor_master
 for _ in {1..60}; do condor_status 2>/dev/null | grep -q Unclaimed && break || sleep 1; done
-su tester -c 'mkdir ~/job && cd ~/job && export POSEIDON_TOKEN=$(openssl rand -hex 16) &&
+su tester -c 'mkdir ~/job && cd ~/job && (umask 077; openssl rand -hex 16 >token) &&
   condor_submit /poseidon/examples/condor/train.submit && condor_wait -wait 300 train.log' || true
 cd /home/tester/job
 tail -n 4 task*
