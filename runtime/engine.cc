@@ -31,10 +31,11 @@ constexpr auto idle_nap = 25ms;
 
 constexpr auto interrupt_interval = 50ms;
 constexpr double warning_interval_s = 60;
-/// Without psd_run: how long a program may go on after its job has failed without closing the session.
-constexpr double grace_s = 5;
-/// Those that have closed it wait a little longer for the others, since the first exit makes the launcher kill all.
-constexpr double leave_s = grace_s + 1;
+/// Without psd_run: how long a program may go on after its job has failed, before and after it has learnt of that.
+constexpr double notice_s = 5;
+constexpr double save_s = 60;
+/// Those that have closed their sessions wait a little longer, since the first exit makes the launcher kill all.
+constexpr double leave_s = save_s + 1;
 
 Task set_when_done(Task task, bool& done) {
   co_await task;
@@ -104,12 +105,12 @@ struct Engine::Stall {
 Engine::Engine(std::unique_ptr<Wire> wire)
     : wire_(std::move(wire)),
       transport_(*wire_),
-      liveness_(transport_, *wire_,
-                [this]() -> std::string {
-                  if (waits_.empty()) return {};
-                  return fmt::format("{} was waiting for {}", name(transport_.rank()),
-                                     waits_.front()->awaited.describe());
-                }),
+      liveness_(
+          transport_, [this] { return wire_->recovery_s(); },
+          [this]() -> std::string {
+            if (waits_.empty()) return {};
+            return fmt::format("{} was waiting for {}", name(transport_.rank()), waits_.front()->awaited.describe());
+          }),
       timeout_s_(Config().timeout_s),
       stall_timeout_s_(Config().stall_timeout_s) {
   take_stop_signals();
@@ -366,10 +367,12 @@ void Engine::progress_loop() {
     const std::lock_guard lock(drive_mutex_);
     const Transport::Activity activity = step();
     if (liveness_.phase() == Phase::failed) {
-      if (seconds_since(liveness_.failed_at()) < grace_s) continue;
+      const double failed_s = seconds_since(liveness_.failed_at());
+      if (failed_s < notice_s) continue;
       liveness_.report();
       // The program is computing or asleep, and nobody else may be able to end it.
-      if (!own_status_page().has_keeper) std::_Exit(EXIT_FAILURE);
+      const StatusPage& page = own_status_page();
+      if (!page.has_keeper && (!page.has_seen_failure || failed_s > save_s)) std::_Exit(EXIT_FAILURE);
       continue;
     }
     if (!transport_.executor().idle() || !transport_.drained()) nap = nap_after(activity, /*may_spin=*/false);

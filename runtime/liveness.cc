@@ -20,9 +20,9 @@ constexpr double beats_per_timeout = 6;
 
 }  // namespace
 
-Liveness::Liveness(Transport& transport, const Wire& wire, std::function<std::string()> activity)
+Liveness::Liveness(Transport& transport, std::function<double()> recovery_s, std::function<std::string()> activity)
     : transport_(transport),
-      wire_(wire),
+      wires_recovery_s_(std::move(recovery_s)),
       activity_(std::move(activity)),
       peers_(transport.size()),
       timeout_s_(Config().timeout_s),
@@ -54,7 +54,8 @@ void Liveness::hear(int rank, ConstBytes note) {
   peer.left |= word == Word::left;
   if (word != Word::notice) return;
   peer.notice = {reader.read<Fault>(), std::string(text_of(reader.read_bytes()))};
-  fail(Fault::none, peer.notice->cause);
+  // Whoever notices a silence first, the chief reports it: the reporter's exit ends a job under a bare mpirun.
+  fail(peer.notice->fault == Fault::silence ? Fault::silence : Fault::none, peer.notice->cause);
 }
 
 void Liveness::tick(Clock::time_point now) {
@@ -98,7 +99,7 @@ void Liveness::beat(double elapsed_s) {
   // An outage that ends just in time is over only at TCP's next try, and the heartbeat after that.
   if (silent_s == 0) {
     recovery_s_ = 0;
-  } else if (const double pause_s = silent_s < timeout_s_ ? wire_.recovery_s() : 0; pause_s > 0) {
+  } else if (const double pause_s = silent_s < timeout_s_ ? wires_recovery_s_() : 0; pause_s > 0) {
     recovery_s_ = std::max(recovery_s_, pause_s + longest_beat_s);
   }
   fail_if_silent(timeout_s_ + recovery_s_);

@@ -27,8 +27,8 @@ class Liveness {
     unexplained,  ///< An exception is on its way out. Its text may come in a later `fail`.
   };
 
-  /// `activity` says what this rank is waiting for, or nothing.
-  Liveness(Transport& transport, const Wire& wire, std::function<std::string()> activity);
+  /// `recovery_s` is the wire's. `activity` says what this rank is waiting for, or nothing.
+  Liveness(Transport& transport, std::function<double()> recovery_s, std::function<std::string()> activity);
 
   /// For each rank, a name as in "worker 1 on node3", and its host's number.
   void set_ranks(std::vector<std::string> names, std::vector<int> hosts) {
@@ -90,7 +90,7 @@ class Liveness {
   Peer& self() { return peers_[transport_.rank()]; }
 
   Transport& transport_;
-  const Wire& wire_;
+  std::function<double()> wires_recovery_s_;
   std::function<std::string()> activity_;
   std::vector<std::string> names_;
   std::vector<int> hosts_;

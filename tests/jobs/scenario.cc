@@ -159,6 +159,20 @@ void throw_and_unwind_slowly(Session& session) {
   mishap(throw_late_in_step, false)(session);
 }
 
+/// The chief cannot print until well after the others have given up the job, at a timeout of 6 s.
+void freeze_while_chief_is_late(Session& session) {
+  Trainer trainer(session);
+  trainer.train(2);
+  session.barrier();
+  if (!session.is_chief()) kill(getpid(), SIGSTOP);
+  const std::jthread hindrance([] {
+    flockfile(stderr);
+    sleep_for(12s);
+    funlockfile(stderr);
+  });
+  trainer.train(1);
+}
+
 /// Worker 1 never sends the gradient, while other traffic goes on.
 void stall_beside_traffic(Session& session) {
   Trainer trainer(session);
@@ -172,7 +186,6 @@ void stall_beside_traffic(Session& session) {
   if (session.is_chief()) trainer.train(1);
 }
 
-/// A program that does not use `run`, and that hides the failure of its job.
 std::function<void(Session&)> save_on_request(std::chrono::seconds saving_time) {
   return [=](Session& session) {
     Trainer trainer(session);
@@ -205,11 +218,13 @@ std::function<void(Session&)> straggle(std::chrono::milliseconds pause, int chie
   };
 }
 
+/// A program that does not use `run`, and that hides the failure of its job.
 int catch_failure() {
   Session session;
   try {
     mishap(throw_late_in_step, false)(session);
   } catch (const JobFailed& error) {
+    sleep_for(8s);  // It saves.
     fmt::print("job failed: {}\n", error.what());
   } catch (const std::exception& error) {
     fmt::print("caught: {}\n", error.what());
@@ -245,6 +260,7 @@ int main(int argc, char** argv) {
       {"finish_early", mishap([](Trainer&) {}, false)},
       {"stall", mishap([](Trainer&) { sleep_for(1h); }, false)},
       {"slow", mishap([](Trainer& trainer) { sleep_for(9s), trainer.train(1); }, false)},
+      {"freeze_while_chief_is_late", freeze_while_chief_is_late},
       {"freeze", mishap([](Trainer&) { kill(getpid(), SIGSTOP); }, false)},
   };
   return run({}, scenarios.at(name));

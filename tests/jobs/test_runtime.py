@@ -143,7 +143,7 @@ def test_one_workers_exception_ends_the_job(mpirun, scenario, name, scheme):
     assert only_error(result) == f"worker 1 on {HOST}: the disk is on fire"
 
 
-def test_a_job_has_failed_even_if_the_program_catches_that(mpirun, scenario):
+def test_a_program_that_catches_the_failure_has_time_to_save_and_the_job_has_failed(mpirun, scenario):
     result = mpirun(2, scenario, "catch_failure", env={"POSEIDON_SERVERS": 0})
     assert "caught: the disk is on fire" in result.stdout
     assert f"job failed: worker 1 on {HOST}: an exception ended it" in result.stdout
@@ -151,9 +151,8 @@ def test_a_job_has_failed_even_if_the_program_catches_that(mpirun, scenario):
 
 
 def test_a_cause_is_printed_even_if_the_exception_never_arrives(mpirun, scenario):
-    assert f"worker 1 on {HOST}: an exception ended it" in only_error(
-        mpirun(4, scenario, "throw_and_unwind_slowly", env=TWO_SERVERS)
-    )
+    job = mpirun.start(2, scenario, "throw_and_unwind_slowly")
+    assert f"poseidon: error: worker 1 on {HOST}: an exception ended it\n" in job.stderr
 
 
 def test_a_rank_that_never_opens_a_session_ends_the_job(mpirun, scenario):
@@ -187,7 +186,7 @@ def test_a_busy_worker_is_not_silent_and_the_summary_names_it(mpirun, scenario):
 
 
 def test_a_frozen_worker_is_named(mpirun, scenario):
-    result = mpirun(4, scenario, "freeze", env=TWO_SERVERS | {"POSEIDON_TIMEOUT": 6})
+    result = mpirun(4, scenario, "freeze_while_chief_is_late", env=TWO_SERVERS | {"POSEIDON_TIMEOUT": 6})
     assert result.returncode != 0
     assert errors(result)[0].startswith(f"worker 1 on {HOST} has been silent for 6 s")
     assert errors(result)[0].endswith(f"worker 0 on {HOST} was waiting for 'fc.weight' in step 3")

@@ -1,6 +1,7 @@
 // Many ranks in one process, on a wire whose delays come from a seed, and which records what crosses it.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <memory>
 #include <random>

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 
@@ -63,6 +64,17 @@ def test_a_cable_is_pulled(hosts, host, named):
     # On a busy machine, psd_run can notice before the ranks do.
     assert job.last_line.startswith(f"psd_run: error: {named} ") or (host == 0 and "cut off" in job.last_line), job
     job.assert_nothing_survives()
+
+
+def test_an_outage_shorter_than_the_timeout_ends_nothing(hosts):
+    site = hosts(2)
+    config = site.config([0, 1], [1], master_node="node1", timeout=11)
+    job = site.start(*config, "--", "scenario", "until_stopped").wait_for("step 3")
+    site.lab.cut(1)
+    time.sleep(7)  # Left to itself, TCP tries again after 6 s, and then after 13.
+    site.lab.reconnect(1)
+    site.stop_training()
+    assert "warning" not in job.succeeded().stderr, job
 
 
 @pytest.mark.parametrize("command", [["scenario", "until_stopped"], ["bash", "-c", "echo step 3; sleep 3600"]])

@@ -148,3 +148,28 @@ session.close()
     assert job.stdout == "2\n"
     assert "a forked process cannot use its parent's session" in job.stderr
     wait_until(lambda: not job.processes())
+
+
+@pytest.mark.parametrize(
+    "ending", ["pass", "MPI.Finalize()", "session.close(); count()", "session.close(); MPI.Finalize()"]
+)
+@pytest.mark.parametrize("is_first", [True, False])
+def test_mpi4py_shares_mpi(mpirun, is_first, ending):
+    code = f"""
+{"from mpi4py import MPI" * is_first}
+{START}
+from mpi4py import MPI
+def count(): assert MPI.COMM_WORLD.allreduce(1) == 2
+for _ in range(20): count(), session.barrier()
+{ending}
+os.write(1, b"done ")
+"""
+    result = mpirun(2, sys.executable, "-c", code)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "done done ", "")
+
+
+def test_mpi4py_does_not_wait_for_a_job_that_has_failed(here):
+    code = f"from mpi4py import MPI\n{START}assert session.is_chief, 'no data'\nsession.barrier()"
+    job = here.start("-n", 2, "--servers", 1, "--grace", 3600, "--", "python", "-c", code)
+    assert job.status == 1
+    assert job.last_line == f"psd_run: error: worker 1 on {HOST}: AssertionError: no data", job
