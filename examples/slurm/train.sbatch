@@ -4,9 +4,8 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4
 #SBATCH --time=60
-# Ninety seconds before the time limit, psd_run alone gets a signal, and the job saves. Submit it again to resume.
-#SBATCH --signal=B:USR1@90
 
+# At the time limit, or at scancel, the job saves. Submit it again to resume.
 # Half of psd_worker's tasks serve, unless POSEIDON_SERVERS or POSEIDON_ROLES says otherwise. With a command of your
-# own, every task works. Without exec, the shell would get the signal.
+# own, every task works. Without exec, the job would end with this shell, which dies of SIGTERM at once.
 exec psd_run -o logs -- psd_worker --checkpoint_dir checkpoints "$@"

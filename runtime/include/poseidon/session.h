@@ -31,10 +31,11 @@ POSEIDON_API void request_stop() noexcept;
 /// This process's part in a job. Every rank makes one. Started without a launcher, the process is the only worker.
 ///
 /// MPI is initialised here and finalised by `close`, unless the program has initialised it before, with
-/// MPI_THREAD_SERIALIZED (if it makes no MPI call while the session is open) or MPI_THREAD_MULTIPLE.
+/// MPI_THREAD_SERIALIZED (if it makes no MPI call while the session is open) or MPI_THREAD_MULTIPLE. The program's
+/// own MPI_Finalize closes a session that is still open.
 ///
-/// When the job fails, the cause is printed once, and every call that waits throws JobFailed. The process then has five
-/// seconds before it is ended, and must make no MPI call but MPI_Abort.
+/// When the job fails, the cause is printed once, and every call that waits throws JobFailed. The process then has a
+/// minute to save, or psd_run's --grace, and must make no MPI call but MPI_Abort.
 class POSEIDON_API Session {
  public:
   explicit Session(const Settings& settings = {});

@@ -79,3 +79,28 @@ def test_a_checkpoint_is_saved_when_the_loaders_get_the_signal_too(here):
     assert job.last_line == f"psd_run: stopped by SIGTERM, and saved; run it again to resume from step {step}", job
     assert [path.name for path in here.folder.glob("saved/step-*")] == [f"step-{int(step):09}.safetensors"]
     job.assert_nothing_survives()
+
+
+# With so long an inner dimension, oneDNN points the stack at the heap.
+MULTIPLIES = """
+import ctypes, ctypes.util, os, subprocess, numpy as np, poseidon
+poseidon.init().should_stop
+sgemm = ctypes.CDLL(ctypes.util.find_library("dnnl")).dnnl_sgemm
+def product(a, b, way):
+    (m, k), out = map(ctypes.c_int64, a.shape), np.zeros((len(a), len(a)), "f")
+    left, right = (a.ctypes, m if way[0] == "T" else k), (b.ctypes, k if way[1] == "T" else m)
+    assert sgemm(*map(ord, way), m, m, k, ctypes.c_float(1), *left, *right, ctypes.c_float(0), out.ctypes, m) == 0
+    return out.tobytes()
+a, b = np.random.default_rng(0).random((2, 64, 4000), "f")
+ways = ["NN", "NT", "TN", "TT"]
+right = [product(a, b, way) for way in ways]
+storm = subprocess.Popen(["sh", "-c", f"for _ in $(seq 300); do kill -HUP {os.getpid()}; sleep 0.001; done"])
+while storm.poll() is None:
+    assert [product(a, b, way) for way in ways] == right
+print("unharmed")
+"""
+
+
+def test_signals_in_the_middle_of_a_product_do_no_harm(here):
+    job = here.start("-n", 1, "--", "python", "-c", MULTIPLIES, env={"OMP_NUM_THREADS": "1"})
+    assert (job.status, job.stdout) == (128 + signal.SIGHUP, "unharmed\n"), job
