@@ -185,7 +185,12 @@ class MpiWire final : public Wire {
   void secure(double timeout_s) override { connections_.adopt(timeout_s); }
   [[nodiscard]] double recovery_s() const override { return connections_.retry_pause_s(); }
 
-  void before_mpi_ends(const std::function<void()>& action) override { *before_mpi_ends_ = action; }
+  void before_mpi_ends(const std::function<void()>& action) override {
+    *before_mpi_ends_ = [this, action] {
+      owns_mpi_ = false;
+      action();
+    };
+  }
 
   void close() override {
     constexpr double patience_s = 60;

@@ -58,8 +58,8 @@ std::vector<std::pair<std::string, std::string>> parameters(const Job& job) {
     all.emplace_back("orte_keep_fqdn_hostnames", "1");
   all.emplace_back("regx", "naive");  // The default hangs on a host name with "_" or ":".
   // A shell that stayed the daemon's parent would die of a stop signal.
-  const std::string daemon = shield() + (job.mpi.starts_with("5.") ? "prted" : "orted");
-  all.emplace_back("orte_launch_agent", by == Login::By::slurm ? daemon : "exec " + daemon);
+  const std::string runtime = job.mpi.starts_with("5.") ? "prte" : "orte";
+  all.emplace_back(runtime + "_launch_agent", (by == Login::By::slurm ? "" : "exec ") + shield() + runtime + 'd');
   // Open MPI gives up an idle connection after nine probes.
   all.emplace_back("oob_tcp_keepalive_intvl",
                    std::to_string(std::lround(std::clamp(job.config.timeout_s / 8, 20.0, 3e4))));

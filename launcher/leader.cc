@@ -142,7 +142,8 @@ void Leader::serve() {
 void Leader::hear(Caller& caller, const Fields& fields) {
   if (caller.rank) {
     if (Caller* login = with_id(fields.text("id"))) login->line.send(fields);
-    if (fields.has("signal")) kill(getpid(), fields.number("signal") == SIGINT ? SIGINT : SIGTERM);
+    if (fields.has("signal")) note_tasks_signal(fields.number("signal") == SIGINT ? SIGINT : SIGTERM);
+    if (fields.has("urgent")) urge_stop();
   } else if (caller.task_id.empty()) {
     fields.has("run") ? admit_login(caller, fields) : admit_task(caller, fields);
   } else if (Caller* task = with_id(caller.task_id)) {

@@ -1,6 +1,6 @@
 // The leader's side of a meeting. A caller's first line says what it is:
 //   task    With its `rank`, the meeting's `summary` and its `hostname`. It gets `refused`, or `say` lines while it
-//           waits, and at last `end` with the job's status. It may send a `signal`, to stop the job
+//           waits, and at last `end` with the job's status. It may send a `signal`, and then `urgent`
 //   login   With a `host` and a `run` line for the shell. It stands in for ssh: see launcher/task.h
 // The lines of a login carry its `id` between the leader and the task.
 #pragma once

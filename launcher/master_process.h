@@ -10,7 +10,7 @@
 namespace poseidon::launcher {
 
 /// psd_run's hold on its ps_master. The master's order, with the tokens, goes over its standard input. The master ends
-/// when that is closed, or when it has heard from nobody for the job's `timeout`.
+/// when that is closed, or when it has heard from nobody for twice the job's `timeout`.
 class MasterProcess {
  public:
   /// Returns once the master listens.

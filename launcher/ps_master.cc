@@ -20,6 +20,8 @@ namespace {
 constexpr std::string_view usage =
     "ps_master keeps the table of a job's nodes. psd_run starts it, and `psd_run --status` asks it.\n";
 constexpr double shortest_patience_s = 10;
+/// After an outage, TCP may stay silent for as long again.
+constexpr double timeouts_of_patience = 2;
 
 class Master {
  public:
@@ -27,7 +29,8 @@ class Master {
       : log_(open_log(order.text("logs"), "master.log")),
         table_(static_cast<int>(order.number("workers")), static_cast<int>(order.number("servers"))),
         reports_(Endpoint::parse(order.text("address")).host, order.text("key"), reports_purpose),
-        patience_s_(std::max(static_cast<double>(order.number("timeout")), shortest_patience_s)) {
+        patience_s_(
+            std::max(timeouts_of_patience * static_cast<double>(order.number("timeout")), shortest_patience_s)) {
     Endpoint endpoint = Endpoint::parse(order.text("address"));
     endpoint.port = start_http_server(endpoint, {order.all("reader"), order.text("token")},
                                       [this](const HttpRequest& request) { return answer(request); });

@@ -1,6 +1,9 @@
 #include "launcher/rank_ending.h"
 
+#include <fmt/core.h>
 #include <unistd.h>
+
+#include <fstream>
 
 #include "launcher/stop_signal.h"
 
@@ -37,8 +40,18 @@ bool RankEnding::tend() {
   const bool cannot_notice = state == SessionState::none || state == SessionState::opening;
   // One that looks at `should_stop` comes back to Poseidon, or is saving.
   const bool needs_signal = !page_.has_seen_failure && !page_.heeds_stop;
-  if (needs_signal && (cannot_notice || failed_s > notice_failure_s)) pass_signal(SIGTERM);
+  if (needs_signal && (cannot_notice || has_been_idle() || failed_s > notice_failure_s + grace_s_ / 2))
+    pass_signal(SIGTERM);
   return failed_s < notice_failure_s + (state == SessionState::opening ? 0 : grace_s_);
+}
+
+bool RankEnding::has_been_idle() {
+  std::ifstream counts(fmt::format("/proc/{}/io", program_of(page_file_)));
+  std::string line;
+  while (std::getline(counts, line) && !line.starts_with("wchar")) {
+  }
+  if (std::exchange(written_, line) != line) written_at_ = Clock::now();
+  return seconds_since(std::max(written_at_, *failed_at_)) > notice_failure_s;
 }
 
 bool RankEnding::has_ended() {

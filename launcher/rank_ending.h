@@ -9,7 +9,8 @@
 
 namespace poseidon::launcher {
 
-/// How long a program has to come upon its job's failure by itself, before it gets SIGTERM.
+/// How long a program has to come upon its job's failure by itself, before it gets SIGTERM. One that writes
+/// may be saving, and has that time from its last write, for up to half of the grace.
 constexpr double notice_failure_s = 5;
 
 /// How a keeper lets its rank end: which signals the command gets, and for how long the keeper waits.
@@ -35,6 +36,8 @@ class RankEnding {
   [[nodiscard]] bool has_ended();
 
  private:
+  [[nodiscard]] bool has_been_idle();
+
   Child& command_;
   StatusPage& page_;
   int page_file_;
@@ -42,6 +45,8 @@ class RankEnding {
   bool has_passed_ = false;
   std::optional<Clock::time_point> failed_at_;
   std::optional<Clock::time_point> exited_at_;
+  std::string written_;  ///< The kernel's count of the program's bytes.
+  Clock::time_point written_at_;
 };
 
 }  // namespace poseidon::launcher

@@ -11,6 +11,7 @@
 #include <climits>
 #include <csignal>
 
+#include "core/clock.h"
 #include "core/stop_signals.h"
 #include "launcher/descriptor.h"
 
@@ -19,13 +20,14 @@ namespace {
 
 std::atomic<int> first_signal = 0;
 std::atomic<bool> urgent = false;
+std::atomic<Clock::time_point> tasks_signal_at;
 Descriptor wake_up;
 
 void note_signal(int signal) {
   int none = 0;
   if (first_signal.compare_exchange_strong(none, signal)) {
     eventfd_write(wake_up.get(), 1);
-  } else if (signal == SIGINT) {
+  } else if (signal == SIGINT && seconds_since(tasks_signal_at) > signal_spread_s) {
     urgent = true;
   }
 }
@@ -86,6 +88,11 @@ std::string shield() {
 
 int stop_signal() { return first_signal; }
 std::string stopped_by_signal() { return "stopped by " + signal_name(stop_signal()); }
+void note_tasks_signal(int signal) {
+  tasks_signal_at = Clock::now();
+  note_signal(signal);
+}
+void urge_stop() { urgent = true; }
 bool is_stop_urgent() { return urgent; }
 int stop_descriptor() { return wake_up.get(); }
 

@@ -20,6 +20,9 @@ int stop_signal();
 std::string stopped_by_signal();
 /// Whether SIGINT has come after that. Others do not count, since `timeout` and schedulers send theirs twice.
 bool is_stop_urgent();
+/// For the signals of another task. This process may get the first one too, and that is no second Ctrl-C.
+void note_tasks_signal(int signal);
+void urge_stop();
 /// Readable once one has come.
 int stop_descriptor();
 

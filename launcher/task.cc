@@ -91,7 +91,7 @@ class Follower {
     }
     if (is_stop_urgent() && !urged_at_) {
       urged_at_ = Clock::now();
-      line_.send({{"signal", std::to_string(SIGINT)}});
+      line_.send({{"urgent", "yes"}});
     }
   }
 

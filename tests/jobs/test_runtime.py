@@ -152,7 +152,7 @@ def test_a_program_that_catches_the_failure_has_time_to_save_and_the_job_has_fai
 
 def test_a_cause_is_printed_even_if_the_exception_never_arrives(mpirun, scenario):
     job = mpirun.start(2, scenario, "throw_and_unwind_slowly")
-    assert f"poseidon: error: worker 1 on {HOST}: an exception ended it\n" in job.stderr
+    assert any(line.startswith(f"poseidon: error: worker 1 on {HOST}: an exception ended it") for line in job.stderr)
 
 
 def test_a_rank_that_never_opens_a_session_ends_the_job(mpirun, scenario):

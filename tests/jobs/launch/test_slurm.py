@@ -98,11 +98,11 @@ def test_the_example_trains_with_the_servers_where_the_roles_say(slurm, roles, s
     wait_until(lambda: not job.processes())
 
 
-def test_the_warning_signal_leads_to_a_checkpoint_and_servers_are_spread(slurm):
+def test_scancel_leads_to_a_checkpoint_and_servers_are_spread(slurm):
     job = slurm.command("sbatch", "--parsable", "--ntasks-per-node", 2, EXAMPLE, *SMALL, "--max_steps", 10**9)
     number = job.succeeded().stdout.strip()
     wait_until(lambda: "epoch" in slurm.output(), slurm.output)
-    slurm.command("scancel", "--batch", "--signal", "USR1", number).succeeded()
+    slurm.command("scancel", number).succeeded()
     step = wait_until(lambda: re.search(r"resume from step (\d+)", slurm.output()), slurm.output)[1]
     assert (slurm.folder / f"checkpoints/step-{int(step):09}.safetensors").exists()
     assert re.findall(r"server +\d +(\S+)", slurm.log("master").split("with this table")[1]) == ["node0", "node1"]

@@ -177,6 +177,14 @@ def test_tasks_meet_by_a_folder_that_an_earlier_job_has_left_and_a_signal_to_one
     step = int(re.search(r"resume from step (\d+)", jobs[1].last_line)[1])
     assert (site.folder / f"saved/step-{step:09}.safetensors").exists()
 
+    for sent in (signal.SIGTERM, signal.SIGINT):
+        options = {"env": TOKEN, "through": ["env", "--default-signal"]}
+        jobs = [terminal(site, index, *command, host=index % 2, **options) for index in range(3)]
+        jobs[0].wait_for("epoch").signal_all(sent)
+        assert [job.status for job in jobs] == [-sent] * 3, jobs
+        step, earlier_step = int(re.search(r"and saved; .* from step (\d+)", jobs[2].last_line)[1]), step
+        assert step > earlier_step
+
 
 def test_all_exit_with_the_jobs_status_after_its_restarts(here):
     script = here.script("train", "echo attempt; [[ $RANK == 1 ]] && exit 7; sleep 3600")

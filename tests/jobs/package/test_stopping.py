@@ -59,6 +59,19 @@ def test_the_chief_saves_for_long_after_a_worker_on_another_host_has_died(hosts)
     job.assert_nothing_survives()
 
 
+def test_a_failure_does_not_cut_short_a_save_that_has_begun(here):
+    code = """
+import time, poseidon
+assert poseidon.init().is_chief
+with open("saved", "wb", buffering=0) as file:
+    for _ in range(80): file.write(b"x"), time.sleep(0.1)
+time.sleep(3600)
+"""
+    job = here.start("-n", 2, "--grace", 3600, "--", "python", "-c", code)
+    assert job.status == 1, job
+    assert (here.folder / "saved").read_bytes() == b"x" * 80
+
+
 WITH_LOADERS = """
 import time, torch, poseidon.torch
 model = poseidon.torch.DataParallel(torch.nn.Linear(2, 1))
