@@ -65,6 +65,8 @@ def _install() -> None:
     def _(build: Function, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         """One may be put round a distributed optimizer later, as `compile` does under mixed_float16."""
         build(optimizer, *args, **kwargs)
+        if isinstance(optimizer.inner_optimizer.apply, _FirstUse):
+            distribute_at_first_use(optimizer)
         Distribution.of(optimizer)
 
     @around(tf.compat.v1.mixed_precision.MixedPrecisionLossScaleOptimizer, "__init__")

@@ -20,9 +20,12 @@ one_at_a_time = pytest.mark.xdist_group("tensorflow")
 
 
 @pytest.mark.xdist_group("tensorflow_ranks")
-def test_the_ranks_tests(mpirun, tmp_path):
+@pytest.mark.parametrize("half", [0, 1])
+def test_the_ranks_tests(mpirun, tmp_path, half):
+    # On a busy machine, one job for all the files would come near its time limit.
+    files = sorted(each.name for each in RANKS.glob("test_*.py"))[half::2]
     # With one thread, TensorFlow runs an operation early only if it is made to.
-    assert "Plan for 3 workers" in run_ranks_tests(mpirun, tmp_path, "sfb", top=RANKS, TF_NUM_INTEROP_THREADS=1)
+    assert "Plan for 3 workers" in run_ranks_tests(mpirun, tmp_path, "sfb", files, RANKS, TF_NUM_INTEROP_THREADS=1)
 
 
 @pytest.mark.xdist_group("tensorflow_styles")

@@ -56,7 +56,7 @@ def test_masks_and_sample_weights_under_each_reduction_with_synchronised_batch_n
         return {"loss": losses, "loss_weights": [1, 0.1, 1], "run_eagerly": run_eagerly}
 
     logs = compare_fits(lambda: masked(3), (words, (y,) * 3, (weights,) * 3), options)
-    assert_same_logs({key: each for key, each in logs.items() if run_eagerly or "head" not in key})
+    assert_same_logs(logs)
 
 
 def root_of_batch(y_true, y_pred):
@@ -70,7 +70,7 @@ def test_a_loss_that_is_not_reduced_and_a_metric_of_the_whole_batch():
         (x.astype("float32") / 10, y),
         lambda: {"loss": keras.losses.MeanSquaredError(None), "metrics": [root_of_batch], "steps_per_execution": 2},
     )
-    assert_same_logs({key: each for key, each in logs.items() if "root" in key})
+    assert_same_logs(logs)
 
 
 class WorstError(keras.Metric):
