@@ -4,6 +4,7 @@ Gradients leave during backward. At its end the workers meet, and then make a pl
 in the plan goes in a second round, which an ordinary loop needs only in its first step.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, NamedTuple, TypedDict
@@ -215,7 +216,8 @@ class Exchange:
         """The first gradients are there already, and nothing has been sent. They must all be of the same weights."""
         store = Store(self.link)
         unseen = {name: each for name, each in self._named().items() if not _first_call.has_made_equal(each)}
-        everyones = self.link.share("the first step", store.prints_of(unseen))
+        share = functools.partial(self.link.share, "the first step")
+        everyones = share(store.prints_of(_first_call.without_passing_changes(unseen, share)))
         for name in differing(everyones)[:1]:
             worker = next(k for k, theirs in enumerate(everyones) if theirs[name] != everyones[0][name])
             raise Error(

@@ -6,22 +6,25 @@ call may be the chief's alone, and is only noted for that update.
 """
 
 import collections
-import gc
+import itertools
 import re
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import record
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from poseidon._native import Error
+from poseidon._arrays import as_bytes
+from poseidon._native import Error, checksum
 from poseidon._start import link
-from poseidon.tensorflow import _batch, _preprocessing
+from poseidon.tensorflow import _batch, _preprocessing, _writes
 from poseidon.tensorflow._hooks import Function, around
 from poseidon.tensorflow._meeting import Stage, meet
-from poseidon.tensorflow._variables import Named, Store, Variable, name_of
+from poseidon.tensorflow._variables import Named, Store, Variable, name_of, plain
 
 waiting: weakref.WeakSet[object] = weakref.WeakSet()
 """The optimizers that have not applied anything yet. Without any, layers are left alone."""
@@ -29,17 +32,46 @@ is_building = False
 
 _offered: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _noted: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # Each with its weights' checksum then.
+_added_to: dict[int, tuple[weakref.ref[Any], int]] = {}  # By id: a variable, and its checksum before that.
 _depth = 0
 
 
 def forget() -> None:
     _offered.clear()
     _noted.clear()
+    _added_to.clear()
 
 
 def has_made_equal(variable: Variable) -> bool:
     """What the script has done to it since is its own affair, as when it perturbs the weights for a second pass."""
     return id(variable) in _offered
+
+
+def _checksum(variable: Variable) -> int:
+    return checksum(as_bytes(np.asarray(variable.numpy())))
+
+
+def _before_adding(variable: Variable) -> int | None:
+    reference, value = _added_to.get(id(variable), (None, None))
+    return value if reference is not None and reference() is variable else None
+
+
+def without_passing_changes(variables: Named, everyones: Callable[[Any], Iterable[Any]]) -> Named:
+    """Leaves out those that the script has added to, since it may take that away again, as it would noise.
+
+    `everyones` is a collective that returns the workers' words.
+    """
+    before = {name: value for name, each in variables.items() if (value := _before_adding(plain(each))) is not None}
+    changed = {name for names in everyones(list(before)) for name in names}
+    if changed:
+        mine = {name: before.get(name) or _checksum(each) for name, each in variables.items() if name in changed}
+        for theirs in everyones(mine):
+            for name in (name for name, value in mine.items() if theirs.get(name, value) != value):
+                raise Error(
+                    f"the script has added to '{name_of(variables[name])}' while the workers' values differed, so it "
+                    "cannot take the chief's; make it after `keras.utils.set_random_seed`"
+                )
+    return {name: each for name, each in variables.items() if name not in changed}
 
 
 def _plain_name(thing: Any) -> str:
@@ -68,9 +100,7 @@ def _take_noted() -> dict[str, tuple[Any, int]]:
 
 def check_start(models: Iterable[Any]) -> Named:
     """Before a first update. Refuses what differs and is past mending, and returns weights that are not."""
-    if waiting and _noted:
-        gc.collect()  # An optimizer that was dropped unused waits for nothing.
-    noted = _take_noted() if not (waiting and tf.executing_eagerly()) else {}  # Another optimizer may train those.
+    noted = _take_noted()
     states = _preprocessing.states([*models, *(layer for layer, _ in noted.values())])
     remedy = "give `adapt` the same data on every worker, or every worker the same vocabulary or statistics"
     mine = {name: (value, remedy) for name, (_, value) in zip(_numbered([k for k, _ in states]), states, strict=True)}
@@ -110,13 +140,25 @@ def _before_call(call: Function, layer: Any, args: Any, kwargs: Any) -> None:
         _offered.update({id(weight): weight for weight in layer.weights})
         for noted in [each for each in _noted if all(id(weight) in _offered for weight in each.weights)]:
             del _noted[noted]
-        Store(link()).offer(_weights_of(layer))
+        link().settled()
+        weights = without_passing_changes(_weights_of(layer), lambda word: meet(link(), Stage.changes, word).values())
+        Store(link()).offer(weights)
         _preprocessing.refresh(layer)
     elif layer not in _noted and not any(map(keras.backend.is_keras_tensor, keras.tree.flatten((args, kwargs)))):
         _noted[layer] = hash(tuple(value for _, value in Store(link()).prints_of(_weights_of(layer)).values()))
 
 
 def install() -> None:
+    def note_adding(add: Function, variable: Variable, /, *args: Any, **kwargs: Any) -> Any:
+        if waiting and variable.trainable and tf.executing_eagerly() and _writes.is_the_scripts():
+            own = plain(variable)
+            if not _batch.now.is_alone and _before_adding(own) is None:
+                _added_to[id(own)] = weakref.ref(own), _checksum(own)
+        return add(variable, *args, **kwargs)
+
+    for owner, name in itertools.product((keras.Variable, ResourceVariable), ("assign_add", "assign_sub")):
+        around(owner, name)(note_adding)
+
     @around(keras.Layer, "__call__")
     def _(call: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         global _depth

@@ -15,6 +15,7 @@ from poseidon._session import Link
 
 class Stage(enum.IntEnum):
     start = enum.auto()
+    changes = enum.auto()
     weights = enum.auto()
     batch = enum.auto()
     gradients = enum.auto()

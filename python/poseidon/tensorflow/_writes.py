@@ -29,6 +29,10 @@ def not_the_scripts() -> Iterator[None]:
         _depth -= 1
 
 
+def is_the_scripts() -> bool:
+    return not _depth
+
+
 def was_written(variable: Any) -> bool:
     """Since this was last asked. A graph that writes to it may have run at any time."""
     return _lately.pop(id(variable), None) is not None or id(variable) in _in_graphs
@@ -36,7 +40,7 @@ def was_written(variable: Any) -> bool:
 
 def install() -> None:
     def note(assign: Function, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not _depth:
+        if is_the_scripts():
             (_lately if tf.executing_eagerly() else _in_graphs)[id(variable)] = variable
         return assign(variable, *args, **kwargs)
 

@@ -246,6 +246,36 @@ def test_weights_that_a_script_changes_for_a_moment_are_left(session, wrap, orde
     assert_same([weight.numpy()], [[[6]]])
 
 
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_noise_before_the_first_eager_step_is_left_too(session, is_bare):
+    model = layers.Dense(1, use_bias=False, kernel_initializer="ones")
+    model.build((None, 1))
+    weight, optimizer = model.kernel, DistributedOptimizer(keras.optimizers.SGD(0.25))
+    weight.assign_add([[float(session.rank)]])
+    with tf.GradientTape() as tape:
+        loss = tf.square(weight * 1 if is_bare else model(tf.ones((1, 1))))
+    optimizer.apply([tape.gradient(loss, weight)], [weight])
+    weight.assign_sub([[float(session.rank)]])
+    assert_same([weight.numpy()], [[[0]]])
+
+
+def test_weights_that_are_set_after_the_wrapping_take_the_chiefs_and_noise_on_them_is_refused(session):
+    def start():
+        model = layers.Dense(1, use_bias=False, kernel_initializer="ones")
+        model.build((None, 1))
+        optimizer = DistributedOptimizer(keras.optimizers.SGD(0.25))
+        model.set_weights([np.full((1, 1), 8.0 + session.rank)])
+        return model, lambda: tape_step(model, optimizer, tf.ones((1, 1)), tf.zeros((1, 1)))
+
+    model, step = start()
+    step()
+    assert_same(model.get_weights(), [[[4]]])
+    model, step = start()
+    model.kernel.assign_add([[1.0]])
+    with pytest.raises(poseidon.Error, match="while the workers' values differed"):
+        step()
+
+
 @pytest.mark.parametrize("wrap", [tf.function, eager])
 def test_batch_norm_and_frozen_weights_agree(wrap):
     def build():
