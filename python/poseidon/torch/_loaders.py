@@ -9,10 +9,10 @@ from poseidon import _native
 
 def spare_loaders() -> None:
     """Each of those processes sets a handler of PyTorch's when it starts, in place of the one that it has inherited."""
-    set_pytorchs_handlers = signal_handling._set_worker_signal_handlers
+    set_pytorchs_handlers = signal_handling._set_worker_signal_handlers  # type: ignore[attr-defined]
 
     def set_handlers() -> None:
         set_pytorchs_handlers()
         _native.intercept_stop_signal(signal.SIGTERM)
 
-    signal_handling._set_worker_signal_handlers = set_handlers
+    signal_handling._set_worker_signal_handlers = set_handlers  # type: ignore[attr-defined,assignment]
