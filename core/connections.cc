@@ -1,7 +1,9 @@
 #include "core/connections.h"
 
+#include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -23,6 +25,8 @@ namespace {
 constexpr int tcp_rto_max_ms = 44;  // Older headers lack its name.
 constexpr double first_pause_s = 0.2;
 constexpr int longest_pause_s = 120;
+/// Longer than from one heartbeat to the next.
+constexpr double shortest_outage_s = 1.5;
 
 /// Linux closes a connection after this many probes without an answer, however soon they follow one another.
 double time_for_all_probes_s(double pause_limit_s) {
@@ -101,11 +105,15 @@ double Connections::retry_pause_s() const {
   double pause_s = 0;
   for (const int socket : sockets_) {
     const std::optional<tcp_info> info = tcp_info_of(socket);
-    if (!info || (info->tcpi_retransmits == 0 && info->tcpi_probes == 0)) continue;
+    int unanswered_bytes = 0;
+    if (!info || ioctl(socket, SIOCOUTQ, &unanswered_bytes) != 0 || unanswered_bytes == 0) continue;
+    const double outage_s = info->tcpi_last_ack_recv / 1000.0;
+    if (outage_s < shortest_outage_s) continue;
+    // This side's pause says nothing of the peer's. Neither is much longer than the outage so far.
     int limit_ms = longest_pause_s * 1000;
     socklen_t size = sizeof(limit_ms);
     getsockopt(socket, IPPROTO_TCP, tcp_rto_max_ms, &limit_ms, &size);
-    pause_s = std::max(pause_s, std::min(std::ldexp(first_pause_s, info->tcpi_backoff), limit_ms / 1000.0));
+    pause_s = std::max(pause_s, std::min(outage_s + shortest_outage_s, limit_ms / 1000.0));
   }
   return pause_s;
 }

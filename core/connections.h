@@ -23,7 +23,8 @@ class Connections {
   /// a copy of each, and holds them open when the program has died.
   void adopt(double timeout_s);
 
-  /// The longest pause that TCP is now making before it tries again. It is 0 while all peers' hosts answer.
+  /// The longest pause that TCP may now be making, on either side, before it tries again. It is 0 while all peers'
+  /// hosts answer.
   [[nodiscard]] double retry_pause_s() const;
 
  private:
