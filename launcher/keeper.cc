@@ -78,6 +78,7 @@ class Keeper {
     events_.send("tail", {{"tail", output_.last_lines()}});
     page_.signals_pass = true;
     end_descendants(last_chance_s);
+    tell_of_checkpoint();
     drain(command, 0);
     constexpr double week_s = 7 * 24 * 3600;
     events_.finish(week_s);
@@ -124,13 +125,17 @@ class Keeper {
 
   void tell_news(const RankEnding& ending) {
     if (page_.state != SessionState::none && !std::exchange(has_told_of_opening_, true)) events_.send("opened");
-    if (const std::int64_t step = page_.saved_step; std::exchange(told_step_, step) != step) {
-      const bool is_stopping = page_.stop_is_requested || page_.has_seen_stop;
-      events_.send("saved", {{"step", std::to_string(step)}, {"stopping", is_stopping ? "1" : "0"}});
-    }
+    tell_of_checkpoint();
     if (const int signal = ending.signal(); signal != 0 && !std::exchange(has_told_of_signal_, true)) {
       page_.stop_is_requested = true;
       events_.send("signal", {{"signal", std::to_string(signal)}});
+    }
+  }
+
+  void tell_of_checkpoint() {
+    if (const std::int64_t step = page_.saved_step; std::exchange(told_step_, step) != step) {
+      const bool is_stopping = page_.stop_is_requested || page_.has_seen_stop;
+      events_.send("saved", {{"step", std::to_string(step)}, {"stopping", is_stopping ? "1" : "0"}});
     }
   }
 

@@ -38,6 +38,7 @@ void catch_stop_signals() {
   wake_up = Descriptor(eventfd(0, EFD_CLOEXEC), "cannot wait for signals");
   struct sigaction action {};
   action.sa_handler = note_signal;
+  sigfillset(&action.sa_mask);  // Of two that are pending, the later handler would otherwise run first.
   sigaction(SIGINT, &action, nullptr);
   sigaction(SIGTERM, &action, nullptr);
   sigaction(SIGUSR1, &action, nullptr);

@@ -82,12 +82,23 @@ def test_a_signal_to_one_rank_saves_and_then_counts_as_a_failure(here):
     assert f"resumed from step {step} " in job.stdout
 
 
-def test_an_asynchronous_job_stops_and_saves(here):
+def test_an_asynchronous_job_stops_and_saves_and_one_that_cannot_says_what_is_left(here):
     job = here.start("-n", 3, "--servers", 1, "--staleness", "unbounded", *psd_worker(here, "saved", *FOR_EVER))
     job.wait_for("epoch").launcher.send_signal(signal.SIGUSR1)
     assert job.status == -signal.SIGUSR1
     step = int(re.search(r"stopped after step (\d+)", job.stdout)[1])
     assert (here.folder / f"saved/step-{step:09}.safetensors").exists()
+
+    job = here.start("-n", 2, *psd_worker(here, "saved", "--max_steps", 10**9)).wait_for("epoch")
+    victim = job.process("psd_worker", "RANK=1")
+    os.kill(victim, signal.SIGSTOP)
+    job.launcher.terminate()
+    job.wait_for("to stop and save")
+    os.kill(victim, signal.SIGKILL)
+    assert job.status == -signal.SIGTERM
+    assert f"SIGTERM before it could save (the newest checkpoint is of step {step}), and worker 1 " in job.last_line, (
+        job
+    )
 
 
 def test_restarts_are_counted_and_every_attempt_keeps_its_logs(here):
