@@ -49,6 +49,7 @@ class Trainer {
   }
 
   void nudge() { bias_[0] += 1; }
+  void mend() { model_.mend_replicas(); }
   [[nodiscard]] std::size_t hash() const {
     return std::hash<std::string_view>()(
         {reinterpret_cast<const char*>(weights_.data()), weights_.size() * sizeof(float)});
@@ -112,6 +113,7 @@ void drift(Session& session) {
   Trainer trainer(session);
   if (session.rank() == 1) trainer.nudge();
   trainer.train(3);
+  trainer.mend();
   fmt::print("hash {}\n", trainer.hash());
 }
 
