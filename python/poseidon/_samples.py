@@ -26,7 +26,9 @@ class SampleCount:
                 f"this step's count of samples is {self.count} already, and cannot become {count}. A step has one "
                 "count, for all its models and accumulated batches: state it before the step's first backward"
             )
-        self.count, self._is_fixed, self._stated_by = count, True, model
+        self.count = count
+        self._is_fixed |= count is not None
+        self._stated_by = None if count is None else model
 
     def use(self) -> int | None:
         """For a gradient that depends on the count before the step's exchange does."""

@@ -85,6 +85,15 @@ def test_counts_that_cannot_be_right_are_refused(session):
         model.set_samples(5)
 
 
+@pytest.mark.schemes("sfb")
+def test_a_count_that_was_taken_back_leaves_the_next_model_free(session):
+    earlier, model = DataParallel(mlp()), DataParallel(nn.Linear(1, 1, bias=False).double())
+    earlier.set_samples(None)
+    model.set_samples(session.rank + 1)
+    model(torch.full((session.rank + 1, 1), 6.0 * session.rank, dtype=torch.float64)).mean().backward()
+    assert model.module.weight.grad.item() == pytest.approx((1 * 0 + 2 * 6 + 3 * 12) / 6)
+
+
 def normalised(**options):
     layers = [nn.Unflatten(1, (3, 4, 4)), nn.Conv2d(3, 5, 2, bias=False), nn.BatchNorm2d(5, **options), nn.Tanh()]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(45, 7, bias=False), nn.BatchNorm1d(7, **options)).double()
