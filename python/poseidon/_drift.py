@@ -38,21 +38,29 @@ class DriftCheck:
         prints: Callable[[], Prints],
         make_equal: Callable[[Sequence[str], str], object],
         samples: Sequence[int] = (),
+        written: Callable[[], list[str]] = list,
     ) -> None:
-        """A collective, once a step. `make_equal` takes the names of the weights to copy, and a name for the call."""
+        """A collective, once a step. `make_equal` takes the names of the weights to copy, and a name for the call.
+
+        `written` names those that the script is known to have written to since their update.
+        """
         self.step += 1
         if self.step < self._next_step:
             if not self._retry_steps and len(set(samples)) > 1:
                 self._next_step = self.step + 1
             return
         call = f"the check of the weights in step {self.step}"
-        now, updated = zip(*link.share(call, (prints(), self._updated)), strict=True)
+        now, updated, touched = zip(*link.share(call, (prints(), self._updated, written())), strict=True)
         self._updated = {}
         unequal = differing(now)
         self._retry_steps = min(2 * self._retry_steps or 1, _PERIOD_STEPS) if unequal else 0
         self._next_step = self.step + (self._retry_steps or _PERIOD_STEPS)
 
-        drifted = [name for name in unequal if all(a[name] == b.get(name) for a, b in zip(now, updated, strict=True))]
+        as_updated = (
+            name for name in unequal if all(a[name] == b.get(name) for a, b in zip(now, updated, strict=True))
+        )
+        the_scripts = set().union(*touched)
+        drifted = [name for name in as_updated if name not in the_scripts]
         were_equal = set(updated[0]).intersection(*updated) - set(differing(updated))
         if drifted:
             make_equal(drifted, call)

@@ -94,6 +94,11 @@ def has_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def count_writes(tensor: torch.Tensor) -> int:
+    """Those in place, but for the ones through `.data`."""
+    return tensor._version
+
+
 def tensor_hooks(parameter: torch.Tensor) -> object:
     return parameter._backward_hooks
 

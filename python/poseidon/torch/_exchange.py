@@ -75,5 +75,5 @@ def _check_drift(link: Link, replica: Replica, reports: Sequence[Report]) -> Non
 
     if any(report["starts_step"] for report in reports):
         samples = [report["sample"] for report in reports]
-        replica.drift.run(link, lambda: prints_of(replica.weights()), make_equal, samples)
+        replica.drift.run(link, lambda: prints_of(replica.weights()), make_equal, samples, replica.written_since_update)
     replica.was_updated = False

@@ -3,7 +3,8 @@
 import itertools
 import weakref
 from collections.abc import Callable, Collection
-from typing import TypedDict
+from numbers import Real
+from typing import Any, TypedDict
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -43,6 +44,13 @@ class Report(TypedDict):
     sample: int
 
 
+def _rate_of(group: dict[str, Any]) -> float:
+    """An optimizer of the user's may have none, a schedule, or one for each value."""
+    rate = group.get("lr", 0)
+    is_number = rate.numel() == 1 if isinstance(rate, Tensor) else isinstance(rate, Real)
+    return float(rate) if is_number else 0
+
+
 class Replica:
     def __init__(
         self, module: nn.Module, link: Link, on_backward: Callable[["Replica", bool], None], shares_buffers: bool
@@ -62,6 +70,7 @@ class Replica:
         self.drift = DriftCheck()
         self.was_updated = False
         """Since the last exchange."""
+        self._writes_at_update: dict[str, int] = {}
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._link = link
         self._on_backward = on_backward
@@ -196,16 +205,24 @@ class Replica:
 
     def _sample(self) -> int:
         """Learning rates that differ give notice of an update that will."""
-        rates = {float(group.get("lr") or 0) for optimizer in self._optimizers for group in optimizer.param_groups}
+        rates = {_rate_of(group) for optimizer in self._optimizers for group in optimizer.param_groups}
         return hash((sample_of([slot.parameter for slot in self.slots.values()], self.drift.step), *sorted(rates)))
 
     def note_update(self, optimizer: Optimizer, updated: Collection[Slot]) -> None:
         """`updated` are those that the optimizer has moved along a mean."""
         self.was_updated = True
         self._optimizers.add(optimizer)
-        self.drift.note_update(
-            lambda: prints_of({name: slot.parameter for name, slot in self.slots.items() if slot in updated})
-        )
+        self.drift.note_update(lambda: self._note_weights(updated))
+
+    def _note_weights(self, slots: Collection[Slot]) -> Prints:
+        weights = {name: slot.parameter for name, slot in self.slots.items() if slot in slots}
+        self._writes_at_update |= {name: _engine.count_writes(each) for name, each in weights.items()}
+        return prints_of(weights)
+
+    def written_since_update(self) -> list[str]:
+        """Their values cannot tell: an offset may be taken away after the update, and added again before the next."""
+        noted = ((name, slot) for name, slot in self.slots.items() if name in self._writes_at_update)
+        return [name for name, slot in noted if _engine.count_writes(slot.parameter) != self._writes_at_update[name]]
 
     def _needs_route(self, slot: Slot) -> bool:
         is_dense = slot.parameter.requires_grad and id(slot.parameter) not in self._expects_sparse

@@ -1,6 +1,8 @@
 """Follows the optimizers of a synchronous job: none may apply a gradient that is one worker's own by accident."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -29,15 +31,40 @@ def _check_within_backward(slots: list[Slot]) -> None:
         )
 
 
-@_engine.uncompiled
-def _before(optimizer: Optimizer, *_: object) -> None:
-    parameters = _parameters_of(optimizer)
-    if _engine.is_in_backward():
-        return _check_within_backward(list(filter(None, map(slot_of, parameters))))
+def _check_followed(parameters: list[Tensor]) -> None:
     slots = ((each, slot_of(each)) for each in parameters if each.grad is not None)
     if unreached := {id(each) for each, slot in slots if slot is None or not slot.was_reached}:
         for replica in team().replicas():
             replica.check_follows(unreached)
+
+
+def _checked(closure: Callable[..., Any], parameters: list[Tensor]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        _check_followed(parameters)
+        return loss
+
+    return run
+
+
+@_engine.uncompiled
+def _before(
+    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    parameters = _parameters_of(optimizer)
+    if _engine.is_in_backward():
+        _check_within_backward(list(filter(None, map(slot_of, parameters))))
+        return None
+    try:
+        _check_followed(parameters)
+    except Error:
+        # These gradients are an earlier step's if a closure is still to compute this one's.
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": _checked(kwargs["closure"], parameters)}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], _checked(args[1], parameters), *args[2:]), kwargs
+        raise
+    return None
 
 
 @_engine.uncompiled

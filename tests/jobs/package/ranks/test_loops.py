@@ -265,6 +265,34 @@ def test_weights_that_are_changed_for_a_moment_are_left_alone(session, capsys, p
     assert ("the replicas differ" in capsys.readouterr().err) == (put_back == "after the update" and session.is_chief)
 
 
+def test_an_offset_that_is_taken_away_after_each_update_is_left_alone(session):
+    model = DataParallel(Net(lambda net: net.weight.square().sum() / 2, weight=nn.Parameter(torch.tensor([7.0]))))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    weight = model.module.weight.detach()
+    for expected in (3, 1, 0, -0.5):  # The mean gradient is the weight plus 1.
+        optimizer.zero_grad()
+        weight += session.rank
+        model().backward()
+        optimizer.step()
+        weight -= session.rank
+        assert weight.item() == expected
+
+
+@pytest.mark.parametrize("rate", [None, lambda step: 0.1, torch.ones(2), torch.tensor(0.1)])
+def test_an_optimizer_may_have_any_kind_of_rate(session, rate):
+    class Descent(torch.optim.Optimizer):
+        def step(self):
+            weight.detach().sub_(weight.grad)
+
+    weight = nn.Parameter(torch.zeros(2))
+    model, optimizer = DataParallel(Net(lambda net: net.weight.sum(), weight=weight)), Descent([weight], {"lr": rate})
+    for _ in range(2):
+        optimizer.zero_grad()
+        (model() * session.rank).backward()
+        optimizer.step()
+    assert weight.tolist() == [-2, -2]
+
+
 def test_a_step_along_the_workers_own_gradient_is_left_alone(session, capsys):
     model = DataParallel(linear())
     inner, outer = (torch.optim.SGD(model.parameters(), lr=0.1) for _ in range(2))

@@ -154,6 +154,27 @@ def test_an_update_of_a_model_that_was_converted_past_the_wrapper_is_refused(ses
         optimizer.step()
 
 
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_closure_may_be_the_first_to_call_a_converted_model(session, by_name):
+    model = DataParallel(nn.Linear(1, 1, bias=False))
+    weight, optimizer = nn.init.zeros_(model.module.weight), torch.optim.SGD(model.parameters(), lr=1)
+
+    def step(through):
+        def closure():
+            optimizer.zero_grad()
+            through(torch.full_like(weight, session.rank)).backward()
+
+        optimizer.step(closure=closure) if by_name else optimizer.step(closure)
+
+    step(model)
+    model.double()
+    with pytest.raises(poseidon.Error, match="'weight' has been replaced or converted"):
+        step(model.module)
+    assert weight.item() == -1
+    step(model)
+    assert weight.item() == -2
+
+
 def test_a_compiled_model_with_buffers_and_synchronised_batch_norm(session):
     seed(0)
     alone, x = nn.Sequential(linear(bias=False), nn.BatchNorm1d(WIDTH)), torch.randn(3, 4, WIDTH)
