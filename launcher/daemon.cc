@@ -34,6 +34,10 @@ void become_agent(const Words& arguments) {
   Words daemon = order.all("daemon");
   append(daemon, Fields{{"line", join(std::span(arguments).subspan(host_at + 1), " ")}}.words());
   argv.push_back("exec " + shell_line(daemon));
+  if (order.has("is_detached")) {
+    const std::string news = Fields{{"failed_login", arguments[host_at]}}.line();
+    argv.insert(argv.begin(), {"/bin/sh", "-c", R"("$@" || printf %s "$0" >&2)", news});
+  }
 
   const Pipe input = make_pipe();
   write_all(input.write_end.get(), value_of(environment, token_variable) + '\n');

@@ -6,7 +6,8 @@
 
 namespace poseidon::launcher {
 
-/// In it, psd_run gives `@agent` the count of `login_words`, and each word of the `daemon`'s command.
+/// In it, psd_run gives `@agent` the count of `login_words`, and each word of the `daemon`'s command. If the login
+/// `is_detached`, mpirun does not learn how it ends, so the agent prints the host of a `failed_login` for psd_run.
 constexpr const char* agent_variable = "_POSEIDON_AGENT";
 
 /// `psd_run @agent LOGIN... HOST LINE...`, which mpirun runs in the place of ssh. It becomes the login, with the token

@@ -2,22 +2,29 @@
 
 #include <poll.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <array>
 
 #include "core/clock.h"
 #include "core/connections.h"
+#include "launcher/token.h"
 
 namespace poseidon::launcher {
 namespace {
 
 constexpr const char* events_purpose = "events";
 
-TlsLine open_line(const Endpoint& launcher, const std::string& token, int rank, const char* kind) {
+std::string voucher_of(const std::string& secret, std::int64_t rank) {
+  return derive_secret(secret, "rank " + std::to_string(rank));
+}
+
+TlsLine open_line(const Endpoint& launcher, const std::string& token, int rank, const std::string& secret,
+                  const char* kind) {
   Descriptor socket = connect_to(launcher.host, launcher.port);
   if (!socket) throw_errno("cannot reach psd_run at " + launcher.address());
   TlsLine line(std::move(socket), token, events_purpose, /*is_caller=*/true);
-  line.post({{"rank", std::to_string(rank)}, {"line", kind}});
+  line.post({{"rank", std::to_string(rank)}, {"secret", secret}, {"line", kind}});
   return line;
 }
 
@@ -25,10 +32,12 @@ TlsLine open_line(const Endpoint& launcher, const std::string& token, int rank, 
 
 EventSender::EventSender(const Endpoint& launcher, const std::string& token, int rank, double timeout_s,
                          const StatusPage& page, int stop)
-    : lifeline_(open_line(launcher, token, rank, "life")),
-      line_(open_line(launcher, token, rank, "events")),
+    : secret_(job_token("")),
+      lifeline_(open_line(launcher, token, rank, secret_, "life")),
+      line_(open_line(launcher, token, rank, secret_, "events")),
       page_(page),
       stop_(stop) {
+  write_all(STDOUT_FILENO, Fields{{"voucher", voucher_of(secret_, rank)}}.line());
   keep_alive(lifeline(), timeout_s);
   shorten_retries(line_.descriptor(), timeout_s);
   while (early_orders_.empty() || !lifeline_.is_trusted()) {
@@ -77,21 +86,32 @@ EventReceiver::EventReceiver(const std::string& ip, std::string token, double ti
     : server_(ip, std::move(token), events_purpose), timeout_s_(timeout_s), brief_(std::move(brief)) {}
 
 void EventReceiver::greet(int number, TlsLine& line, const Fields& hello) {
-  const Caller caller{hello.text("rank"), hello.text("line") == "life"};
-  if (!caller.is_lifeline && !briefed_.insert(caller.rank).second) return line.close();
+  const std::int64_t rank = hello.number("rank");
+  const Caller caller{std::to_string(rank), voucher_of(hello.text("secret"), rank), hello.text("line") == "life"};
   callers_[number] = caller;
   if (line.ended()) return;
   (caller.is_lifeline ? keep_alive : shorten_retries)(number, timeout_s_);
   if (caller.is_lifeline && has_dismissed_) shutdown(number, SHUT_WR);
-  if (caller.is_lifeline) return;
-  server_.send(number, brief_(hello.number("rank")));
+  brief(number, caller);
+}
+
+void EventReceiver::vouch(const std::string& voucher) {
+  if (!vouchers_.insert(voucher).second) return;
+  for (const auto& [number, caller] : callers_) {
+    if (caller.voucher == voucher) brief(number, caller);
+  }
+}
+
+void EventReceiver::brief(int number, const Caller& caller) {
+  if (caller.is_lifeline || !vouchers_.contains(caller.voucher)) return;
+  server_.send(number, brief_(std::stoul(caller.rank)));
   for (const Fields& order : orders_) server_.send(number, order);
 }
 
 void EventReceiver::order(const Fields& fields) {
   orders_.push_back(fields);
   for (const auto& [number, caller] : callers_) {
-    if (!caller.is_lifeline) server_.send(number, fields);
+    if (!caller.is_lifeline && vouchers_.contains(caller.voucher)) server_.send(number, fields);
   }
 }
 
@@ -110,11 +130,12 @@ std::vector<Fields> EventReceiver::take() {
       heard.erase(heard.begin());
     }
     if (!callers_.contains(number)) return;
-    const auto [rank, is_lifeline] = callers_.at(number);
+    const auto [rank, voucher, is_lifeline] = callers_.at(number);
+    if (line.ended()) callers_.erase(number);
+    if (!vouchers_.contains(voucher)) return;
     for (Fields& fields : heard) events.push_back(std::move(fields.add("rank", rank)));
     if (!line.ended()) return;
     if (is_lifeline == line.broke()) events.push_back({{"event", is_lifeline ? "lost" : "closed"}, {"rank", rank}});
-    callers_.erase(number);
   });
   return events;
 }

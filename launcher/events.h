@@ -23,6 +23,10 @@
 //   signal    Give a worker's command that `signal`
 //   fail      The job has failed, for that `cause`
 // psd_run *dismisses* a keeper by closing the lifeline. The keeper then ends its rank at once.
+//
+// The job's key does not prove that a caller is a keeper, since srun carries it in clear. So a keeper makes a secret
+// and shows it on both lines, whose traffic the key alone does not decrypt. It prints the secret's *voucher*, a hash,
+// on the output that mpirun gathers. psd_run neither briefs nor heeds a caller until it has read its voucher there.
 #pragma once
 
 #include <functional>
@@ -64,6 +68,7 @@ class EventSender {
   bool is_cut_off();
 
  private:
+  std::string secret_;
   TlsLine lifeline_;
   TlsLine line_;
   Fields briefing_;
@@ -84,6 +89,8 @@ class EventReceiver {
   [[nodiscard]] int descriptor() const { return server_.descriptor(); }
   /// Never waits.
   std::vector<Fields> take();
+  /// Takes one that mpirun has printed.
+  void vouch(const std::string& voucher);
   /// These two hold for the keepers that have yet to start too.
   void order(const Fields& fields);
   void dismiss();
@@ -91,16 +98,18 @@ class EventReceiver {
  private:
   struct Caller {
     std::string rank;
+    std::string voucher;
     bool is_lifeline = false;
   };
 
   void greet(int number, TlsLine& line, const Fields& hello);
+  void brief(int number, const Caller& caller);
 
   LineServer server_;
   double timeout_s_;
   Brief brief_;
   std::map<int, Caller> callers_;  ///< By their lines' numbers.
-  std::set<std::string> briefed_;
+  std::set<std::string> vouchers_;
   std::vector<Fields> orders_;
   bool has_dismissed_ = false;
 };

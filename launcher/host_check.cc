@@ -7,6 +7,7 @@
 #include <functional>
 #include <system_error>
 
+#include "launcher/cpu_level.h"
 #include "launcher/logs.h"
 #include "launcher/process.h"
 #include "launcher/survey.h"
@@ -72,6 +73,7 @@ HostReport examine(const Fields& request) {
   report.hostname = own_hostname();
   report.version = POSEIDON_VERSION;
   report.addresses = own_addresses();
+  report.cpu_level = own_cpu_level(environment);
   if (const Words ends = split(value_of(environment, "SSH_CONNECTION"), ' '); ends.size() == 4) {
     report.launcher_ip = ends[0];
     report.login_ip = ends[2];

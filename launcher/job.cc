@@ -31,7 +31,9 @@ Fields agents_order(const Job& job, const std::optional<std::string>& networks) 
   append(daemon, {"psd_run", "@daemon"});
   if (networks) append(daemon, Fields{{"networks", *networks}}.words());
   const std::size_t login_words = job.login.ssh.size() + job.login.options().size();
-  return Fields{{"login_words", std::to_string(login_words)}}.add_each("daemon", daemon);
+  Fields order{{"login_words", std::to_string(login_words)}};
+  if (job.login.by == Login::By::ssh) order.add("is_detached", "yes");
+  return order.add_each("daemon", daemon);
 }
 
 /// The MCA parameters whose defaults do not suit, in names that Open MPI 4 and 5 both take.
@@ -53,12 +55,12 @@ std::vector<std::pair<std::string, std::string>> parameters(const Job& job) {
   // The daemons of Open MPI 5 refuse loopback.
   if (!networks.empty() && (networks != "lo" || job.mpi.starts_with("4.")))
     all.emplace_back("oob_tcp_if_include", networks);
+  const std::string runtime = job.mpi.starts_with("5.") ? "prte" : "orte";
   // Unless another host's name has a dot, mpirun cuts its own there, and would miss it in the hostfile.
   if (std::ranges::any_of(job.cluster.ranks, [](const Node& node) { return node.host.find('.') != std::string::npos; }))
-    all.emplace_back("orte_keep_fqdn_hostnames", "1");
+    all.emplace_back(runtime + "_keep_fqdn_hostnames", "1");
   all.emplace_back("regx", "naive");  // The default hangs on a host name with "_" or ":".
   // A shell that stayed the daemon's parent would die of a stop signal.
-  const std::string runtime = job.mpi.starts_with("5.") ? "prte" : "orte";
   all.emplace_back(runtime + "_launch_agent", (by == Login::By::slurm ? "" : "exec ") + shield() + runtime + 'd');
   // Open MPI gives up an idle connection after nine probes.
   all.emplace_back("oob_tcp_keepalive_intvl",
@@ -72,7 +74,7 @@ std::vector<std::pair<std::string, std::string>> parameters(const Job& job) {
     all.emplace_back("plm_rsh_args", join(job.login.options(), " "));
   } else {
     // The hosts' names are made up, and a daemon must stay its task's child.
-    all.insert(all.end(), {{"if_base_do_not_resolve", "1"}, {"orte_leave_session_attached", "1"}});
+    all.insert(all.end(), {{"if_base_do_not_resolve", "1"}, {runtime + "_leave_session_attached", "1"}});
   }
   return all;
 }

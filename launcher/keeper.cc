@@ -9,6 +9,7 @@
 #include "core/clock.h"
 #include "launcher/confinement.h"
 #include "launcher/held_connections.h"
+#include "launcher/held_output.h"
 #include "launcher/network.h"
 #include "launcher/process.h"
 #include "launcher/rank_ending.h"
@@ -30,7 +31,7 @@ constexpr double straggling_output_s = 1;
 
 class Keeper {
  public:
-  Keeper(const Fields& order, int rank, int stop, StatusPage& page, EventSender& events)
+  Keeper(const Fields& order, int rank, int stop, StatusPage& page, int page_file, EventSender& events)
       : cluster_(decode_layout(order.text("layout"))),
         workload_(Workload::from(events.briefing())),
         rank_(rank),
@@ -39,17 +40,18 @@ class Keeper {
         grace_s_(static_cast<double>(order.number("grace"))),
         stop_(stop),
         page_(page),
+        page_file_(page_file),
         events_(events),
         output_(workload_.logs, log_name(me_), me_.role == Role::worker && me_.index == 0, events) {}
 
-  int run(int page_file) {
+  int run() {
     const Fields& briefing = events_.briefing();
     Environment given = environment_of(briefing.all("variable"));
     given.merge(process_environment());
     given.merge(environment_of(briefing.all("default")));
     Environment environment = rank_environment(given, cluster_, rank_, workload_, {usable_cores(), address_.interface});
     if (briefing.has("networks")) confine(environment, briefing.text("networks"));
-    environment[status_page_variable] = fmt::format("/proc/{}/fd/{}", getpid(), page_file);
+    environment[status_page_variable] = fmt::format("/proc/{}/fd/{}", getpid(), page_file_);
     if (me_.role == Role::worker && chdir(workload_.folder.c_str()) != 0)
       throw_errno("cannot enter the launcher's folder");
     const std::string master = value_of(given, variable_of("master_address"));
@@ -58,7 +60,7 @@ class Keeper {
     const Reporter reporter(Endpoint::parse(briefing.text("reports")), value_of(given, token_variable), me_,
                             address_.ip, page_);
 
-    RankEnding ending(command, page_, page_file, grace_s_);
+    RankEnding ending(command, page_, page_file_, grace_s_);
     const std::optional<Exit> exit = watch(command, ending);
     const SessionState state = page_.state;
     const bool parted = state == SessionState::none || state == SessionState::closed ||
@@ -140,7 +142,8 @@ class Keeper {
   }
 
   bool pass_on(Child& command) {
-    const std::string output = command.output.take();
+    std::string output = command.output.take();
+    output += piped_.take(program_of(page_file_), page_.stop_is_requested || page_.signals_pass);
     const std::string errors = command.errors.take();
     output_.write(RankOutput::Stream::output, output);
     output_.write(RankOutput::Stream::errors, errors);
@@ -166,7 +169,9 @@ class Keeper {
   double grace_s_;
   int stop_;
   StatusPage& page_;
+  int page_file_;
   HeldConnections connections_{page_};
+  HeldOutput piped_;
   std::int64_t told_step_ = 0;
   bool has_told_of_opening_ = false;
   bool has_told_of_signal_ = false;
@@ -187,7 +192,7 @@ int keep_rank(const Fields& order, int rank, int stop) {
                      static_cast<double>(order.number("timeout")), *page, stop);
   events.send("started", {{"hostname", own_hostname()}, {"logs", Workload::from(events.briefing()).logs}});
   try {
-    return Keeper(order, rank, stop, *page, events).run(file.get());
+    return Keeper(order, rank, stop, *page, file.get(), events).run();
   } catch (const Error& error) {
     events.send("cause", {{"text", error.what()}});
     events.send("ended", {{"status", "1"}});

@@ -7,6 +7,7 @@
 #include <map>
 #include <set>
 
+#include "launcher/cpu_level.h"
 #include "launcher/dialogue.h"
 #include "launcher/likeness.h"
 #include "launcher/survey.h"
@@ -50,6 +51,11 @@ class Preflight {
     for (Node& node : job_.cluster.ranks) node.host = names_.at(node.host);
     job_.cluster.master = names_.at(job_.cluster.master);
     job_.subnets.assign(subnets_.begin(), subnets_.end());
+    if (cpu_levels_.size() > 1 &&
+        job_.forwarded.try_emplace(cpu_level_variable, lowest_cpu_level(cpu_levels_)).second) {
+      log_.note(fmt::format("the workers' CPUs differ, so all get {}={}", cpu_level_variable,
+                            job_.forwarded.at(cpu_level_variable)));
+    }
   }
 
  private:
@@ -115,6 +121,7 @@ class Preflight {
       const std::string problem = job_.meeting ? "" : likeness_.find_missing_script(probe->report.code);
       if (!problem.empty()) add_problem(probe->host(), problem);
       compare_variables(*probe);
+      cpu_levels_.insert(probe->report.cpu_level);
     }
   }
 
@@ -227,6 +234,7 @@ class Preflight {
   std::map<std::string, std::pair<std::string, HostReport>> by_hostname_;
   std::map<std::string, std::string> names_;  ///< From each name in the cluster to the host's first.
   std::set<std::string> subnets_;
+  std::set<std::string> cpu_levels_;
   Likeness likeness_;
   Words problems_;
   Words silent_;

@@ -79,11 +79,21 @@ class Supervisor {
   /// Its words mostly tell of what followed from a failure. Whoever gave it options wants to see them.
   void hear_mpirun(const std::string& line) {
     if (line.find_first_not_of("- ") == std::string::npos) return;
+    const Fields ours = Fields::from_line(line);
+    if (ours.has("voucher")) return events_.vouch(ours.text("voucher"));
+    if (ours.has("failed_login")) return note_failed_login(ours.text("failed_login"));
     log_.note("mpirun: " + line);
     if (!job_.options.words.empty()) show(STDERR_FILENO, line + '\n');
     constexpr std::size_t kept_lines = 30;
     mpirun_lines_.push_back(line);
     if (mpirun_lines_.size() > kept_lines) mpirun_lines_.pop_front();
+  }
+
+  /// A daemon that has started needs its login no more.
+  void note_failed_login(const std::string& host) {
+    log_.note(fmt::format("the login to {} has failed", host));
+    if (outcome_.missing_hosts().empty() || outcome_.failure() || own_failure_ || stop_.signal() != 0) return;
+    own_failure_ = {"mpirun could not start its daemon on " + host, mpirun_said()};
   }
 
   /// If nobody reads, as after `| head`, the job goes on: the log has it all.

@@ -34,7 +34,7 @@ int neighbours_of(const Address& address, const HostReport& host, std::span<cons
 Fields HostReport::fields() const {
   Fields fields{
       {"version", version}, {"hostname", hostname}, {"mpi", mpi}, {"login_ip", login_ip}, {"launcher_ip", launcher_ip}};
-  fields.add("free_port", std::to_string(free_port)).add("script", code.script);
+  fields.add("free_port", std::to_string(free_port)).add("script", code.script).add("cpu_level", cpu_level);
   for (const auto& [name, digest] : code.digests) fields.add("file", digest + '=' + name);
   fields.add_each("variable", assignments_of(variables));
   return fields.add_each("address", texts_of(addresses)).add_each("problem", problems);
@@ -56,6 +56,7 @@ HostReport HostReport::from(const Fields& fields) {
     report.code.digests[file.substr(equals + 1)] = file.substr(0, equals);
   }
   report.variables = environment_of(fields.all("variable"));
+  report.cpu_level = fields.text("cpu_level");
   return report;
 }
 

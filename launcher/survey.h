@@ -24,6 +24,7 @@ struct HostReport {
   CodeFiles code = {};
   /// The usual libraries', as the host itself sets them. There is no credential among them.
   Environment variables = {};
+  std::string cpu_level = {};
 
   [[nodiscard]] Fields fields() const;
   static HostReport from(const Fields& fields);

@@ -140,6 +140,16 @@ def test_a_job_on_two_hosts_keeps_to_its_network_and_shows_no_secret(hosts, by):
     assert "hf_credential a-project None" in site.log("worker1").splitlines()
 
 
+def test_the_jobs_key_alone_gets_no_credential(here):
+    """srun carries the key in clear. Here, a keeper that mpirun has not started has it, and calls first."""
+    mpirun = shutil.which("mpirun", path=here.path)
+    stranger = "WHO=stranger OMPI_COMM_WORLD_RANK=0 timeout -s KILL 2 psd_run @rank ${order#*@rank} >/dev/null 2>&1"
+    here.script("mpirun", f'order="$*"; [[ $order == *@rank* ]] && ({stranger}; :)\nWHO=keeper exec {mpirun} "$@"')
+    here.path = f"{here.folder}:{here.path}"
+    job = here.start("-n", 1, "-x", "HF_TOKEN=hf_credential", "--", "sh", "-c", "echo $WHO $HF_TOKEN >>seen")
+    assert (job.status, (here.folder / "seen").read_text()) == (0, "keeper hf_credential\n"), job
+
+
 def test_two_networks_that_mpi_is_given_are_served_and_no_third(hosts):
     site = hosts(2)
     for host in range(2):

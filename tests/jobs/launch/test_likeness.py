@@ -73,12 +73,15 @@ def test_the_libraries_variables_travel_and_credentials_only_by_name(hosts):
     travel = dict.fromkeys([*usual, "MY_ONE", "MY_TWO", "WANDB_API_KEY", "OTHER"], "x")
     stay = dict.fromkeys(["HF_TOKEN", "TF_VAR_region", "MY_PASSWORD", "MINE"], "x")
     stay["MLFLOW_TRACKING_URI"] = "https://me:word@tracker.invalid"
-    site.lab.path(1, site.lab.private / ".bashrc").write_text("export KERAS_BACKEND=jax HF_HOME=y TORCH_HOME=/own\n")
+    own = "KERAS_BACKEND=jax HF_HOME=y TORCH_HOME=/own ATEN_CPU_CAPABILITY=default"
+    site.lab.path(1, site.lab.private / ".bashrc").write_text(f"export {own}\n")
+    better_cpu = {"ATEN_CPU_CAPABILITY": "avx2"}
     names = ["-x", "MY_*", "-x", "WANDB_API_KEY", "--mpirun_args", "-x OTHER"]
     show = "import json, os; print(json.dumps(dict(os.environ)))"
-    job = site.run(*site.config([0, 1]), *names, "--", sys.executable, "-c", show, env=travel | stay)
+    job = site.run(*site.config([0, 1]), *names, "--", sys.executable, "-c", show, env=travel | stay | better_cpu)
     for worker, expected in enumerate([travel | stay, travel]):
         variables = json.loads(site.log(f"worker{worker}"))
         assert {name: variables[name] for name in travel | stay if name in variables} == expected
+        assert variables["ATEN_CPU_CAPABILITY"] == "default"
     assert "unless -x names them: HF_TOKEN, MLFLOW_TRACKING_URI, MY_PASSWORD, TF_VAR_region\n" in job.stderr
     assert "warning: node1 has its own KERAS_BACKEND, unlike" in job.stderr

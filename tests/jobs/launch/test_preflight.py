@@ -80,6 +80,9 @@ def test_a_program_that_one_host_lacks(hosts, command):
 def test_hosts_without_poseidon_or_the_folder_or_with_other_versions(hosts):
     """The other versions are doubles, which only say their number."""
     site = hosts(5)
+    others = [folder for folder in os.get_exec_path() if shutil.which("psd_run", path=folder)]
+    for program in {os.path.realpath(f"{folder}/psd_run") for folder in others}:
+        site.lab.run(1, "mount", "--bind", "/dev/null", program)
     site.lab.run(1, "mount", "-t", "tmpfs", "tmpfs", site.programs)
     site.lab.run(2, "mount", "-t", "tmpfs", "tmpfs", site.folder.parent)
     replace_on_host(site, 3, site.programs / "psd_run", "echo @poseidon version=0.0.1")
@@ -91,6 +94,17 @@ def test_hosts_without_poseidon_or_the_folder_or_with_other_versions(hosts):
     assert found[1].startswith(f"cannot enter the launcher's folder {site.folder}")
     assert found[2].startswith("has Poseidon 0.0.1, but the launcher has ")
     assert found[3].startswith("has Open MPI 3.1.6, but the launcher has ")
+
+
+def test_a_daemon_that_does_not_start_ends_the_job_at_once(hosts):
+    site = hosts(2)
+    daemon = shutil.which("prted", path=site.path) or shutil.which("orted", path=site.path)
+    replace_on_host(site, 1, daemon, "echo a library is missing >&2; exit 127")
+    job = site.start(*site.config([0, 1], timeout=3600), "--", "scenario", "until_stopped")
+    assert job.status == 1, job
+    assert job.last_line == "psd_run: error: mpirun could not start its daemon on 10.77.0.11", job
+    assert "| a library is missing" in job.stderr, job
+    job.assert_nothing_survives()
 
 
 def test_hosts_that_reach_the_launcher_but_not_each_other(hosts):

@@ -23,10 +23,10 @@ finally:
 """
 
 
-def start(site, *arguments, flags=()):
+def start(site, *arguments, flags=(), pipeline=""):
     """Behind a shell that a signal ends at once."""
     (site.folder / "train.py").write_text(SAVES_BY_ITSELF)
-    wrapper = site.script("train", 'python train.py "$@" && echo after')
+    wrapper = site.script("train", f'python train.py "$@" {pipeline} && echo after')
     cluster = site.config([0, 1], [1], timeout=3600) if site.lab else ["-n", 2]
     job = site.start(*cluster, *flags, "--", wrapper, *arguments, through=["env", "--default-signal"])
     return job.wait_for("training")
@@ -49,6 +49,21 @@ def test_ctrl_c_runs_every_workers_finally(here):
     assert job.status == -signal.SIGINT, job
     assert ["saved\n" in here.log(f"worker{worker}") for worker in (0, 1)] == [True, True]
     assert "KeyboardInterrupt" in job.stderr
+
+
+@pytest.mark.parametrize("to_all", [False, True])
+def test_a_script_can_print_and_save_when_the_signal_has_ended_its_tee(here, to_all):
+    job = start(here, 1, pipeline="2>&1 | cat | tee -a log")
+    job.signal_all(signal.SIGTERM) if to_all else job.launcher.terminate()
+    assert job.status == -signal.SIGTERM, job
+    assert job.stdout.startswith("training\nsaved\n"), job
+    assert "error" not in job.stderr, job
+
+
+def test_a_script_learns_that_its_reader_has_left_without_a_signal(here):
+    code = "import poseidon, time; poseidon.init(); time.sleep(1)\nwhile True: print('more')"
+    job = here.run("-n", 1, "--", "sh", "-c", 'python -c "$0" | head -n 1', code)
+    assert (job.stdout, "BrokenPipeError" in job.stderr) == ("more\n", True), job
 
 
 def test_the_chief_saves_for_long_after_a_worker_on_another_host_has_died(hosts):
