@@ -5,9 +5,14 @@
 #include <dlfcn.h>
 #include <ifaddrs.h>
 #include <linux/filter.h>
+#include <net/if.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <array>
+#include <atomic>
+#include <cstdarg>
+#include <cstddef>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -54,19 +59,24 @@ bool is_on_networks(const ifaddrs& entry, const char* networks) {
   return false;
 }
 
-/// Open MPI takes a subnet to mean an interface, and may tell its peers of any address that the interface has.
-JobAddresses addresses_on(const char* networks) {
+/// The interface's first address on the networks, or null.
+const sockaddr* jobs_address_of(const char* interface, const ifaddrs* all, const char* networks) {
+  for (const ifaddrs* entry = all; entry != nullptr; entry = entry->ifa_next) {
+    if (has_ipv4(*entry) && is_same_interface(entry->ifa_name, interface) && is_on_networks(*entry, networks))
+      return entry->ifa_addr;
+  }
+  return nullptr;
+}
+
+/// Open MPI takes a subnet to mean an interface. A part of it that sees all of the interface's addresses may tell its
+/// peers of any.
+JobAddresses addresses_on(const char* networks, bool sees_all = false) {
   JobAddresses found;
   ifaddrs* all = nullptr;
   if (getifaddrs(&all) != 0) return found;
   for (const ifaddrs* entry = all; entry != nullptr && found.count < JobAddresses::most; entry = entry->ifa_next) {
-    if (!has_ipv4(*entry)) continue;
-    for (const ifaddrs* other = all; other != nullptr; other = other->ifa_next) {
-      if (has_ipv4(*other) && is_same_interface(entry->ifa_name, other->ifa_name) && is_on_networks(*other, networks)) {
-        found.ips[found.count++] = ipv4_of(*entry);
-        break;
-      }
-    }
+    const sockaddr* const jobs = has_ipv4(*entry) ? jobs_address_of(entry->ifa_name, all, networks) : nullptr;
+    if (jobs != nullptr && (sees_all || jobs == entry->ifa_addr)) found.ips[found.count++] = ipv4_of(*entry);
   }
   freeifaddrs(all);
   return found;
@@ -160,11 +170,50 @@ int bind_for(const void* caller, int socket, const sockaddr* address, socklen_t 
   if (networks == nullptr || !is_wide(address, size)) return system_bind(socket, address, size);
   const WideBind call{socket, address->sa_family, reinterpret_cast<const sockaddr_in*>(address)->sin_port};
   const char* const file = file_of(caller);
-  for (const char* name : {"/mca_btl_tcp", "/mca_oob_tcp", "/libopen-pal", "/libopen-rte", "/libprrte"}) {
+  for (const char* name : {"/mca_btl_tcp", "/mca_oob_tcp", "/libopen-pal", "/libopen-rte"}) {
     if (std::strstr(file, name) != nullptr) return bind_for_open_mpi(call, addresses_on(networks));
   }
+  if (std::strstr(file, "/libprrte") != nullptr)
+    return bind_for_open_mpi(call, addresses_on(networks, /*sees_all=*/true));
   if (std::strstr(file, "/libtorch") != nullptr) return bind_for_torch(call, addresses_on(networks));
   return system_bind(socket, address, size);
+}
+
+/// Open MPI 4 tells its peers of one address of an interface and calls them from another, which they turn away. So this
+/// leaves each interface only the job's address, in the kernel's answer to SIOCGIFCONF or SIOCGIFADDR.
+void show_one_address(unsigned long request, void* answer, const char* networks) {
+  ifaddrs* all = nullptr;
+  if (getifaddrs(&all) != 0) return;
+  if (request == SIOCGIFADDR) {
+    ifreq& entry = *static_cast<ifreq*>(answer);
+    if (const sockaddr* const jobs = jobs_address_of(entry.ifr_name, all, networks)) entry.ifr_addr = *jobs;
+  } else if (ifconf& list = *static_cast<ifconf*>(answer); list.ifc_req != nullptr) {
+    ifreq* kept = list.ifc_req;
+    for (const ifreq* entry = kept; entry < list.ifc_req + list.ifc_len / sizeof(ifreq); ++entry) {
+      const sockaddr* const jobs = jobs_address_of(entry->ifr_name, all, networks);
+      if (jobs == nullptr || std::memcmp(jobs, &entry->ifr_addr, offsetof(sockaddr_in, sin_zero)) == 0)
+        *kept++ = *entry;
+    }
+    list.ifc_len = static_cast<int>((kept - list.ifc_req) * sizeof(ifreq));
+  }
+  freeifaddrs(all);
+}
+
+int ioctl_for(const void* caller, int file, unsigned long request, void* argument) {
+  static constinit std::atomic<void*> next = nullptr;
+  if (next == nullptr) next = dlsym(RTLD_NEXT, "ioctl");
+  const auto system_ioctl = reinterpret_cast<decltype(&::ioctl)>(next.load());
+  const char* const networks =
+      request == SIOCGIFADDR || request == SIOCGIFCONF ? std::getenv(networks_variable) : nullptr;
+  if (networks == nullptr || std::strstr(file_of(caller), "/libopen-pal") == nullptr)
+    return system_ioctl(file, request, argument);
+
+  // A list that fills its buffer stays so, and Open MPI asks again with a larger one.
+  const int* const size = request == SIOCGIFCONF ? &static_cast<ifconf*>(argument)->ifc_len : nullptr;
+  const int room = size != nullptr ? *size : 0;
+  const int result = system_ioctl(file, request, argument);
+  if (result == 0 && (size == nullptr || *size < room)) show_one_address(request, argument, networks);
+  return result;
 }
 
 }  // namespace
@@ -179,6 +228,15 @@ extern "C" {
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
 int bind(int socket, const sockaddr* address, socklen_t size) noexcept {
   return poseidon::launcher::bind_for(__builtin_return_address(0), socket, address, size);
+}
+
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
+int ioctl(int file, unsigned long request, ...) noexcept {
+  std::va_list rest;
+  va_start(rest, request);
+  void* const argument = va_arg(rest, void*);
+  va_end(rest);
+  return poseidon::launcher::ioctl_for(__builtin_return_address(0), file, request, argument);
 }
 
 /// Without this, a program with AddressSanitizer refuses to start behind a preloaded library.

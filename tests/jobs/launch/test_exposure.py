@@ -150,6 +150,18 @@ def test_the_jobs_key_alone_gets_no_credential(here):
     assert (job.status, (here.folder / "seen").read_text()) == (0, "keeper hf_credential\n"), job
 
 
+@pytest.mark.parametrize(("network", "own"), [("eth0", "10.77.0.11"), ("10.88.0.0/24", "10.88.0.2")])
+def test_a_job_uses_one_of_an_interfaces_several_addresses(hosts, network, own):
+    site = hosts(2)
+    for host, label in enumerate(["eth0", "eth0:1"]):
+        for address in (f"10.88.0.{host + 1}/24", f"10.77.0.{host + 101}/32"):
+            site.lab.run(host, "ip", "address", "add", address, "dev", "eth0", "label", label)
+    job = site.start(*site.config([0, 1], [1], network=network), "--", "scenario", "until_stopped").wait_for("step 3")
+    assert listeners(site, 1)["scenario"] - {"::1"} == {own}
+    site.stop_training()
+    job.succeeded()
+
+
 def test_two_networks_that_mpi_is_given_are_served_and_no_third(hosts):
     site = hosts(2)
     for host in range(2):
