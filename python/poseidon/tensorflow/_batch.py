@@ -38,7 +38,7 @@ class Now:
     step: Step | None = None
     """The one that is running."""
     is_alone: bool = False
-    """Within the `fit` of any other model."""
+    """Within the `fit` of any other model, or an `evaluate`."""
 
 
 now = Now()

@@ -27,9 +27,17 @@ Reason = Literal["interval", "callback", "stop"]
 
 _START = "start of the epoch/"
 _SNAPSHOT = "iterator"
-_LONGEST_ROLLBACK_S = 1800
 
 _numbers = itertools.count()
+
+
+def _on_all(holds: bool) -> bool:
+    return all(link().share("Checkpoint", holds))
+
+
+def _drop(values: dict[str, Any], *prefixes: str) -> None:
+    for name in [name for name in values if name.startswith(prefixes)]:
+        del values[name]
 
 
 class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
@@ -124,7 +132,6 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             raise Error("Checkpoint is a callback for Keras's own `model.fit`")
         self._start = _progress.values_of(self._variables())
         self._logs: dict[str, Any] = {}
-        self._trained_s = 0.0  # In this epoch, before the resume.
         self._is_cut_short = self._has_diverged = self._is_done = False
         self._values: dict[str, Any] | None = None  # What the first epoch still has to restore.
         if self._saved:
@@ -137,6 +144,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         values: dict[str, Any] = saved.model() | saved.state()
         self._step = saved.step
         link().stores.start_at(self._step)
+        start: dict[str, Any] = {}
         if not self._is_resuming():  # A later fit has saved it.
             notes = {"epoch": epochs}
         else:
@@ -145,10 +153,11 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             self._choose_place(notes, values, start, saved.is_own)
             self._start = {name: np.frombuffer(each, np.uint8) for name, each in start.items()}
             _progress.restore_callbacks(self.model, self._callbacks, notes.get("callbacks", {}), values)
-        _progress.assign(self._variables(), values)
+        self._is_done = notes["epoch"] >= epochs
+        # The callbacks begin the epoch on the weights of its start. Whether it goes on from later ones is known then.
+        _progress.assign(self._variables(), values if self._is_done else values | start)
         _preprocessing.refresh(self.model)
         self.model._initial_epoch, self._values = notes["epoch"], values
-        self._is_done = notes["epoch"] >= epochs
         if self._is_done:
             self._start = _progress.values_of(self._variables())
             link().warn(f"the checkpoint has done all {epochs} epochs, so this fit trains nothing")
@@ -158,44 +167,45 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         size, mark = link().place.size, notes.get("mark")
         workers = notes.get("workers", size)
         is_alike = mark is not None and workers == size and (not is_own or mark["layout"] == self._place.mark["layout"])
-        is_alike = all(link().share("Checkpoint's resume", is_alike))
+        is_alike = _on_all(is_alike)
         if not (is_alike and is_own):
-            for name in [name for name in values if name.startswith(("seed", "metric", _SNAPSHOT))]:
-                del values[name]
+            _drop(values, "seed", "metric", _SNAPSHOT)
             notes.pop("tally", None)
         if is_alike:
+            if not (is_own or init().is_chief):  # They are of the chief's batches.
+                notes["mark"]["prints"] = []
             return
-        trained_s = max(link().share("Checkpoint's resume", notes.get("trained_s", 0)))
         if start:
             change = f"{workers} workers, and this job has {size}" if workers != size else "other batches"
-            cause = f"the checkpoint is from within epoch {notes['epoch'] + 1} with {change}"
-            if trained_s > _LONGEST_ROLLBACK_S:
-                raise Error(
-                    f"{cause}. Their places do not fit the new shares of the data, and going back to the epoch's start "
-                    f"would lose {trained_s / 60:.0f} minutes; finish that epoch with the same workers and batches"
-                )
-            link().warn(f"{cause}, so training goes back to the weights of that epoch's start")
-            for name in [name for name in values if name.startswith("optimizer")]:
-                del values[name]
-            values |= start
+            self._go_back(values, start, f"with {change}")
         if mark is None:  # Format 1 has only the epoch.
             past_batches = notes["epoch"] * (self.params["steps"] or 0)
         else:
             past_batches = sum(mark["past_calls"]) * mark["layout"][-1] * workers // size
-        notes.update(mark=self._place.mark_at_epoch(past_batches), start=[], trained_s=0, logs={})
+        notes["mark"] = self._place.mark_at_epoch(past_batches)
+
+    def _go_back(self, values: dict[str, Any], start: dict[str, Any], cause: str) -> None:
+        link().warn(
+            f"the checkpoint is from within epoch {self._notes['epoch'] + 1} {cause}, so training goes back to the "
+            "weights of that epoch's start"
+        )
+        _drop(values, "optimizer", "metric")
+        values |= start
+        self._notes.update(start=[], logs={}, tally=None)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch, self._logs, self._trained_s = epoch, {}, 0.0
+        self._epoch, self._logs = epoch, {}
         if self._values is not None:
             self._enter_epoch(self._values)
             self._values = None
-        self._epoch_began_at = time.monotonic()
 
     def _enter_epoch(self, values: dict[str, Any]) -> None:
         """Keras makes metrics, and any optimizer but the model's, in the first step. They are needed before it."""
         notes, model = self._notes, self.model
+        batch = self._place.go_to(notes["mark"], values.get(_SNAPSHOT), _on_all)
+        if notes.get("start") and _on_all(not self._place.mark["calls"]):
+            self._go_back(values, self._start, "of data whose order does not repeat, as without a seed")
         is_within = bool(notes.get("start"))
-        batch = self._place.go_to(notes["mark"], values.get(_SNAPSHOT))
         # The callbacks have begun the epoch, as by setting its rate. Within one, they had done that already.
         begun = {} if is_within else _progress.values_of(self._variables())
         if self._lacks(values, "metric"):
@@ -217,7 +227,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             self._start = self._start or {
                 name: np.frombuffer(values[name], np.uint8) for name in self._variables() if name in values
             }
-        self._logs, self._trained_s = notes.get("logs", {}), notes.get("trained_s", 0)
+        self._logs = notes.get("logs", {})
         if self._agreement:
             self._agreement.tally = notes.get("tally") or Tally(steps=0, samples=0, logs={})
 
@@ -228,8 +238,6 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._place.count_call()
         self._logs = logs or {}
-        if self._place.needs_snapshot and not self._place.mark["past_calls"] and self._place.mark["calls"] == 1:
-            self._place.snapshot()  # What cannot be saved is refused now, and not after an hour.
         reason: Reason | None = None
         if init().should_stop:
             reason = "stop"
@@ -281,7 +289,9 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         """The weights may have changed since the last epoch, to their average or to the best."""
         if self._saved or self._is_cut_short or (self.model.stop_training and self._has_diverged):
             return
-        if self.model.stop_training or (self._is_done and self._changed(_progress.values_of(self._variables()))):
+        # Only on some, if they have just taken what a callback did on the chief.
+        has_changed = self._is_done and self._changed(_progress.values_of(self._variables()))
+        if not _on_all(not (self.model.stop_training or has_changed)):
             self._save(self.params["epochs"], is_within=False, must=True)
 
     def _changed(self, values: dict[str, Array]) -> dict[str, Array]:
@@ -299,8 +309,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         if together and (snapshot := self._place.snapshot()) is not None:
             state[_SNAPSHOT] = snapshot
         if is_within:
-            trained_s = self._trained_s + time.monotonic() - self._epoch_began_at
-            notes |= {"start": list(self._start), "trained_s": trained_s, "logs": numbers(self._logs)}
+            notes |= {"start": list(self._start), "logs": numbers(self._logs)}
             if not link().is_asynchronous:
                 notes["tally"] = self._agreement.tally if self._agreement else None
             state |= {_START + name: each for name, each in self._changed(model | others).items()}

@@ -28,6 +28,8 @@ from poseidon.tensorflow._variables import Named, Store, Variable, name_of, plai
 
 waiting: weakref.WeakSet[object] = weakref.WeakSet()
 """The optimizers that have not applied anything yet. Without any, layers are left alone."""
+own: weakref.WeakSet[object] = weakref.WeakSet()
+"""The models that this worker has fitted by itself. They stay as they are, unless a step calls them."""
 is_building = False
 
 _offered: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -98,24 +100,37 @@ def _take_noted() -> dict[str, tuple[Any, int]]:
     return dict(zip(names, noted, strict=True))
 
 
+def _checksum_of_model(model: Any) -> int:
+    """Without what `adapt` has computed, which may differ by rounding."""
+    norms = (each for each in model._flatten_layers() if isinstance(each, keras.layers.Normalization))
+    adapted = {id(weight) for each in norms for weight in each.weights}
+    weights = {name: each for name, each in _weights_of(model).items() if id(each) not in adapted}
+    return hash(tuple(value for _, value in Store(link()).prints_of(weights).values()))
+
+
 def check_start(models: Iterable[Any]) -> Named:
     """Before a first update. Refuses what differs and is past mending, and returns weights that are not."""
     noted = _take_noted()
     states = _preprocessing.states([*models, *(layer for layer, _ in noted.values())])
     remedy = "give `adapt` the same data on every worker, or every worker the same vocabulary or statistics"
-    mine = {name: (value, remedy) for name, (_, value) in zip(_numbered([k for k, _ in states]), states, strict=True)}
+    mine = {name: ([value], remedy) for name, (_, value) in zip(_numbered([k for k, _ in states]), states, strict=True)}
     if tf.executing_eagerly():
         remedy = (
             "it was called outside the tape, so load it from one file, or make it after `keras.utils.set_random_seed`"
         )
-        mine |= {f"the model {name}": (value, remedy) for name, (_, value) in noted.items()}
+        # Either will do: a call may have moved its statistics, and the script may have loaded it after a trial call.
+        for name, (layer, before) in noted.items():
+            mine[f"the model {name}"] = [before, _checksum_of_model(layer)], remedy
     link().settled()
     everyones = meet(link(), Stage.start, {name: value for name, (value, _) in mine.items()})
+    (first, expected), *others = everyones.items()
     for name, (_, remedy) in mine.items():
-        holders = {theirs[name]: worker for worker, theirs in reversed(everyones.items()) if name in theirs}
-        if len(holders) > 1 and all(name in theirs for theirs in everyones.values()):
-            first, second = map(link().native.worker_name, sorted(holders.values())[:2])
-            raise Error(f"{name} differs between {first} and {second}: {remedy}")
+        if all(name in theirs for theirs in everyones.values()):
+            for worker in (
+                k for k, theirs in others if not any(map(_preprocessing.are_alike, expected[name], theirs[name]))
+            ):
+                between = " and ".join(map(link().native.worker_name, (first, worker)))
+                raise Error(f"{name} differs between {between}: {remedy}")
     weights = {f"{name}, {k}": each for name, (layer, _) in noted.items() for k, each in _weights_of(layer).items()}
     return {} if tf.executing_eagerly() else weights
 
@@ -144,16 +159,17 @@ def _before_call(call: Function, layer: Any, args: Any, kwargs: Any) -> None:
         weights = without_passing_changes(_weights_of(layer), lambda word: meet(link(), Stage.changes, word).values())
         Store(link()).offer(weights)
         _preprocessing.refresh(layer)
-    elif layer not in _noted and not any(map(keras.backend.is_keras_tensor, keras.tree.flatten((args, kwargs)))):
-        _noted[layer] = hash(tuple(value for _, value in Store(link()).prints_of(_weights_of(layer)).values()))
+    elif layer not in _noted and not (layer in own and tf.executing_eagerly()):
+        if not any(map(keras.backend.is_keras_tensor, keras.tree.flatten((args, kwargs)))):
+            _noted[layer] = _checksum_of_model(layer)
 
 
 def install() -> None:
     def note_adding(add: Function, variable: Variable, /, *args: Any, **kwargs: Any) -> Any:
         if waiting and variable.trainable and tf.executing_eagerly() and _writes.is_the_scripts():
-            own = plain(variable)
-            if not _batch.now.is_alone and _before_adding(own) is None:
-                _added_to[id(own)] = weakref.ref(own), _checksum(own)
+            inner = plain(variable)
+            if not _batch.now.is_alone and _before_adding(inner) is None:
+                _added_to[id(inner)] = weakref.ref(inner), _checksum(inner)
         return add(variable, *args, **kwargs)
 
     for owner, name in itertools.product((keras.Variable, ResourceVariable), ("assign_add", "assign_sub")):

@@ -1,6 +1,7 @@
 """Keras does not tell an optimizer its model, so the model has to ask. Others' models are left as they are."""
 
 import contextlib
+import gc
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import tensorflow as tf
 
 from poseidon._native import Error
 from poseidon._start import link
-from poseidon.tensorflow import _batch, _first_call, _lineage, _metrics, _xla
+from poseidon.tensorflow import _batch, _files, _first_call, _lineage, _metrics, _xla
 from poseidon.tensorflow._agreement import SameLogs, SameWeights
 from poseidon.tensorflow._checkpoint import Checkpoint
 from poseidon.tensorflow._distribution import Distribution, distributions_of, optimizers_of
@@ -125,7 +126,7 @@ def _fit(fit: Function, model: Any, call: inspect.BoundArguments, is_distributed
             agreement = _fitting[id(model)] = SameLogs()
             stack.callback(_fitting.pop, id(model), None)
             stack.enter_context(replaced(model, "evaluate", _validating_together(model)))
-            callbacks = [agreement, *callbacks, SameWeights()]
+            callbacks = [agreement, *_files.with_one_writer(callbacks, stack), SameWeights()]
         for checkpoint in checkpoints:
             stack.enter_context(checkpoint.attached(model, call.arguments.get("x"), callbacks, agreement))
         ordered = [*callbacks, *checkpoints]  # What is saved is what all the others have left.
@@ -138,7 +139,17 @@ def _fit(fit: Function, model: Any, call: inspect.BoundArguments, is_distributed
         return fit(*call.args, **call.kwargs)
 
 
+def _mark_those_loaded_earlier() -> None:
+    """Loading builds the optimizer, which otherwise has variables only once it has trained."""
+    for model in [each for each in gc.get_objects() if issubclass(type(each), keras.Model)]:
+        if getattr(getattr(model, "optimizer", None), "built", False) and model.train_function is None:
+            _lineage.mark(model)
+            distribute_at_first_use(model.optimizer)
+
+
 def install() -> None:
+    _mark_those_loaded_earlier()
+
     @around(keras.Model, "compile")
     def _(compile: Function, model: Any, *args: Any, **kwargs: Any) -> None:
         compile(model, *args, **kwargs)
@@ -161,5 +172,17 @@ def install() -> None:
     def _(fit: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
         distributions = _distributions_for(model)
         _first_call.waiting.difference_update(distributions)
+        (_first_call.own.discard if distributions else _first_call.own.add)(model)
         with replaced(_batch.now, "is_alone", not distributions):
             return _fit(fit, model, inspect.signature(fit).bind(model, *args, **kwargs), bool(distributions))
+
+    @around(keras.Model, "evaluate")
+    def _(evaluate: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """No step trains on what it returns."""
+        with replaced(_batch.now, "is_alone", True):
+            return evaluate(model, *args, **kwargs)
+
+    @around(keras.Model, "predict")
+    def _(predict: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+        with replaced(_batch.now, "is_alone", _batch.now.is_alone or model in _first_call.own):
+            return predict(model, *args, **kwargs)

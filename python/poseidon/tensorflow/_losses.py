@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras.src.losses import loss as keras_loss
+from keras.src.losses.losses import LossFunctionWrapper
 from keras.src.trainers.compile_utils import CompileLoss
 
 from poseidon._arrays import Array
@@ -52,7 +53,23 @@ def _has_keras_step(model: Any) -> bool:
     return all(getattr(type(model), name) is getattr(keras.Model, name) for name in ("train_step", "compute_loss"))
 
 
+def _is_overlap(loss: Any) -> bool:
+    """Dice's and Tversky's are by default one ratio of sums over the whole batch."""
+    is_ratio = getattr(loss, "fn", None) in (keras.losses.dice, keras.losses.tversky)
+    return is_ratio and loss._fn_kwargs.get("axis") is None
+
+
 def install() -> None:
+    @around(LossFunctionWrapper, "call")
+    def _(call: Function, loss: Any, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        if not (_batch.is_combined() and _is_overlap(loss)):
+            return call(loss, y_true, y_pred)
+        truth, guess = keras_loss.squeeze_or_expand_to_same_rank(y_true, y_pred)
+        own = tf.stack([tf.reduce_sum(each) for each in (truth, guess, truth * guess)])
+        truths, guesses, hits = tf.unstack(_batch.summed("an overlap", own))
+        first = tf.math.divide_no_nan(hits, truths)  # Of two made-up values that have the combined batch's three sums.
+        return call(loss, tf.stack([truths, tf.zeros_like(truths)]), tf.stack([first, guesses - first]))
+
     def note_call(call: Function, loss: Any, *args: Any, **kwargs: Any) -> Any:
         if _batch.now.model is None:
             return call(loss, *args, **kwargs)
@@ -76,7 +93,7 @@ def install() -> None:
     ) -> Tensor:
         reduced = functools.partial(reduce, values, sample_weight, mask, dtype=dtype)
         own = reduced(reduction=reduction)
-        if not _batch.is_combined():
+        if not _batch.is_combined() or (sample_weight is None and mask is None and any(map(_is_overlap, _calls))):
             return own
         # Any other may be a step on the way to a mean, as when a script divides a sum by its batch's size.
         is_compiled = len(_calls) == 2 and isinstance(_calls[0], CompileLoss)

@@ -131,10 +131,11 @@ def install() -> None:
 
     @around(keras.metrics.MeanMetricWrapper, "update_state")
     def _(update: Function, metric: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        if _batch.is_combined() and (isinstance(metric._fn, keras.Loss) or not _is_from_keras(metric._fn)):
+        is_across = metric._fn_kwargs.get("axis") == 0  # The samples, as a correlation may be.
+        if _batch.is_combined() and (is_across or isinstance(metric._fn, keras.Loss) or not _is_from_keras(metric._fn)):
             with replaced(_batch.now, "model", None):
-                is_whole = len(keras.ops.convert_to_tensor(metric._fn(y_true, y_pred, **metric._fn_kwargs)).shape) == 0
-            if is_whole:
+                is_scalar = len(keras.ops.convert_to_tensor(metric._fn(y_true, y_pred, **metric._fn_kwargs)).shape) == 0
+            if is_across or is_scalar:
                 _whole_functions.add(metric)
                 return _update_whole(metric, functools.partial(update, metric), ((y_true, y_pred, sample_weight), {}))
         return update(metric, y_true, y_pred, sample_weight)

@@ -4,20 +4,27 @@ Keras takes its batches in *calls* of the train function, `steps_per_execution` 
 in each epoch unless `steps_per_epoch` is set. A resume runs Keras's own loop over the past epochs without training, so
 that orders and a PyDataset's hooks come out as they did, and reads only the batches that the last iterator had given.
 A dataset that shuffles or has no end is not read again: its iterator's *snapshot* is saved.
+
+Data may be shuffled in a way that nothing here can repeat. So the *prints* of an epoch's first batches are saved too.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypedDict
 
 import numpy as np
 import tensorflow as tf
 
-from poseidon._arrays import Array
-from poseidon._native import Error
+from poseidon._arrays import Array, as_bytes
+from poseidon._native import checksum
 
 _LARGEST_SNAPSHOT_BYTES = 1 << 28  # Where reading again would do as well.
 _IGNORE_EXTERNAL_STATE = 1
+_PRINTED_BATCHES = 8
+_TELLING_CHANGES = 8  # From sample to sample. Labels with fewer could agree by chance.
+
+Print = list[tuple[int, bool]]
+"""For each tensor of a batch, its checksum, and whether that alone tells the batch from others."""
 
 
 class Mark(TypedDict):
@@ -25,12 +32,31 @@ class Mark(TypedDict):
     past_calls: list[int]  # Of each epoch that is over.
     calls: int  # Of this one.
     taken: int  # The calls that the iterator has served, if it goes on.
+    prints: list[Print]
 
 
 def _stages_of(dataset: Any) -> Iterator[Any]:
     yield dataset
     for each in dataset._inputs():
         yield from _stages_of(each)
+
+
+def _print_of(batch: Any) -> Print:
+    result = []
+    for tensor in filter(tf.is_tensor, tf.nest.flatten(batch, expand_composites=True)):
+        if tensor.dtype != tf.variant:  # Which stands for None.
+            values = np.atleast_1d(
+                tf.strings.to_hash_bucket_fast(tensor, 1 << 62) if tensor.dtype == tf.string else tensor
+            )
+            changes = np.any(values[1:] != values[:-1], tuple(range(1, values.ndim))).sum()
+            result.append((checksum(as_bytes(values)), bool(changes >= _TELLING_CHANGES)))
+    return result
+
+
+def _are_same_samples(saved: Print, found: Print) -> bool:
+    """Augmentation may change the inputs, and leave the labels."""
+    same = [is_telling for (value, is_telling), (other, _) in zip(saved, found, strict=False) if value == other]
+    return any(same) or len(same) == len(saved) == len(found)
 
 
 class Place:
@@ -40,30 +66,37 @@ class Place:
         adapter = epochs.data_adapter
         batch_size = None if isinstance(data, tf.data.Dataset) else adapter.batch_size
         layout = [adapter.num_batches, batch_size, epochs.steps_per_epoch, epochs.steps_per_execution]
-        self.mark = Mark(layout=[each and int(each) for each in layout], past_calls=[], calls=0, taken=0)
+        self.mark = Mark(layout=[each and int(each) for each in layout], past_calls=[], calls=0, taken=0, prints=[])
+        # Python feeds a call that has been looked into, which is slower for one of several steps.
+        self._printed_calls = _PRINTED_BATCHES if epochs.steps_per_execution == 1 else 1
         self._iterator: Any = None
         self._begun: Iterator[Any] | None = None
+        self._read_ahead: list[Any] = []  # The first batch of each of the next calls.
         self._enumerate = epochs._enumerate_iterator
         epochs._enumerate_iterator = self._next_epoch
 
         stages = list(_stages_of(data)) if isinstance(data, tf.data.Dataset) else []
         seeds = [(int(each._seed), int(each._seed2)) for each in stages if hasattr(each, "_seed2")]
-        self.needs_snapshot = (0, 0) in seeds
+        self._needs_snapshot = (0, 0) in seeds
         has_cache = any(type(each).__name__ == "CacheDataset" for each in stages)  # A snapshot would hold it all.
-        self._takes_snapshots = self.needs_snapshot or bool(stages and (seeds or layout[2]) and not has_cache)
+        self._takes_snapshots = self._needs_snapshot or bool(stages and (seeds or layout[2]) and not has_cache)
 
     def _note_iterator(self, iterator: Any) -> None:
         if iterator is not self._iterator:
             self._iterator, self.mark["taken"] = iterator, 0
 
     def _next_epoch(self) -> Iterator[Any]:
-        if self._begun is not None:
-            calls, self._begun = self._begun, None
-            yield from calls
-            return
-        for call in self._enumerate():
-            self._note_iterator(call[-1])
-            yield call
+        calls, self._begun = self._begun or self._enumerate(), None
+        for *steps, iterator in calls:
+            self._note_iterator(iterator)
+            is_printed = len(self.mark["prints"]) == self.mark["calls"] < self._printed_calls
+            if is_printed or self._read_ahead:
+                batch = self._read_ahead.pop(0) if self._read_ahead else next(iterator, None)
+                if batch is not None:
+                    self.mark["prints"] += [_print_of(batch)] if is_printed else []
+                    yield *steps, itertools.chain([batch], iterator)
+                    continue
+            yield *steps, iterator
 
     def count_call(self) -> None:
         self.mark["calls"] += 1
@@ -76,33 +109,28 @@ class Place:
 
     def end_epoch(self) -> None:
         self.mark["past_calls"].append(self.mark["calls"])
-        self.mark["calls"] = 0
+        self.mark["calls"], self.mark["prints"] = 0, []
         if not (self._epochs.steps_per_epoch and self._epochs._current_iterator is self._iterator):
             self._note_iterator(None)
 
     def snapshot(self) -> Array | None:
-        if not (self._takes_snapshots and self.mark["taken"]):
+        if not (self._takes_snapshots and self.mark["taken"]) or self._read_ahead:
             return None
         try:
             state = tf.raw_ops.SerializeIterator(
                 resource_handle=self._iterator._iterator_resource, external_state_policy=_IGNORE_EXTERNAL_STATE
             )
             snapshot = np.frombuffer(tf.io.serialize_tensor(state).numpy(), np.uint8)
-        except tf.errors.OpError as error:
-            if self.needs_snapshot:
-                raise Error(
-                    "Checkpoint could not resume this dataset: it is shuffled without a seed, and TensorFlow cannot "
-                    f"save its place ({error.message:.200}). Give `shuffle` a seed"
-                ) from None
+        except tf.errors.OpError:
             self._takes_snapshots = False
             return None
-        self._takes_snapshots = self.needs_snapshot or len(snapshot) <= _LARGEST_SNAPSHOT_BYTES
+        self._takes_snapshots = self._needs_snapshot or len(snapshot) <= _LARGEST_SNAPSHOT_BYTES
         return snapshot
 
     def mark_at_epoch(self, past_batches: int) -> Mark:
         """For other shares of the data than were saved. Only an iterator that outlasts epochs has a place then."""
         steps, per_call = self._epochs.steps_per_epoch, self._epochs.steps_per_execution
-        mark = Mark(layout=self.mark["layout"], past_calls=[], calls=0, taken=0)
+        mark = Mark(layout=self.mark["layout"], past_calls=[], calls=0, taken=0, prints=[])
         if steps:
             calls, per_epoch = past_batches // per_call, -(-steps // per_call)
             if length := self._epochs.data_adapter.num_batches:  # Then it starts again when it has run out.
@@ -111,8 +139,8 @@ class Place:
             mark["taken"] = calls
         return mark
 
-    def _skip(self, calls: int) -> None:
-        for _ in itertools.islice(self._iterator, calls * self._epochs.steps_per_execution):
+    def _skip(self, calls: int, less_batches: int = 0) -> None:
+        for _ in itertools.islice(self._iterator, calls * self._epochs.steps_per_execution - less_batches):
             pass
 
     def _restore(self, snapshot: bytearray) -> bool:
@@ -137,23 +165,40 @@ class Place:
             self._epochs._num_batches = self._epochs.data_adapter.num_batches
         return max(0, done - unread)
 
-    def go_to(self, mark: Mark, snapshot: bytearray | None) -> Any:
-        """Before an epoch, which then starts from the mark. Returns its next batch, or None if it has none left."""
-        past = sum(mark["past_calls"])
-        read = self._replay(mark["past_calls"], past if snapshot else max(0, past + mark["calls"] - mark["taken"]))
+    def go_to(self, mark: Mark, snapshot: bytearray | None, on_all: Callable[[bool], bool]) -> Any:
+        """Before an epoch, which then starts from the mark. Returns its next batch, or None if it has none left.
+
+        If a worker's batches come in another order than they did, the mark moves to the start of the epoch.
+        `on_all` is a collective that tells whether something holds on every worker.
+        """
+        past, done, prints = sum(mark["past_calls"]), mark["calls"], mark.get("prints", [])
+        before = mark["taken"] - done  # The calls that the iterator had served when the epoch began.
+        read = self._replay(mark["past_calls"], past if snapshot else max(0, past - before))
         calls = self._enumerate()
         first = next(calls)
         self._iterator = first[-1]
-        if not (snapshot and self._restore(snapshot)):
-            self._skip(mark["taken"] - read)
-        self.mark = {**mark, "layout": self.mark["layout"]}
-        rest = itertools.islice(itertools.chain([first], calls), mark["calls"], None)
-        call = next(rest, None)
-        batch = None if call is None else next(self._iterator, None)
-        if call is not None and batch is not None:
-            call = (*call[:-1], itertools.chain([batch], self._iterator))
-        self._begun = rest if call is None else itertools.chain([call], rest)
-        return batch
+        is_restored = bool(snapshot and self._restore(snapshot))
+        if not is_restored:
+            self._skip(max(0, before - read))
+            self._read_ahead = list(itertools.islice(self._iterator, len(prints)))
+        is_same = all(map(_are_same_samples, prints, map(_print_of, self._read_ahead))) and not self._needs_snapshot
+        self.mark = {**mark, "layout": self.mark["layout"], "prints": prints}
+        if on_all(is_restored or is_same or not done or self.has_ended_epoch()):
+            self._skip(0 if is_restored else done, len(self._read_ahead))
+            self._read_ahead = []
+        else:
+            self.mark["calls"], self.mark["prints"] = 0, []
+            if is_restored:  # Only another worker's order is lost.
+                calls = self._enumerate()
+                first = next(calls)
+                self._note_iterator(first[-1])
+            else:
+                self.mark["taken"] = before
+        rest = itertools.islice(itertools.chain([first], calls), self.mark["calls"], None)
+        upcoming = list(itertools.islice(rest, 1))
+        self._begun = itertools.chain(upcoming, rest)
+        self._read_ahead = self._read_ahead or list(itertools.islice(self._iterator, len(upcoming)))
+        return next(iter(self._read_ahead), None)
 
     def any_batch(self) -> Any:
         return next(iter(self._epochs._get_iterator()))

@@ -16,6 +16,9 @@ from poseidon.tensorflow._hooks import Function, around
 _LOOKUP = keras.layers.StringLookup.__base__  # Also of IntegerLookup, and within TextVectorization.
 _KINDS = (keras.layers.Normalization, keras.layers.Discretization, _LOOKUP)
 
+State = int | list[list[float]]
+"""A checksum, or a Normalization's means and variances."""
+
 _adapted: list[weakref.ref[Any]] = []  # Since the last comparison. They may be in a dataset and in no model.
 
 
@@ -30,6 +33,25 @@ def _checksum(layer: Any) -> int:
     return _native.checksum(as_bytes(np.frombuffer(json.dumps(values, default=repr).encode(), np.uint8)))
 
 
+def _state_of(layer: Any) -> State:
+    if isinstance(layer, keras.layers.Normalization):
+        moments = [layer.mean, layer.variance]
+        if not any(each is None or tf.is_symbolic_tensor(each) for each in moments):
+            return [np.asarray(each, float).ravel().tolist() for each in moments]
+    return _checksum(layer)
+
+
+def are_alike(first: State, second: State) -> bool:
+    """The same data in another order gives moments that differ by rounding."""
+    if isinstance(first, int) or np.shape(first) != np.shape(second):
+        return first == second
+    (mean, variance), (other_mean, other_variance) = np.array([first, second])
+    return bool(
+        np.isclose(mean, other_mean, 1e-5, 1e-4 * np.sqrt(np.abs(variance)), equal_nan=True).all()
+        and np.isclose(variance, other_variance, 1e-3, 1e-6 * mean**2, equal_nan=True).all()
+    )
+
+
 def refresh(model: Any) -> None:
     """After weights have been written. Keras does so only when it loads them from a file."""
     for layer in model._flatten_layers():
@@ -42,13 +64,13 @@ def refresh(model: Any) -> None:
                     model.make_train_function(force=True)
 
 
-def states(models: Iterable[Any]) -> list[tuple[str, int]]:
-    """The kind and a checksum of each such layer in these models, and of each that has been adapted lately."""
+def states(models: Iterable[Any]) -> list[tuple[str, State]]:
+    """The kind and the state of each such layer in these models, and of each that has been adapted lately."""
     inside = [each for model in models for each in model._flatten_layers() if isinstance(each, _KINDS)]
     layers = [*inside, *filter(None, (reference() for reference in _adapted))]
     _adapted.clear()
     with tf.init_scope():
-        return [(f"a {type(each).__name__} layer", _checksum(each)) for each in dict.fromkeys(layers)]
+        return [(f"a {type(each).__name__} layer", _state_of(each)) for each in dict.fromkeys(layers)]
 
 
 def install() -> None:

@@ -74,9 +74,17 @@ def test_the_example_reads_cifars_files_alone_and_leaves_a_profile(tmp_path):
 
 @one_at_a_time
 def test_uneven_data_in_a_loop_gets_the_remedy_and_pytorch_is_not_imported(here):
+    """Before that, a model that was loaded ahead of the import trains with the others, and a new one does not."""
     code = """
-import os, sys, keras, tensorflow as tf
+import os, pickle, sys, keras, tensorflow as tf
+new = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")])
+new.compile(keras.optimizers.SGD(0.25), "mse", run_eagerly=True)
+loaded = pickle.loads(pickle.dumps(new))
 from poseidon.tensorflow import DistributedOptimizer
+x = tf.fill((1, 1), float(os.environ["RANK"]))
+for model, expected in ((loaded, 0.75), (new, 1 - x / 2)):
+    model.fit(x, 0 * x, verbose=0)
+    assert model.get_weights()[0] == expected
 optimizer, weight = DistributedOptimizer(keras.optimizers.SGD()), tf.Variable([1.0])
 assert "torch" not in sys.modules
 step = tf.function(lambda: optimizer.apply([weight * 1], [weight]))

@@ -1,5 +1,6 @@
 """Each worker has a folder of its own here, so only the chief's has the files."""
 
+import contextlib
 import shutil
 from pathlib import Path
 
@@ -151,7 +152,7 @@ def test_a_resume_goes_on_with_the_next_batch(tmp_path, source):
     assert (first + second, resumed) == (seen, result)
 
 
-def test_a_dataset_that_is_shuffled_without_a_seed_resumes_or_is_refused(tmp_path):
+def test_a_dataset_that_is_shuffled_without_a_seed_resumes(tmp_path):
     def arguments():
         return {"x": dataset().shuffle(12).batch(2)}
 
@@ -159,12 +160,67 @@ def test_a_dataset_that_is_shuffled_without_a_seed_resumes_or_is_refused(tmp_pat
     second, _ = train(tmp_path / "a", arguments, seed=None, epochs=1, run_eagerly=True)
     assert sorted(first + second) == list(range(12))
 
-    def unsavable():
-        signature = (tf.TensorSpec((2, 2)), tf.TensorSpec((2, 1)))
-        return {"x": tf.data.Dataset.from_generator(generated, output_signature=signature).shuffle(2)}
 
-    with pytest.raises(poseidon.Error, match="Give `shuffle` a seed"):
-        train(tmp_path / "b", unsavable, seed=None, run_eagerly=True)
+def in_own_order(seed):
+    generator = np.random.default_rng(seed)
+    while True:
+        for indices in generator.permutation(12).reshape(6, 2):
+            yield tuple(each[indices] for each in samples())
+
+
+def from_generator(batches):
+    return tf.data.Dataset.from_generator(batches, output_signature=(tf.TensorSpec((2, 2)), tf.TensorSpec((2, 1))))
+
+
+UNREPEATABLE = {
+    "generator": lambda run: {"x": in_own_order(run), "steps_per_epoch": 6},
+    "unsavable": lambda _: {"x": from_generator(lambda: in_own_order(0)).take(6).shuffle(2)},
+    "on_one_worker": lambda run: (
+        {"x": in_own_order(run), "steps_per_epoch": 6} if RANK == 1 else {"x": dataset().shuffle(12).batch(2)}
+    ),
+}
+
+
+@pytest.mark.parametrize("source", UNREPEATABLE)
+def test_an_order_that_does_not_repeat_goes_back_to_the_start_of_the_epoch(tmp_path, source):
+    def run(number, *callbacks):
+        model, seen = one_weight(0.0), []
+        step = model.train_step
+        model.train_step = lambda data: seen.extend(data[0][:, 0].numpy()) or step((data[1], data[1]))
+        count = keras.callbacks.LambdaCallback(lambda *_: model.optimizer.learning_rate.assign_add(1))
+        callbacks = [count, Checkpoint(tmp_path, 0), *callbacks]
+        with contextlib.suppress(InterruptedError):
+            model.fit(**UNREPEATABLE[source](number), epochs=2, shuffle=False, verbose=0, callbacks=callbacks)
+        return sorted(seen), int(model.optimizer.iterations), float(model.optimizer.learning_rate)
+
+    tf.random.set_seed(None)
+    run(0, Crash(1, 3))
+    assert run(1) == (list(range(12)), 12, 2)
+
+
+def test_batches_that_are_augmented_without_a_seed_are_known_by_their_labels(tmp_path):
+    def batches():
+        for labels in np.arange(48, dtype="float32").reshape(3, 16, 1):
+            yield np.random.default_rng().random((16, 1), "float32"), labels
+
+    def run(*callbacks):
+        seen = []
+        note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: seen.append(batch))
+        one_weight().fit(batches(), shuffle=False, verbose=0, callbacks=[note, Checkpoint(tmp_path, 0), *callbacks])
+        return seen
+
+    with pytest.raises(InterruptedError):
+        run(Crash(0, 2))
+    assert run() == [2]
+
+
+def test_what_the_chiefs_callback_does_after_the_last_epoch_is_saved(tmp_path):
+    model = one_weight()
+    slow_down = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: model.optimizer.learning_rate.assign(0.125))
+    halve(model, 1, *[slow_down] * (RANK == 0), Checkpoint(tmp_path))
+    model = one_weight()
+    halve(model, 2, Checkpoint(tmp_path))
+    assert model.get_weights()[0].tolist() == [[0.5 * 0.75]]
 
 
 def test_a_save_and_a_resume_while_other_workers_have_run_out_of_batches(tmp_path):
@@ -183,17 +239,13 @@ def test_a_save_and_a_resume_while_other_workers_have_run_out_of_batches(tmp_pat
     assert train(tmp_path / "parts", arguments, seed=7, epochs=2, run_eagerly=True)[1] == result
 
 
-def test_other_batches_go_back_to_the_start_of_the_epoch(tmp_path, capfd, monkeypatch):
+def test_other_batches_go_back_to_the_start_of_the_epoch(tmp_path, capfd):
     def larger():
         return SOURCES["arrays"]() | {"batch_size": 3}
 
     train(tmp_path / "clean", SOURCES["arrays"], epochs=1, run_eagerly=True)
     expected = train(tmp_path / "clean", larger, seed=7, run_eagerly=True)[0]
     train(tmp_path / "cut", SOURCES["arrays"], Crash(1, 2), run_eagerly=True)
-    with monkeypatch.context() as patch:
-        patch.setattr("poseidon.tensorflow._checkpoint._LONGEST_ROLLBACK_S", 0)
-        with pytest.raises(poseidon.Error, match=r"within epoch 2 with other batches.* finish that epoch"):
-            train(tmp_path / "cut", larger)
     assert train(tmp_path / "cut", larger, seed=7, run_eagerly=True)[0] == expected
     assert ("goes back to the weights of that epoch's start" in capfd.readouterr().err) == (RANK == 0)
 

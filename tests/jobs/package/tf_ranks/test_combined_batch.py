@@ -187,3 +187,16 @@ def test_a_loop_writes_a_masked_loss_with_the_collectives(session):
         loss = session.allreduce(tf.reduce_sum(losses)) / session.allreduce(tf.reduce_sum(mask))
     optimizer.apply([tape.gradient(loss, weight)], [weight])
     assert_same([weight.numpy()], [-14])
+
+
+def test_overlaps_and_correlations_are_those_of_the_combined_batch():
+    def build():
+        inputs = keras.Input((2,))
+        return keras.Model(inputs, [layers.Dense(2, "sigmoid", name=name)(inputs) for name in "ab"])
+
+    def options():
+        losses = ["dice", keras.losses.Tversky(0.3, 0.7, "sum")]
+        return {"loss": losses, "metrics": [[keras.metrics.CosineSimilarity(axis=0)], []]}
+
+    x = examples(COUNT)[1]
+    assert_same_logs(compare_fits(build, (x, ((x > 0).astype("float32"),) * 2), options, validate=False))

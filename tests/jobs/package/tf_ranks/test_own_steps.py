@@ -1,11 +1,14 @@
 """`model.fit` with a `train_step` of the model's own, and with callbacks or arguments that only the chief has."""
 
+from pathlib import Path
+
 import keras
 import pytest
 import tensorflow as tf
 from keras import layers
 from tf_reference import BATCH, WORKERS, assert_equal_on_all_workers, assert_same, examples, made, mine, sgd
 
+from poseidon._start import link
 from poseidon.tensorflow import DistributedOptimizer
 
 
@@ -88,3 +91,19 @@ def test_a_layer_that_a_callback_freezes_stays_frozen_in_the_next_fit(session):
     kernel = model.get_weights()[0]
     model.fit(*data, epochs=2, verbose=0, initial_epoch=int(session.is_chief))
     assert_same(model.get_weights()[:1], [kernel])
+
+
+def test_of_callbacks_with_one_path_only_one_writes(session, tmp_path):
+    """The chief has none with the shared path."""
+    shared = Path(link().share("a folder", str(tmp_path))[0])
+    model, saves = made(linear, True), []
+    model.compile(DistributedOptimizer(sgd()), "mse", run_eagerly=True)
+    model.save_weights = lambda path, **_: saves.append(Path(path).name)
+    best = keras.callbacks.ModelCheckpoint(shared / "new/best.weights.h5", "loss", 0, True, True)
+    own = keras.callbacks.ModelCheckpoint(shared / f"{session.rank}.weights.h5", save_weights_only=True)
+    callbacks = [keras.callbacks.CSVLogger(shared / "log.csv", append=True), own, *[best] * bool(session.rank)]
+    (loss,) = model.fit(*mine(*floats(WORKERS * BATCH)), verbose=0, callbacks=callbacks).history["loss"]
+    assert saves == [f"{session.rank}.weights.h5", *["best.weights.h5"] * (session.rank == 1)]
+    assert best.best == (loss if session.rank else None)
+    assert len((shared / "log.csv").read_text().splitlines()) == 2
+    assert sorted(each.name for each in shared.iterdir()) == ["log.csv", "new"]

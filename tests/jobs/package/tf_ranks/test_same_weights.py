@@ -137,3 +137,28 @@ def test_models_that_no_optimizer_trains_start_from_the_chiefs_weights():
 def test_an_eager_step_that_has_used_a_target_of_its_own_is_refused():
     with pytest.raises(poseidon.Error, match=r"the model 'sequential' with 2 parameters differs .* outside the tape"):
         loop_step(*made(frozen_and_trained, True), DistributedOptimizer(keras.optimizers.SGD()))
+
+
+def test_models_that_a_step_has_not_used_do_no_harm(session):
+    """One is only evaluated, one is this worker's own, and one is loaded after a trial call."""
+    for wrap in (lambda step: step, tf.function):
+        optimizer = DistributedOptimizer(keras.optimizers.SGD())
+        (base, target, model), (_, judged, own) = (made(frozen_and_trained, True) for _ in range(2))
+        with_plain_optimizer(judged).evaluate(X, X, verbose=0)
+        with_plain_optimizer(own).fit(X, X, verbose=0)
+        before = own.predict(X, verbose=0), judged.get_weights()[0]
+        own(X), target(X)
+        target.set_weights([session.broadcast(each) for each in target.get_weights()])
+        wrap(loop_step)(base, target, model, optimizer)
+        assert_equal_on_all_workers(model.get_weights())
+        np.testing.assert_equal((own.predict(X, verbose=0), judged.get_weights()[0]), before)
+
+
+def test_adapting_to_the_same_data_in_another_order_is_alike(session):
+    data = np.random.default_rng(0).normal(3, 2, (300, 8)).astype("float32")
+    norm, optimizer = layers.Normalization(), DistributedOptimizer(keras.optimizers.SGD(0.1))
+    norm.adapt(np.random.default_rng(session.rank).permutation(data))
+    assert len(np.unique(session.allgather(np.append(norm.mean, norm.variance)), axis=0)) > 1
+    weight = tf.Variable(1.0)
+    optimizer.apply([tf.reduce_mean(tf.square(norm(data)))], [weight])
+    assert_same([weight.numpy()], [0.9])
