@@ -13,7 +13,7 @@ std::string Likeness::compare_code(const std::string& host, const CodeFiles& cod
   Words names;
   std::string other;
   for (const auto& [name, digest] : code.digests) {
-    const Copy& first = files_.try_emplace(name, host, digest).first->second;
+    const Copy& first = files_.try_emplace(name, Copy{host, digest}).first->second;
     if (first.digest == digest) continue;
     names.push_back(shell_quote(name));
     other = first.host;

@@ -76,8 +76,10 @@ def test_the_chief_saves_for_long_after_a_worker_on_another_host_has_died(hosts)
 
 def test_a_failure_does_not_cut_short_a_save_that_has_begun(here):
     code = """
-import time, poseidon
-assert poseidon.init().is_chief
+import os, time, poseidon
+if not poseidon.init().is_chief:
+    while not os.path.exists("saved"): time.sleep(0.01)
+    raise RuntimeError
 with open("saved", "wb", buffering=0) as file:
     for _ in range(80): file.write(b"x"), time.sleep(0.1)
 time.sleep(3600)
