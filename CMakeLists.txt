@@ -16,7 +16,7 @@ include(cmake/Cuda.cmake)
 set(public_headers ${PROJECT_SOURCE_DIR}/core/include ${PROJECT_SOURCE_DIR}/runtime/include)
 
 # What the launcher shares with the library. It needs neither MPI nor oneDNN.
-file(GLOB common_sources CONFIGURE_DEPENDS core/config*.cc core/connections.cc core/roles.cc core/status_page.cc)
+file(GLOB common_sources CONFIGURE_DEPENDS core/settings/*.cc core/keeper/*.cc)
 add_library(poseidon_common STATIC ${common_sources})
 target_include_directories(poseidon_common PUBLIC ${PROJECT_SOURCE_DIR} ${public_headers})
 target_link_libraries(poseidon_common PUBLIC
@@ -27,14 +27,12 @@ target_compile_definitions(poseidon_common PUBLIC POSEIDON_VERSION="${PROJECT_VE
 # benchmarks link these objects, to reach what is private.
 add_library(poseidon_objects OBJECT)
 target_link_libraries(poseidon_objects PUBLIC poseidon_common MPI::MPI_CXX OpenMP::OpenMP_CXX onednn ${CMAKE_DL_LIBS})
-foreach(part core core/gpu ps allreduce sfb runtime)
-  file(GLOB sources CONFIGURE_DEPENDS ${part}/*.cc)
-  list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
-  list(REMOVE_ITEM sources ${common_sources})
+foreach(part core/base core/math core/transport core/scheme core/device core/gpu ps allreduce sfb runtime)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${part}/*.cc)
   target_sources(poseidon_objects PRIVATE ${sources})
 endforeach()
 # In a unity build, GCC warns of a name that this file shadows.
-set_source_files_properties(core/config_toml.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(core/settings/config_toml.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_library(poseidon SHARED)
 add_library(Poseidon::poseidon ALIAS poseidon)
@@ -43,7 +41,7 @@ target_include_directories(poseidon INTERFACE "$<BUILD_INTERFACE:${public_header
 target_compile_features(poseidon INTERFACE cxx_std_20)
 set_target_properties(poseidon PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 
-add_executable(ps_server ps/main.cc)
+add_executable(ps_server server/main.cc)
 target_link_libraries(ps_server PRIVATE poseidon CLI11::CLI11 MPI::MPI_CXX)
 target_compile_definitions(ps_server PRIVATE POSEIDON_VERSION="${PROJECT_VERSION}")
 optimise_lightly(ps_server)
@@ -64,5 +62,5 @@ if(POSEIDON_TESTS)
   add_subdirectory(tests)
 endif()
 if(POSEIDON_BENCH)
-  add_subdirectory(bench)
+  add_subdirectory(bench/programs)
 endif()

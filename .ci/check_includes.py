@@ -20,7 +20,7 @@ MAY_INCLUDE: dict[str, frozenset[str]] = {
     **dict.fromkeys(("runtime", "python", "bench", "predict", "worker", "examples"), LIBRARY),
 }
 PUBLIC_FOLDERS = (Path("core/include"), Path("runtime/include"))
-PROGRAMS = (Path("worker"), Path("examples"), Path("ps/main.cc"))
+PROGRAMS = (Path("worker"), Path("examples"), Path("server/main.cc"))
 SUFFIXES = {".h", ".cc", ".cu", ".cuh"}
 
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^>"]+)[>"]')

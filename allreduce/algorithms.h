@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
-#include "core/communicator.h"
-#include "core/scheme.h"
+#include "core/scheme/scheme.h"
+#include "core/transport/communicator.h"
 
 namespace poseidon {
 

@@ -2,7 +2,7 @@
 
 #include "allreduce/algorithms.h"
 #include "core/gpu/fabric.h"
-#include "core/tensor_view.h"
+#include "core/math/tensor_view.h"
 
 namespace poseidon {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <memory>
 
-#include "core/communicator.h"
-#include "core/device.h"
-#include "core/scheme.h"
+#include "core/device/device.h"
+#include "core/scheme/scheme.h"
+#include "core/transport/communicator.h"
 
 namespace poseidon {
 

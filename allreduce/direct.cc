@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "allreduce/algorithms.h"
-#include "core/block_sum.h"
-#include "core/tensor_view.h"
+#include "core/math/tensor_view.h"
+#include "core/scheme/block_sum.h"
 
 namespace poseidon {
 namespace {

@@ -7,7 +7,7 @@
 #include <array>
 
 #include "allreduce/algorithms.h"
-#include "core/tensor_view.h"
+#include "core/math/tensor_view.h"
 
 namespace poseidon {
 

@@ -5,8 +5,8 @@ target_compile_options(poseidon_bind PRIVATE -fno-exceptions -fno-sanitize=all)
 target_link_options(poseidon_bind PRIVATE -fno-sanitize=all LINKER:--as-needed)
 target_link_libraries(poseidon_bind PRIVATE ${CMAKE_DL_LIBS})
 
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
-list(FILTER sources EXCLUDE REGEX "/(psd_run|ps_master)\\.cc$")
+file(GLOB sources CONFIGURE_DEPENDS */*.cc)
+list(FILTER sources EXCLUDE REGEX "/preload/")
 add_library(launcher STATIC ${sources})
 target_link_libraries(launcher PUBLIC poseidon_common PRIVATE poseidon_bind CLI11::CLI11 OpenSSL::SSL PkgConfig::httplib)
 

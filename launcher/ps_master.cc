@@ -6,13 +6,13 @@
 #include <array>
 #include <mutex>
 
-#include "core/clock.h"
-#include "launcher/http.h"
-#include "launcher/line_server.h"
-#include "launcher/logs.h"
-#include "launcher/status_format.h"
-#include "launcher/stop_signal.h"
-#include "launcher/text.h"
+#include "core/base/clock.h"
+#include "launcher/master/http.h"
+#include "launcher/master/status_format.h"
+#include "launcher/net/line_server.h"
+#include "launcher/os/logs.h"
+#include "launcher/os/stop_signal.h"
+#include "launcher/os/text.h"
 
 namespace poseidon::launcher {
 namespace {

@@ -4,20 +4,20 @@
 #include <pwd.h>
 #include <unistd.h>
 
-#include "launcher/attempts.h"
-#include "launcher/credentials.h"
-#include "launcher/daemon.h"
-#include "launcher/describe_job.h"
-#include "launcher/host_check.h"
-#include "launcher/joining.h"
-#include "launcher/leader.h"
-#include "launcher/process.h"
-#include "launcher/rank.h"
-#include "launcher/status.h"
-#include "launcher/stop_signal.h"
-#include "launcher/task.h"
-#include "launcher/token.h"
-#include "launcher/variables.h"
+#include "launcher/describe/describe_job.h"
+#include "launcher/job/daemon.h"
+#include "launcher/master/status.h"
+#include "launcher/os/credentials.h"
+#include "launcher/os/process.h"
+#include "launcher/os/stop_signal.h"
+#include "launcher/os/token.h"
+#include "launcher/os/variables.h"
+#include "launcher/preflight/host_check.h"
+#include "launcher/rank/rank.h"
+#include "launcher/supervise/attempts.h"
+#include "launcher/tasks/joining.h"
+#include "launcher/tasks/leader.h"
+#include "launcher/tasks/task.h"
 
 namespace poseidon::launcher {
 namespace {

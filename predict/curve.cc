@@ -7,7 +7,7 @@
 #include <set>
 
 #include "predict/simulation.h"
-#include "runtime/units.h"
+#include "runtime/plan/units.h"
 
 namespace poseidon {
 namespace {

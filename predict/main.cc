@@ -4,7 +4,7 @@
 #include <cmath>
 #include <iostream>
 
-#include "core/log.h"
+#include "core/base/log.h"
 #include "predict/curve.h"
 #include "predict/profile_file.h"
 

@@ -10,8 +10,8 @@
 #include <fstream>
 #include <set>
 
-#include "core/config_value.h"
-#include "core/tensor_view.h"
+#include "core/math/tensor_view.h"
+#include "core/settings/config_value.h"
 
 namespace poseidon {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <span>
 
-#include "runtime/plan.h"
-#include "runtime/profile.h"
+#include "runtime/plan/plan.h"
+#include "runtime/trace/profile.h"
 
 namespace poseidon {
 

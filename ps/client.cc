@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "core/block_sum.h"
-#include "core/shard_shares.h"
+#include "core/scheme/block_sum.h"
+#include "core/scheme/shard_shares.h"
 #include "ps/order.h"
 #include "ps/ps.h"
 #include "ps/relays.h"

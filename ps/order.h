@@ -1,9 +1,9 @@
 // What a server is told about an exchange. It is all that a server knows of any model.
 #pragma once
 
-#include "core/config.h"
-#include "core/scheme.h"
-#include "core/tensor_view.h"
+#include "core/math/tensor_view.h"
+#include "core/scheme/scheme.h"
+#include "core/settings/config.h"
 #include "ps/shard_map.h"
 
 namespace poseidon {

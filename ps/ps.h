@@ -2,11 +2,11 @@
 
 #include <memory>
 
-#include "core/communicator.h"
-#include "core/config.h"
-#include "core/device.h"
-#include "core/scheme.h"
-#include "core/store_client.h"
+#include "core/device/device.h"
+#include "core/scheme/scheme.h"
+#include "core/scheme/store_client.h"
+#include "core/settings/config.h"
+#include "core/transport/communicator.h"
 
 namespace poseidon {
 

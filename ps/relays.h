@@ -9,7 +9,7 @@
 #include <map>
 #include <vector>
 
-#include "core/communicator.h"
+#include "core/transport/communicator.h"
 
 namespace poseidon {
 

@@ -2,7 +2,7 @@
 // blocks travel, and any choice completes: it takes the most urgent, as many as its limits allow.
 #include <map>
 
-#include "core/block_sum.h"
+#include "core/scheme/block_sum.h"
 #include "ps/order.h"
 #include "ps/ps.h"
 #include "ps/relays.h"

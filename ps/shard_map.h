@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "core/tensor_view.h"
+#include "core/math/tensor_view.h"
 
 namespace poseidon {
 

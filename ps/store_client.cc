@@ -1,5 +1,5 @@
-#include "core/block_sum.h"
-#include "core/shard_shares.h"
+#include "core/scheme/block_sum.h"
+#include "core/scheme/shard_shares.h"
 #include "ps/ps.h"
 #include "ps/store_request.h"
 

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "core/config.h"
-#include "core/message.h"
-#include "core/store_client.h"
-#include "core/tensor_view.h"
+#include "core/math/tensor_view.h"
+#include "core/scheme/store_client.h"
+#include "core/settings/config.h"
+#include "core/transport/message.h"
 #include "ps/shard_map.h"
 
 namespace poseidon {

@@ -1,11 +1,11 @@
-// A server's part of the stores; core/store_client.h defines the words. An update is added as it comes, whoever leads.
-// Only the fresh values wait, for the workers that lag too far behind.
+// A server's part of the stores; core/scheme/store_client.h defines the words. An update is added as it comes, whoever
+// leads. Only the fresh values wait, for the workers that lag too far behind.
 #include <algorithm>
 #include <cstring>
 #include <map>
 #include <set>
 
-#include "core/clock.h"
+#include "core/base/clock.h"
 #include "ps/ps.h"
 #include "ps/store_request.h"
 

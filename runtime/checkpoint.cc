@@ -4,11 +4,11 @@
 #include <array>
 #include <cstdio>
 
-#include "core/status_page.h"
-#include "core/tensor_view.h"
-#include "runtime/checkpoint_difference.h"
-#include "runtime/checkpoint_files.h"
-#include "runtime/divergence.h"
+#include "core/keeper/status_page.h"
+#include "core/math/tensor_view.h"
+#include "runtime/checkpoint/checkpoint_difference.h"
+#include "runtime/checkpoint/checkpoint_files.h"
+#include "runtime/checkpoint/divergence.h"
 #include "runtime/session_state.h"
 
 namespace poseidon {

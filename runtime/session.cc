@@ -6,20 +6,20 @@
 #include <cstdlib>
 #include <exception>
 
-#include "core/driver.h"
+#include "core/base/log.h"
+#include "core/device/driver.h"
 #include "core/gpu/gpu_device.h"
-#include "core/log.h"
-#include "core/status_page.h"
-#include "core/stop_signals.h"
-#include "core/tensor_view.h"
-#include "core/wire.h"
+#include "core/keeper/status_page.h"
+#include "core/keeper/stop_signals.h"
+#include "core/math/tensor_view.h"
+#include "core/transport/wire.h"
 #include "runtime/adapter.h"
-#include "runtime/agreement.h"
-#include "runtime/gpus.h"
-#include "runtime/model_state.h"
-#include "runtime/probe.h"
+#include "runtime/async/store_state.h"
+#include "runtime/job/agreement.h"
+#include "runtime/job/gpus.h"
+#include "runtime/job/probe.h"
 #include "runtime/session_state.h"
-#include "runtime/store_state.h"
+#include "runtime/sync/model_state.h"
 
 namespace poseidon {
 

@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "runtime/collectives.h"
-#include "runtime/cost.h"
+#include "runtime/job/collectives.h"
+#include "runtime/plan/cost.h"
 
 namespace poseidon {
 

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "core/tensor_view.h"
+#include "core/math/tensor_view.h"
 
 namespace poseidon {
 namespace {

@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "core/buffer.h"
-#include "core/device.h"
+#include "core/base/buffer.h"
+#include "core/device/device.h"
 
 namespace poseidon {
 

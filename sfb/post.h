@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "core/communicator.h"
-#include "core/device.h"
+#include "core/device/device.h"
+#include "core/transport/communicator.h"
 
 namespace poseidon {
 

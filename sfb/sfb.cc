@@ -9,7 +9,7 @@
 
 #include <algorithm>
 
-#include "core/tensor_view.h"
+#include "core/math/tensor_view.h"
 #include "sfb/parcel.h"
 #include "sfb/post.h"
 

@@ -7,7 +7,7 @@
 #include <random>
 #include <vector>
 
-#include "core/combine.h"
+#include "core/math/combine.h"
 
 namespace poseidon::test {
 

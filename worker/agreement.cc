@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <sstream>
 
-#include "worker/fail.h"
+#include "worker/base/fail.h"
 
 namespace worker {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "worker/fail.h"
+#include "worker/base/fail.h"
 
 namespace worker {
 namespace {

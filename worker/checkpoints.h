@@ -5,9 +5,9 @@
 #include <chrono>
 #include <optional>
 
-#include "worker/batches.h"
-#include "worker/dataset.h"
-#include "worker/network.h"
+#include "worker/data/batches.h"
+#include "worker/data/dataset.h"
+#include "worker/network/network.h"
 #include "worker/options.h"
 
 namespace worker {

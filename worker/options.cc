@@ -10,7 +10,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include "worker/fail.h"
+#include "worker/base/fail.h"
 
 namespace worker {
 namespace {

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "worker/sgd.h"
+#include "worker/network/sgd.h"
 
 namespace worker {
 

@@ -8,7 +8,7 @@
 #include <memory>
 #include <system_error>
 
-#include "worker/fail.h"
+#include "worker/base/fail.h"
 
 namespace worker {
 

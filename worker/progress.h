@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "worker/batches.h"
+#include "worker/data/batches.h"
 
 namespace worker {
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "worker/network.h"
+#include "worker/network/network.h"
 #include "worker/output_file.h"
 
 namespace worker {

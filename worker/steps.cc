@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "worker/agreement.h"
-#include "worker/fail.h"
+#include "worker/base/fail.h"
 #include "worker/progress.h"
 
 namespace worker {

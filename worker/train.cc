@@ -12,11 +12,11 @@
 #include <numeric>
 
 #include "worker/agreement.h"
-#include "worker/batches.h"
-#include "worker/dataset.h"
-#include "worker/fail.h"
-#include "worker/model_file.h"
-#include "worker/network.h"
+#include "worker/base/fail.h"
+#include "worker/data/batches.h"
+#include "worker/data/dataset.h"
+#include "worker/network/model_file.h"
+#include "worker/network/network.h"
 #include "worker/results.h"
 #include "worker/steps.h"
 

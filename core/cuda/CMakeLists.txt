@@ -1,7 +1,7 @@
-# The module that core/driver.cc loads. Nothing links it, so only a process that uses a GPU needs NVIDIA's libraries.
+# The module that core/device/driver.cc loads. Nothing links it, so only a process that uses a GPU needs NVIDIA's libraries.
 
 # The tests link these same objects with doubles of those libraries.
-add_library(cuda_host_code OBJECT communicator.cc module.cc products.cc ../tensor_view.cc)
+add_library(cuda_host_code OBJECT communicator.cc module.cc products.cc ../math/tensor_view.cc)
 target_include_directories(cuda_host_code PUBLIC ${PROJECT_SOURCE_DIR} ${public_headers})
 target_include_directories(cuda_host_code SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
 target_compile_definitions(cuda_host_code PRIVATE POSEIDON_VERSION="${PROJECT_VERSION}")

@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "core/driver_error.h"
+#include "core/device/driver_error.h"
 
 namespace poseidon::cuda {
 

@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "core/log.h"
+#include "core/base/log.h"
 
 namespace poseidon::cuda {
 namespace {

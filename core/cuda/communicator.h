@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "core/driver.h"
+#include "core/device/driver.h"
 
 namespace poseidon::cuda {
 

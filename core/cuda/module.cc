@@ -8,7 +8,7 @@
 #include "core/cuda/handles.h"
 #include "core/cuda/kernels.h"
 #include "core/cuda/products.h"
-#include "core/driver.h"
+#include "core/device/driver.h"
 
 namespace poseidon::cuda {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "core/tensor_view.h"
+#include "core/math/tensor_view.h"
 
 namespace poseidon::cuda {
 namespace {

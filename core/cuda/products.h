@@ -7,7 +7,7 @@
 
 #include "core/cuda/handles.h"
 #include "core/cuda/kernels.h"
-#include "core/factors.h"
+#include "core/math/factors.h"
 
 namespace poseidon::cuda {
 

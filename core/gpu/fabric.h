@@ -12,10 +12,10 @@
 #include <set>
 #include <vector>
 
-#include "core/communicator.h"
 #include "core/gpu/memory.h"
 #include "core/gpu/thread.h"
-#include "core/scheme.h"
+#include "core/scheme/scheme.h"
+#include "core/transport/communicator.h"
 
 namespace poseidon {
 

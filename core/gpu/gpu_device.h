@@ -3,7 +3,7 @@
 #include <memory>
 #include <optional>
 
-#include "core/device.h"
+#include "core/device/device.h"
 #include "core/gpu/fabric.h"
 #include "core/gpu/memory.h"
 #include "core/gpu/thread.h"

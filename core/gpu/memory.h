@@ -6,8 +6,8 @@
 #include <mutex>
 #include <vector>
 
-#include "core/buffer.h"
-#include "core/driver.h"
+#include "core/base/buffer.h"
+#include "core/device/driver.h"
 
 namespace poseidon {
 

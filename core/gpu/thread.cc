@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/clock.h"
-#include "core/quiet_thread.h"
-#include "core/watchdog.h"
+#include "core/base/clock.h"
+#include "core/base/quiet_thread.h"
+#include "core/base/watchdog.h"
 
 namespace poseidon {
 namespace {

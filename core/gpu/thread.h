@@ -14,9 +14,9 @@
 #include <thread>
 #include <vector>
 
-#include "core/driver.h"
-#include "core/peripheral.h"
-#include "core/task.h"
+#include "core/base/task.h"
+#include "core/device/driver.h"
+#include "core/transport/peripheral.h"
 
 namespace poseidon {
 

@@ -7,7 +7,8 @@ target_link_libraries(real_gpu_program PRIVATE CUDA::cudart_static)
 
 # The driver's own tests need neither MPI nor libposeidon, so they and the module can be copied to a host with a GPU.
 add_library(driver_test_objects OBJECT driver_test.cc nccl_test.cc rebuild_test.cc
-  ${PROJECT_SOURCE_DIR}/core/combine.cc ${PROJECT_SOURCE_DIR}/core/driver.cc ${PROJECT_SOURCE_DIR}/core/tensor_view.cc)
+  ${PROJECT_SOURCE_DIR}/core/math/combine.cc ${PROJECT_SOURCE_DIR}/core/device/driver.cc
+  ${PROJECT_SOURCE_DIR}/core/math/tensor_view.cc)
 target_include_directories(driver_test_objects PRIVATE ${PROJECT_SOURCE_DIR} ${public_headers})
 target_compile_definitions(driver_test_objects PRIVATE POSEIDON_VERSION="${PROJECT_VERSION}")
 target_compile_options(driver_test_objects PRIVATE -fopenmp-simd)

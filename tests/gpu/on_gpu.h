@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "core/driver.h"
-#include "core/tensor_view.h"
+#include "core/device/driver.h"
+#include "core/math/tensor_view.h"
 #include "tests/gpu/program.h"
 #include "tests/values.h"
 

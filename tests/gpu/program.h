@@ -6,7 +6,7 @@
 
 #include <cstddef>
 
-#include "core/bytes.h"
+#include "core/base/bytes.h"
 
 namespace poseidon::test {
 

@@ -10,17 +10,17 @@ CHECK = Path(__file__).resolve().parents[2] / ".ci" / "check_includes.py"
 
 SOUND_TREE = {
     "core/include/poseidon/error.h": ["<stdexcept>"],
-    "core/config.h": ["<poseidon/error.h>", "<fmt/format.h>"],
-    "ps/ps.h": ['"core/config.h"'],
-    "ps/main.cc": ["<poseidon/poseidon.h>"],
-    "allreduce/allreduce.h": ['"core/config.h"'],
-    "sfb/sfb.h": ['"core/config.h"'],
+    "core/settings/config.h": ["<poseidon/error.h>", "<fmt/format.h>"],
+    "ps/ps.h": ['"core/settings/config.h"'],
+    "server/main.cc": ["<poseidon/poseidon.h>"],
+    "allreduce/allreduce.h": ['"core/settings/config.h"'],
+    "sfb/sfb.h": ['"core/settings/config.h"'],
     "runtime/include/poseidon/poseidon.h": ["<poseidon/error.h>"],
-    "runtime/engine.h": ['"core/config.h"'],
-    "runtime/schemes.cc": ['"ps/ps.h"', '"allreduce/allreduce.h"', '"sfb/sfb.h"'],
-    "worker/layer.h": ["<poseidon/poseidon.h>"],
-    "worker/main.cc": ['"worker/layer.h"', '"layer.h"'],
-    "bench/sum.cc": ['"runtime/engine.h"', '"core/config.h"'],
+    "runtime/progress/engine.h": ['"core/settings/config.h"'],
+    "runtime/job/schemes.cc": ['"ps/ps.h"', '"allreduce/allreduce.h"', '"sfb/sfb.h"'],
+    "worker/network/layer.h": ["<poseidon/poseidon.h>"],
+    "worker/main.cc": ['"worker/network/layer.h"', '"layer.h"'],
+    "bench/sum.cc": ['"runtime/progress/engine.h"', '"core/settings/config.h"'],
 }
 
 
@@ -39,17 +39,17 @@ def test_sound_tree_passes(tmp_path):
 @pytest.mark.parametrize(
     ("source", "include", "rule"),
     [
-        ("core/a.cc", '"runtime/engine.h"', "core/ may not include runtime/"),
+        ("core/a.cc", '"runtime/progress/engine.h"', "core/ may not include runtime/"),
         ("core/a.cc", "<poseidon/poseidon.h>", "core/ may not include runtime/"),
         ("ps/a.cc", "<poseidon/poseidon.h>", "ps/ may not include runtime/"),
         ("sfb/a.cc", '"allreduce/allreduce.h"', "sfb/ may not include allreduce/"),
         ("sfb/a.cc", '"../ps/ps.h"', "sfb/ may not include ps/"),
-        ("runtime/a.cc", '"worker/layer.h"', "runtime/ may not include worker/"),
-        ("launcher/a.cc", '"runtime/engine.h"', "launcher/ may not include runtime/"),
-        ("worker/a.cc", "<core/config.h>", "worker must use the public API"),
-        ("examples/cpp/a.cc", '"runtime/engine.h"', "examples must use the public API"),
-        ("ps/main.cc", '"ps/ps.h"', "ps/main.cc must use the public API"),
-        ("core/include/poseidon/a.h", '"core/config.h"', "only public and standard headers"),
+        ("runtime/a.cc", '"worker/network/layer.h"', "runtime/ may not include worker/"),
+        ("launcher/a.cc", '"runtime/progress/engine.h"', "launcher/ may not include runtime/"),
+        ("worker/a.cc", "<core/settings/config.h>", "worker must use the public API"),
+        ("examples/cpp/a.cc", '"runtime/progress/engine.h"', "examples must use the public API"),
+        ("server/main.cc", '"ps/ps.h"', "server/main.cc must use the public API"),
+        ("core/include/poseidon/a.h", '"core/settings/config.h"', "only public and standard headers"),
         ("core/include/poseidon/a.h", "<mpi.h>", "only public and standard headers"),
     ],
 )
@@ -63,10 +63,10 @@ def test_wrong_include_is_named(tmp_path, source, include, rule):
 @pytest.mark.parametrize(
     ("changes", "found"),
     [
-        ({"runtime/schemes.cc": []}, "none does"),
-        ({"runtime/schemes.cc": ['"ps/ps.h"', '"sfb/sfb.h"']}, "runtime/schemes.cc includes ps, sfb"),
+        ({"runtime/job/schemes.cc": []}, "none does"),
+        ({"runtime/job/schemes.cc": ['"ps/ps.h"', '"sfb/sfb.h"']}, "runtime/job/schemes.cc includes ps, sfb"),
         ({"runtime/a.cc": ['"ps/ps.h"']}, "runtime/a.cc includes ps;"),
-        ({"runtime/a.cc": SOUND_TREE["runtime/schemes.cc"]}, "runtime/a.cc includes allreduce, ps, sfb;"),
+        ({"runtime/a.cc": SOUND_TREE["runtime/job/schemes.cc"]}, "runtime/a.cc includes allreduce, ps, sfb;"),
     ],
 )
 def test_one_file_names_the_schemes(tmp_path, changes, found):

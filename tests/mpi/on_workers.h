@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "core/tensor_view.h"
+#include "core/math/tensor_view.h"
 #include "tests/mpi/place.h"
 
 namespace poseidon::test {

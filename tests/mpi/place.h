@@ -7,7 +7,7 @@
 #include <memory>
 #include <optional>
 
-#include "core/tensor_view.h"
+#include "core/math/tensor_view.h"
 #include "tests/gpu/program.h"
 #include "tests/values.h"
 

@@ -5,11 +5,11 @@
 #include <limits>
 #include <random>
 
-#include "core/half.h"
-#include "core/tensor_view.h"
-#include "runtime/checkpoint_difference.h"
-#include "runtime/checkpoint_format.h"
-#include "runtime/divergence.h"
+#include "core/math/half.h"
+#include "core/math/tensor_view.h"
+#include "runtime/checkpoint/checkpoint_difference.h"
+#include "runtime/checkpoint/checkpoint_format.h"
+#include "runtime/checkpoint/divergence.h"
 
 namespace poseidon {
 namespace {

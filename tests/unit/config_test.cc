@@ -1,4 +1,4 @@
-#include "core/config.h"
+#include "core/settings/config.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

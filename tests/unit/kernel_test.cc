@@ -5,9 +5,9 @@
 #include <cfenv>
 #include <limits>
 
-#include "core/factors.h"
-#include "core/half.h"
-#include "core/tensor_view.h"
+#include "core/math/factors.h"
+#include "core/math/half.h"
+#include "core/math/tensor_view.h"
 #include "tests/values.h"
 
 namespace poseidon::test {

@@ -8,12 +8,12 @@
 #include <fstream>
 #include <random>
 
-#include "launcher/code_files.h"
-#include "launcher/credentials.h"
-#include "launcher/imports.h"
-#include "launcher/tls_line.h"
-#include "launcher/token.h"
-#include "launcher/variables.h"
+#include "launcher/net/tls_line.h"
+#include "launcher/os/credentials.h"
+#include "launcher/os/token.h"
+#include "launcher/os/variables.h"
+#include "launcher/preflight/code_files.h"
+#include "launcher/preflight/imports.h"
 
 namespace poseidon::launcher {
 namespace {

@@ -2,12 +2,12 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "launcher/job.h"
-#include "launcher/node_table.h"
-#include "launcher/outcome.h"
-#include "launcher/rank_environment.h"
-#include "launcher/status_format.h"
-#include "launcher/survey.h"
+#include "launcher/job/job.h"
+#include "launcher/master/node_table.h"
+#include "launcher/master/status_format.h"
+#include "launcher/preflight/survey.h"
+#include "launcher/rank/rank_environment.h"
+#include "launcher/supervise/outcome.h"
 
 namespace poseidon::launcher {
 namespace {

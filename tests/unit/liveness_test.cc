@@ -1,4 +1,4 @@
-#include "runtime/liveness.h"
+#include "runtime/progress/liveness.h"
 
 #include <gtest/gtest.h>
 

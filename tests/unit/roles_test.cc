@@ -1,4 +1,4 @@
-#include "core/roles.h"
+#include "core/settings/roles.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -7,7 +7,7 @@
 #include <random>
 #include <vector>
 
-#include "core/transport.h"
+#include "core/transport/transport.h"
 
 namespace poseidon::test {
 

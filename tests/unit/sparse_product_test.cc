@@ -1,4 +1,4 @@
-#include "core/sparse_product.h"
+#include "core/math/sparse_product.h"
 
 #include <gtest/gtest.h>
 

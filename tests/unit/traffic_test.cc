@@ -6,7 +6,7 @@
 #include <numeric>
 #include <set>
 
-#include "runtime/schemes.h"
+#include "runtime/job/schemes.h"
 #include "tests/unit/simulated_network.h"
 #include "tests/values.h"
 

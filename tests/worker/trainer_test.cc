@@ -8,9 +8,9 @@
 #include <utility>
 #include <vector>
 
-#include "worker/batches.h"
-#include "worker/network.h"
-#include "worker/random.h"
+#include "worker/base/random.h"
+#include "worker/data/batches.h"
+#include "worker/network/network.h"
 
 namespace worker {
 namespace {

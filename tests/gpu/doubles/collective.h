@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "core/bytes.h"
+#include "core/base/bytes.h"
 #include "tests/gpu/doubles/inbox.h"
 
 namespace poseidon::doubles {

@@ -5,7 +5,7 @@
 #include <bit>
 #include <map>
 
-#include "core/half.h"
+#include "core/math/half.h"
 #include "tests/gpu/doubles/settings.h"
 #include "tests/gpu/doubles/streams.h"
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string>
 
-#include "core/bytes.h"
+#include "core/base/bytes.h"
 
 namespace poseidon::doubles {
 

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <string>
 
-#include "core/log.h"
+#include "core/base/log.h"
 
 namespace poseidon::doubles {
 namespace {

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <chrono>
+#include <cstdlib>
+#include <future>
+#include <string>
+#include <thread>
+
+#include "core/base/log.h"
+
+namespace poseidon {
+
+/// Ends the process unless it is destroyed in time. It is for calls that may never return and cannot be interrupted.
+class Watchdog {
+ public:
+  Watchdog(double patience_s, std::string complaint)
+      : thread_([patience_s, complaint = std::move(complaint), over = over_.get_future()] {
+          if (over.wait_for(std::chrono::duration<double>(patience_s)) == std::future_status::ready) return;
+          log_line("error: " + complaint);
+          std::_Exit(EXIT_FAILURE);
+        }) {}
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+  ~Watchdog() { over_.set_value(); }
+
+ private:
+  std::promise<void> over_;
+  std::jthread thread_;
+};
+
+}  // namespace poseidon

@@ -1,0 +1,77 @@
+#include <fmt/core.h>
+#include <oneapi/dnnl/dnnl.h>
+#include <zlib.h>
+
+#include <algorithm>
+
+#include "core/device/device.h"
+
+namespace poseidon {
+namespace {
+
+class HostDevice final : public Device {
+ public:
+  [[nodiscard]] bool is_gpu() const override { return false; }
+
+  /// The instructions that came after AVX-512 leave float32 products as they were.
+  std::string kind() override {
+    const dnnl_version_t& version = *dnnl_version();
+    const dnnl_cpu_isa_t isa = dnnl_get_effective_cpu_isa();
+    const bool has_avx512 = (isa & dnnl_cpu_isa_avx512_core) == dnnl_cpu_isa_avx512_core;
+    const bool has_avx2 = (isa & dnnl_cpu_isa_avx2) == dnnl_cpu_isa_avx2;
+    return fmt::format("{} and oneDNN {}.{}",
+                       has_avx512 ? "AVX-512"
+                       : has_avx2 ? "AVX2"
+                                  : fmt::format("instruction set {}", static_cast<int>(isa)),
+                       version.major, version.minor);
+  }
+
+  Fabric* fabric() override { return nullptr; }
+  Memory& memory() override { return host_memory(); }
+  Memory& pinned_memory() override { return host_memory(); }
+  void check_holds(const ConstTensor& /*tensor*/, std::string_view /*what*/) override {}
+
+  void follow(Stream /*caller*/) override {}
+  void lead(Stream /*caller*/) override {}
+
+  void copy(ConstBytes from, Bytes to) override { std::ranges::copy(from, to.begin()); }
+  void zero(Bytes bytes) override { std::ranges::fill(bytes, std::byte{0}); }
+  void compare(ConstBytes a, ConstBytes b, std::uint64_t* differs) override { *differs = text_of(a) != text_of(b); }
+
+  void checksum(std::span<const ConstBytes> runs, std::uint64_t* checksums) override {
+    for (const ConstBytes run : runs) *checksums++ = crc32_z(0, reinterpret_cast<const Bytef*>(run.data()), run.size());
+  }
+
+  void rebuild(FactorKind kind, std::span<const ScaledFactors> pairs, const Tensor& gradient, bool add,
+               bool /*allow_tf32*/) override {
+    poseidon::rebuild(kind, pairs, gradient, add);
+  }
+
+  Task caught_up() override { co_return; }
+
+  Task rebuild_aside(Executor& executor, FactorKind kind, std::vector<ScaledFactors> pairs, Tensor gradient,
+                     bool /*allow_tf32*/) override {
+    return executor.run_aside([kind, pairs = std::move(pairs), gradient = std::move(gradient)] {
+      poseidon::rebuild(kind, pairs, gradient, /*add=*/false);
+    });
+  }
+
+  Task reserve(Buffer& buffer, std::size_t size_bytes) override {
+    buffer.resize(size_bytes);
+    co_return;
+  }
+
+  Task on_host(Bytes bytes, Access /*access*/, std::function<Task(Bytes)> use) override {
+    Task task = use(bytes);
+    co_await task;
+  }
+};
+
+}  // namespace
+
+Device& host_device() {
+  static auto* const device = new HostDevice;  // A session may be closed by an exit handler, after static destructors.
+  return *device;
+}
+
+}  // namespace poseidon

@@ -1,0 +1,163 @@
+#include "core/settings/config.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "core/settings/config_file.h"
+#include "core/settings/config_schema.h"
+
+namespace poseidon {
+namespace {
+
+constexpr std::string_view variable_prefix = "POSEIDON_";
+
+struct Assignment {
+  const SchemaKey* key;
+  SettingValue value;
+  std::string source;  ///< Where it was written, for messages.
+};
+using Assignments = std::vector<Assignment>;
+
+SettingValue text_value(const std::string& text) { return {SettingValue::Form::text, text, {}}; }
+
+/// `place` opens the message for an unknown name.
+const SchemaKey* find_key(std::string_view name, std::string_view place) {
+  const auto [key, edits] = nearest_key(name);
+  if (key->name == name) return key;
+  if (edits > std::max(name.size(), key->name.size()) / 2) {
+    throw Error(fmt::format("{}unknown setting {}; `psd_run -h` lists the settings", place, excerpt(name)));
+  }
+  throw Error(fmt::format(R"({}unknown setting {}; did you mean "{}"?)", place, excerpt(name), key->name));
+}
+
+Assignments from_arguments(const Settings& arguments) {
+  Assignments assignments;
+  for (const auto& [spelling, text] : arguments) {
+    std::string name = spelling;
+    std::replace(name.begin(), name.end(), '-', '_');
+    const SchemaKey* const key = find_key(name, "");
+    for (const Assignment& earlier : assignments) {
+      if (earlier.key == key) throw Error(fmt::format("argument {} is given twice, with - and with _", name));
+    }
+    assignments.push_back({key, text_value(text), "argument " + name});
+  }
+  return assignments;
+}
+
+/// Others use the prefix too (Kubernetes does, for a service named poseidon), so only a near miss counts as a mistake.
+Assignments from_variables(const Environment& environment) {
+  Assignments assignments;
+  for (const auto& [name, text] : environment) {
+    if (!name.starts_with(variable_prefix) || text.empty()) continue;
+    const auto [key, edits] = nearest_key(name.substr(variable_prefix.size()));
+    if (name == variable_of(key->name)) {
+      assignments.push_back({key, text_value(text), "variable " + name});
+    } else if (edits <= std::min<std::size_t>(2, key->name.size() / 3)) {
+      throw Error(fmt::format("unknown variable {}; did you mean {}?", name, variable_of(key->name)));
+    }
+  }
+  return assignments;
+}
+
+Assignments from_file(const std::string& path) {
+  Assignments assignments;
+  for (FileEntry& entry : read_config_file(path)) {
+    const std::string place = fmt::format("{}:{}: ", path, entry.line);
+    const SchemaKey* const key = find_key(entry.key, place);
+    if (key->name == file_key) {
+      throw Error(fmt::format("{}{} is an argument or a variable; one file cannot name another", place, file_key));
+    }
+    if (entry.value) assignments.push_back({key, std::move(*entry.value), place + entry.key});
+  }
+  return assignments;
+}
+
+void assign(Config& config, const Assignments& assignments) {
+  for (const auto& [key, value, source] : assignments) {
+    try {
+      key->set(config, value);
+    } catch (const Error& error) {
+      throw Error(fmt::format("{}: {}", source, error.what()));
+    }
+    if (key->name != file_key)
+      config.given[std::string(key->name)] = value.text + fmt::to_string(fmt::join(value.items, ","));
+  }
+}
+
+}  // namespace
+
+std::string_view name_of(SchemeKind scheme) {
+  switch (scheme) {
+    case SchemeKind::ps:
+      return "ps";
+    case SchemeKind::allreduce:
+      return "allreduce";
+    case SchemeKind::sfb:
+      return "sfb";
+  }
+  throw Error(fmt::format("{} is not a scheme", static_cast<int>(scheme)));
+}
+
+std::vector<SettingKey> setting_keys() {
+  std::vector<SettingKey> keys;
+  for (const SchemaKey& key : schema()) keys.push_back({key.name, key.help});
+  return keys;
+}
+
+std::string variable_of(std::string_view key) {
+  std::string name(variable_prefix);
+  for (const char c : key) name += c == '_' ? c : static_cast<char>(c - 'a' + 'A');
+  return name;
+}
+
+Environment process_environment() {
+  Environment environment;
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    const std::size_t equals = text.find('=');
+    if (equals != std::string_view::npos) environment.emplace(text.substr(0, equals), text.substr(equals + 1));
+  }
+  return environment;
+}
+
+Config load_config(const Settings& arguments, const Environment& environment) {
+  // Later assignments win.
+  Assignments overrides = from_variables(environment);
+  for (Assignment& argument : from_arguments(arguments)) overrides.push_back(std::move(argument));
+
+  std::string path;
+  for (const Assignment& assignment : overrides) {
+    if (assignment.key->name == file_key) path = assignment.value.text;
+  }
+
+  Config config;
+  config.file = path;
+  if (is_json_file(path)) config.username = "ubuntu";  // Poseidon's JSON files count on this default.
+  if (!path.empty()) assign(config, from_file(path));
+  assign(config, overrides);
+  return config;
+}
+
+void check_staleness(const Config& config, std::size_t workers, std::size_t servers) {
+  if (config.staleness == 0 || workers == 1) return;
+  if (config.scheme && config.scheme != SchemeKind::ps) {
+    throw Error(fmt::format("with 'staleness', the servers hold the parameters, so 'scheme' cannot be {}",
+                            name_of(*config.scheme)));
+  }
+  if (servers == 0) {
+    throw Error("'staleness' needs a server to hold the parameters; name one in 'server_nodes', or set 'servers'");
+  }
+}
+
+Settings shared_settings(const Config& config) {
+  Settings shared;
+  for (const SchemaKey& key : schema()) {
+    if (key.shared != nullptr) shared.emplace(key.name, key.shared(config));
+  }
+  return shared;
+}
+
+}  // namespace poseidon

@@ -1,0 +1,34 @@
+// The table of settings: each key's name, help, parser and canonical spelling.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "core/settings/config.h"
+#include "core/settings/config_value.h"
+
+namespace poseidon {
+
+/// The key that names the file. It has no place in `Config`, nor in a file.
+constexpr std::string_view file_key = "cluster_config";
+
+struct SchemaKey {
+  std::string_view name;
+  std::string_view help;
+  void (*set)(Config& config, const SettingValue& value);
+  /// The value's canonical spelling. Null for a key on which ranks may differ.
+  std::string (*shared)(const Config& config) = nullptr;
+};
+
+std::span<const SchemaKey> schema();
+
+struct NearestKey {
+  const SchemaKey* key;
+  std::size_t edits;  ///< Characters to add, drop, change or swap.
+};
+
+NearestKey nearest_key(std::string_view name);
+
+}  // namespace poseidon

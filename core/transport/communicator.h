@@ -1,0 +1,40 @@
+#pragma once
+
+#include <vector>
+
+#include "core/transport/transport.h"
+
+namespace poseidon {
+
+/// Some of the job's ranks, such as the workers or the servers, numbered from 0. All communicators share one
+/// transport, so that one order of priority governs the link.
+class Communicator {
+ public:
+  /// `ranks` are the members' ranks in the job, and `hosts` numbers the host of every rank in the job.
+  Communicator(Transport& transport, std::vector<int> ranks, const std::vector<int>& hosts);
+
+  [[nodiscard]] Transport& transport() const { return *transport_; }
+  [[nodiscard]] int size() const { return static_cast<int>(ranks_.size()); }
+  /// This process's number among the members, or -1.
+  [[nodiscard]] int me() const { return me_; }
+  [[nodiscard]] int peer(int member) const { return ranks_[member]; }
+  [[nodiscard]] const std::vector<int>& peers() const { return ranks_; }
+  [[nodiscard]] const std::vector<int>& hosts() const { return hosts_; }
+
+  /// The members stand in a ring in which those of one host are neighbours, so that it leaves each host once.
+  [[nodiscard]] int ring_position(int member) const;
+  /// Any position will do: it wraps around.
+  [[nodiscard]] int ring_member(int position) const { return ring_[(position % size() + size()) % size()]; }
+
+  /// Sends `mine` to every member, and fills `all` with every member's note, in their order.
+  Task share(MessageId id, Note mine, std::vector<Note>& all) const;
+
+ private:
+  Transport* transport_;
+  std::vector<int> ranks_;
+  std::vector<int> hosts_;
+  std::vector<int> ring_;
+  int me_ = -1;
+};
+
+}  // namespace poseidon

@@ -1,0 +1,67 @@
+// The words of the transport.
+//
+// A *message* is a run of bytes of any size from one rank to another, known to both by its id. It leaves only after
+// the receiver has sent a *grant*, so a peer that is not ready holds neither the link nor any memory. It crosses the
+// wire in *fragments*, and may be *released* bit by bit, so a rank can pass on the start of what it is still receiving.
+// A *note* is small, needs no grant, and goes ahead of all fragments that are not yet on the wire.
+#pragma once
+
+#include <compare>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <limits>
+
+#include "core/base/bytes.h"
+
+namespace poseidon {
+
+/// A line of talk, such as one bucket of one model. Every rank numbers the channels alike.
+using Channel = std::uint64_t;
+
+constexpr Channel grant_channel = 0;
+constexpr Channel link_rate_channel = 1;
+constexpr Channel liveness_channel = 2;
+constexpr Channel order_channel = 3;
+constexpr Channel join_channel = 4;
+constexpr Channel collective_channel = 5;
+constexpr Channel turn_channel = 6;
+constexpr Channel store_channel = 7;
+constexpr Channel ticket_channel = 8;
+constexpr Channel clock_channel = 9;
+constexpr Channel logbook_channel = 10;
+constexpr Channel first_model_channel = 11;
+
+struct MessageId {
+  Channel channel = 0;
+  std::uint64_t round = 0;  ///< Counts the channel's uses: for a bucket, the step.
+  std::uint64_t part = 0;   ///< Tells a round's messages between two ranks apart.
+
+  [[nodiscard]] MessageId plus(std::uint64_t parts) const { return {channel, round, part + parts}; }
+  auto operator<=>(const MessageId&) const = default;
+};
+
+/// The lower one gets the link first.
+using Priority = std::int64_t;
+
+struct Outgoing {
+  static constexpr std::size_t all_bytes = std::numeric_limits<std::size_t>::max();
+
+  int peer = 0;
+  MessageId id;
+  ConstBytes bytes;
+  Priority priority = 0;
+  std::size_t released_bytes = all_bytes;
+};
+
+struct Incoming {
+  int peer = 0;
+  MessageId id;
+  std::size_t size_bytes = 0;
+  /// Where the message is stored. If null, each fragment lasts only for the call of `on_fragment`.
+  std::byte* into = nullptr;
+  /// Optional. Sees the fragments in order. They end on a multiple of 64 bytes, or where the sender released.
+  std::function<void(std::size_t offset, ConstBytes fragment)> on_fragment = {};
+};
+
+}  // namespace poseidon

@@ -1,0 +1,117 @@
+#include "core/transport/outbox.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace poseidon {
+
+Outbox::Outbox(Wire& wire, Timeline& timeline, const Pacing& network, const Pacing& memory)
+    : wire_(wire), timeline_(timeline), network_{network}, memory_{memory}, peers_(wire.size()) {
+  for (Peer& peer : peers_) peer.link = &network_;
+}
+
+void Outbox::add(const Outgoing& message, Latch& done) {
+  if (message.bytes.empty()) return;
+  done.add();
+  timeline_.open_message(message.id);
+  Entry& entry = peers_[message.peer].entries[message.id];
+  entry.message = message;
+  entry.message.released_bytes = std::min(message.released_bytes, message.bytes.size());
+  entry.done = &done;
+  entry.sequence = ++counter_;
+  queue_if_sendable(entry);
+}
+
+void Outbox::release(int peer, const MessageId& id, std::size_t released_bytes) {
+  Entry& entry = peers_[peer].entries.at(id);
+  entry.message.released_bytes = released_bytes;
+  queue_if_sendable(entry);
+}
+
+void Outbox::grant(int peer, const MessageId& id, int tag, std::size_t size_bytes) {
+  if (cancelled_) return;
+  Entry& entry = peers_[peer].entries[id];
+  entry.tag = tag;
+  entry.granted_bytes = size_bytes;
+  queue_if_sendable(entry);
+}
+
+void Outbox::queue_if_sendable(Entry& entry) {
+  if (entry.done == nullptr || !entry.tag) return;
+  const Outgoing& message = entry.message;
+  if (entry.granted_bytes != message.bytes.size()) {
+    throw Error(fmt::format("rank {} expects a message of {} bytes, but it has {}", message.peer, entry.granted_bytes,
+                            message.bytes.size()));
+  }
+  if (entry.sent_bytes == message.released_bytes) return;
+  peers_[message.peer].sendable.try_emplace({message.priority, entry.sequence}, &entry);
+  sendable_peers_.insert(message.peer);
+}
+
+Outbox::Peer* Outbox::next_peer() {
+  const auto order = [](const Peer& peer) {
+    return std::tuple(peer.sendable.begin()->first.first, peer.unconfirmed_bytes, peer.last_turn);
+  };
+  Peer* best = nullptr;
+  for (const int rank : sendable_peers_) {
+    Peer& peer = peers_[rank];
+    if (peer.link->unconfirmed_bytes >= peer.link->pacing.window_bytes) continue;
+    if (best == nullptr || order(peer) < order(*best)) best = &peer;
+  }
+  return best;
+}
+
+void Outbox::send_fragment(Peer& peer) {
+  Entry& entry = *peer.sendable.begin()->second;
+  const Outgoing& message = entry.message;
+  const Pacing& pacing = peer.link->pacing;
+  const ConstBytes fragment = message.bytes.subspan(
+      entry.sent_bytes, std::min(pacing.fragment_bytes, message.released_bytes - entry.sent_bytes));
+  entry.sent_bytes += fragment.size();
+  ++entry.fragments_on_wire;
+  timeline_.move_fragment(message.id, fragment.size());
+  if (entry.sent_bytes == message.released_bytes) peer.sendable.erase(peer.sendable.begin());
+  if (peer.sendable.empty()) sendable_peers_.erase(message.peer);
+
+  peer.last_turn = ++counter_;
+  peer.burst_bytes += fragment.size();
+  const std::size_t to_confirm = peer.burst_bytes >= pacing.burst_bytes ? std::exchange(peer.burst_bytes, 0) : 0;
+  peer.unconfirmed_bytes += to_confirm;
+  peer.link->unconfirmed_bytes += to_confirm;
+
+  wire_.send(message.peer, *entry.tag, fragment, to_confirm > 0, [this, &peer, link = peer.link, &entry, to_confirm] {
+    peer.unconfirmed_bytes -= to_confirm;
+    link->unconfirmed_bytes -= to_confirm;
+    if (cancelled_ || --entry.fragments_on_wire > 0 || entry.sent_bytes < entry.message.bytes.size()) return;
+    entry.done->count_down();
+    timeline_.close_message(entry.message.id);
+    peer.entries.erase(MessageId(entry.message.id));
+  });
+}
+
+bool Outbox::pump() {
+  bool any = false;
+  for (Peer* peer = next_peer(); peer != nullptr; peer = next_peer()) {
+    send_fragment(*peer);
+    any = true;
+  }
+  return any;
+}
+
+bool Outbox::has_message(int peer, Channel channel) const {
+  return std::ranges::any_of(peers_[peer].entries, [&](const auto& entry) {
+    return entry.first.channel == channel && entry.second.done != nullptr;
+  });
+}
+
+void Outbox::cancel() {
+  cancelled_ = true;
+  sendable_peers_.clear();
+  for (Peer& peer : peers_) {
+    peer.sendable.clear();
+    peer.entries.clear();
+  }
+}
+
+}  // namespace poseidon

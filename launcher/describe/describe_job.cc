@@ -1,0 +1,150 @@
+#include "launcher/describe/describe_job.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <filesystem>
+
+#include "core/settings/roles.h"
+#include "core/transport/shared_memory.h"
+#include "launcher/describe/host_sources.h"
+#include "launcher/describe/task_sources.h"
+#include "launcher/net/network.h"
+#include "launcher/os/logs.h"
+#include "launcher/os/process.h"
+#include "launcher/os/token.h"
+#include "launcher/os/variables.h"
+
+namespace poseidon::launcher {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// For all host names together. A name that takes longer is left to ssh, and may be an alias that only ssh knows.
+constexpr double lookup_s = 2;
+
+/// A relative path starts from the current folder, or from the config's if only that has it.
+std::string locate(const std::string& path, const Config& config) {
+  if (path.empty() || path.starts_with("~/")) return path;
+  const fs::path beside = fs::path(config.file).parent_path() / path;
+  std::error_code ignored;
+  std::string full = fs::absolute(!fs::exists(path, ignored) && fs::exists(beside, ignored) ? beside : fs::path(path))
+                         .lexically_normal();
+  if (full.size() > 1 && full.ends_with('/')) full.pop_back();
+  return full;
+}
+
+/// Host lists and -n come first, then the flags of other sources, and last what a scheduler has left in variables.
+void read_source(Job& job, const CommandLine& line, const Environment& environment) {
+  const Config& config = job.config;
+  const bool is_listed = line.local_workers || !config.worker_nodes.empty() || !config.server_nodes.empty();
+  const int sources = int{is_listed} + int{!line.hostfile.empty()} + int{line.task.any()};
+  if (sources > 1)
+    throw Error("the hosts are given twice; choose -n, 'worker_nodes', --hostfile, or the flags of tasks");
+  const std::string hostfile = sources == 0 ? value_of(environment, hostfile_variable) : line.hostfile;
+  const std::string tf_config(trim(value_of(environment, "TF_CONFIG")));
+  if (line.task.any() || (sources == 0 && !tf_config.empty() && tf_config != "{}")) {
+    job.meeting = read_meeting(line.task, config, job.workload.wish(), environment);
+    job.is_evaluator = !job.meeting;
+    job.login.by = Login::By::tasks;
+    job.cluster = job.meeting ? job.meeting->cluster() : cluster_of({this_host}, {Role::worker});
+    if (job.meeting) check_cluster(job.cluster, config);
+  } else if (!hostfile.empty() || (sources == 0 && job.is_in_slurm)) {
+    if (hostfile.empty()) job.login.by = Login::By::slurm;
+    const Words hosts = hostfile.empty() ? slurm_hosts(environment) : read_hostfile(hostfile);
+    job.cluster = cluster_of(hosts, assign_roles(config, hosts, std::vector(hosts.size(), job.workload.wish())));
+    check_cluster(job.cluster, config);
+  } else {
+    try {
+      job.cluster = cluster_from(config, line.local_workers);
+    } catch (const Error& error) {
+      throw Error(config.file.empty() ? error.what() : fmt::format("{}: {}", config.file, error.what()));
+    }
+  }
+}
+
+void find_this_host(Cluster& cluster, bool may_look_up) {
+  Words hosts = cluster.rank_hosts();
+  hosts.push_back(cluster.master);
+  const std::set<std::string> own = own_names_among(hosts, may_look_up ? lookup_s : 0);
+  for (Node& node : cluster.ranks) node.host = own.contains(node.host) ? this_host : node.host;
+  if (own.contains(cluster.master)) cluster.master = this_host;
+}
+
+Workload describe_workload(const CommandLine& line, const Config& config, const Environment& environment) {
+  Workload workload{line.command.empty() ? Words{config.command} : line.command,
+                    line.command.empty(),
+                    fs::current_path(),
+                    log_folder_name(expand_home(line.out, std::getenv("HOME"))),
+                    value_of(environment, "PATH"),
+                    locate(config.virtualenv, config)};
+  if (workload.virtualenv.find(':') != std::string::npos) {
+    throw Error(fmt::format("virtualenv: {} has a colon, which no folder on a PATH can have",
+                            shell_quote(workload.virtualenv)));
+  }
+  return workload;
+}
+
+void choose_variables(Job& job, Words named, const Environment& environment) {
+  append(named, job.options.variables);
+  job.forwarded = named_variables(environment, named);
+  // A scheduler gives each host its variables itself, and CUDA_VISIBLE_DEVICES may differ.
+  Environment usual = job.login.by == Login::By::slurm ? environment : library_variables(environment);
+  if (job.login.by == Login::By::ssh) usual.merge(machine_variables(environment));
+  usual.merge(matched_variables(environment, named));
+  std::erase_if(usual, [&](const auto& variable) {
+    return job.forwarded.contains(variable.first) || variable.first == token_variable ||
+           variable.first.starts_with("SLURM_");
+  });
+  job.withheld = take_credentials(usual);
+  if (job.login.by == Login::By::ssh) job.forwarded.merge(usual);
+  if (job.login.by == Login::By::tasks) job.defaults = usual;
+  if (const auto path = job.forwarded.extract("PATH")) job.workload.path = path.mapped();
+}
+
+}  // namespace
+
+Job describe_job(const CommandLine& line, const Environment& environment) {
+  Job job;
+  job.config = load_config(line.settings, environment);
+  const Config& config = job.config;
+  job.options = read_mpirun_options(line.mpirun_args, environment);
+  job.login = {job.options.ssh, job.options.ssh_options, config.username,
+               expand_home(locate(config.pem_file, config), std::getenv("HOME")), config.ssh_port};
+  job.is_in_slurm = is_in_slurm(environment);
+  job.workload = describe_workload(line, config, environment);
+  read_source(job, line, environment);
+  const Login::By by = job.login.by;
+  if (by != Login::By::tasks) find_this_host(job.cluster, !line.dry_run && by == Login::By::ssh);
+  if (by == Login::By::tasks) job.login.ssh = {"psd_run", "@login", "PORT"};
+  if (by == Login::By::tasks && line.recovery.min_workers)
+    throw Error("--min_workers cannot leave out tasks that start separately");
+  job.recovery = line.recovery;
+  job.has_shared_memory = has_shared_memory_for(static_cast<int>(job.cluster.ranks.size()));
+  if (const int workers = job.cluster.count(Role::worker); line.recovery.min_workers > workers) {
+    throw Error(fmt::format("--min_workers is {}, but the job has {}", *line.recovery.min_workers,
+                            count_of(workers, "worker")));
+  }
+  choose_variables(job, line.variables, environment);
+  job.mpirun = find_program("mpirun", job.workload.path).value_or("mpirun");
+  if (by != Login::By::tasks) job.program_folder = own_folder();
+  const std::string slurms_name = by == Login::By::slurm ? value_of(environment, "SLURMD_NODENAME") : "";
+  job.hostname = slurms_name.empty() ? own_hostname() : slurms_name;
+
+  const bool is_local = job.cluster.rank_hosts() == Words{this_host} && job.cluster.master == this_host;
+  if (!is_local && by != Login::By::tasks)
+    job.master.host = job.cluster.master == this_host ? job.hostname : job.cluster.master;
+  if (!config.master_address.empty()) {
+    const Endpoint given = Endpoint::parse(config.master_address);
+    job.master.port = given.port;
+    job.has_master_ip = is_outer_ipv4(given.host);
+    if (job.has_master_ip) job.master.host = given.host;
+  }
+  if (!is_local && by == Login::By::ssh && !line.dry_run && !job.login.pem_file.empty()) {
+    const std::string what = fmt::format("pem_file: cannot read {}", shell_quote(job.login.pem_file));
+    if (access(job.login.pem_file.c_str(), R_OK) != 0) throw_errno(what);
+  }
+  return job;
+}
+
+}  // namespace poseidon::launcher

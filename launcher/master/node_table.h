@@ -1,0 +1,61 @@
+// The master's table: what each rank last reported, and what follows from its recent reports.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launcher/job/cluster.h"
+#include "launcher/os/fields.h"
+
+namespace poseidon::launcher {
+
+/// Of the TlsLines from the keepers to the master.
+constexpr const char* reports_purpose = "reports";
+
+struct NodeReport {
+  Role role = Role::worker;
+  int index = 0;
+  std::string host{};
+  std::string address{};
+  std::string state = "pending";
+  std::int64_t step = 0;
+  std::int64_t waited_ms = 0;
+  /// The rank's own clock, so that a report's delay does not bend a rate.
+  std::int64_t clock_ms = 0;
+
+  [[nodiscard]] Fields fields() const;
+  /// Throws if a field is missing, or is not what a keeper would send.
+  static NodeReport from(const Fields& fields);
+};
+
+struct NodeStatus {
+  NodeReport report;
+  // Over the last ten seconds, for a worker that trains.
+  std::optional<double> steps_per_s{};
+  std::optional<double> waiting_share{};
+  bool is_straggler = false;
+};
+
+class NodeTable {
+ public:
+  NodeTable(int workers, int servers);
+
+  /// Returns whether the node's state has changed. Throws if the job has no such node.
+  bool note(const NodeReport& report, double now_s);
+  /// Workers first.
+  [[nodiscard]] std::vector<NodeStatus> status(double now_s) const;
+
+ private:
+  struct Entry {
+    std::deque<NodeReport> reports;  ///< Never empty, and all in one state.
+    double heard_s = 0;
+  };
+
+  int workers_;
+  std::vector<Entry> entries_;
+};
+
+}  // namespace poseidon::launcher

@@ -1,0 +1,64 @@
+#include "launcher/net/dialogue.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include "core/base/clock.h"
+#include "launcher/job/cluster.h"
+#include "launcher/os/stop_signal.h"
+
+namespace poseidon::launcher {
+
+Dialogue::Dialogue(const Login& login, std::string host, const Words& argv, const Environment& environment)
+    : login_(login), host_(std::move(host)), child_(login.command(host_, argv), environment) {
+  fcntl(child_.input.get(), F_SETFL, O_NONBLOCK);
+}
+
+void Dialogue::tell(const Fields& fields) const {
+  const std::string line = fields.line();
+  [[maybe_unused]] const ssize_t written = write(child_.input.get(), line.data(), line.size());
+}
+
+/// Returns whether it has answered, or never will.
+bool Dialogue::listen() {
+  const bool over = child_.exit().has_value();
+  complaints_ += child_.errors.take();
+  for (const std::string& line : child_.output.take_lines()) {
+    if (answer_.empty()) answer_ = Fields::from_line(line);  // A login script may print other lines.
+  }
+  return over || !answer_.empty();
+}
+
+void Dialogue::await_answers(std::span<Dialogue* const> dialogues) {
+  constexpr double patience_s = 11;
+  for (Dialogue* dialogue : dialogues) dialogue->answer_ = {};
+  for (const auto start = Clock::now(); seconds_since(start) < patience_s;) {
+    std::vector<int> awaited{stop_descriptor()};
+    for (Dialogue* dialogue : dialogues) {
+      if (dialogue->listen()) continue;
+      const Child& child = dialogue->child_;
+      awaited.insert(awaited.end(), {child.descriptor(), child.output.descriptor(), child.errors.descriptor()});
+    }
+    if (stop_signal() != 0) throw Error(stopped_by_signal());
+    if (awaited.size() == 1) return;
+    wait_readable(awaited, patience_s - seconds_since(start));
+  }
+}
+
+std::string Dialogue::explain_silence() {
+  constexpr int ssh_failed = 255;
+  constexpr int not_found = 127;
+  constexpr int not_runnable = 126;
+  const std::optional<Exit> exit = child_.exit();
+  if (host_ != this_host && login_.by == Login::By::ssh && (!exit || exit->status == ssh_failed))
+    return login_.explain(host_, exit ? complaints_ : "");
+  const std::string said = join(split(trim(complaints_), '\n'), " ");
+  if (exit && (exit->status == not_found || exit->status == not_runnable)) {
+    return fmt::format("cannot run Poseidon ({}); install it in {}, in the virtualenv, or on the launcher's PATH", said,
+                       shell_quote(own_folder()));
+  }
+  return fmt::format("Poseidon {}: {}", exit ? exit->describe() : "does not answer", said);
+}
+
+}  // namespace poseidon::launcher

@@ -1,0 +1,88 @@
+#include "launcher/os/descriptor.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <poseidon/error.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cmath>
+#include <system_error>
+
+#include "launcher/os/text.h"
+
+namespace poseidon::launcher {
+
+void throw_errno(std::string_view what) {
+  const std::string cause = std::generic_category().message(errno);
+  throw Error(std::string(what) + ": " + cause);
+}
+
+Descriptor::Descriptor(int number, std::string_view what) : number_(number) {
+  if (number < 0) throw_errno(what);
+}
+
+Descriptor::~Descriptor() {
+  if (number_ >= 0) close(number_);
+}
+
+void allow_many_descriptors() {
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_cur < files.rlim_max) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
+}
+
+Pipe make_pipe() {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) throw_errno("cannot make a pipe");
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
+}
+
+bool write_all(int descriptor, std::string_view text) {
+  while (!text.empty()) {
+    const ssize_t written = write(descriptor, text.data(), text.size());
+    if (written >= 0) {
+      text.remove_prefix(written);
+    } else if (errno == EAGAIN || errno == EINTR) {
+      // A terminal or a pipe may have been left non-blocking by another program that shares it.
+      pollfd full{descriptor, POLLOUT, 0};
+      poll(&full, 1, -1);
+    } else {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool wait_readable(std::span<const int> descriptors, double patience_s) {
+  std::vector<pollfd> polled;
+  for (const int descriptor : descriptors) polled.push_back({descriptor, POLLIN, 0});
+  return poll(polled.data(), polled.size(), static_cast<int>(std::ceil(std::max(patience_s, 0.0) * 1000))) > 0;
+}
+
+bool wait_readable(int descriptor, double patience_s) { return wait_readable({&descriptor, 1}, patience_s); }
+
+std::string Reader::take() {
+  if (ended() || !wait_readable(source_.get(), 0)) return {};
+  std::array<char, 65536> chunk;
+  const ssize_t size = read(source_.get(), chunk.data(), chunk.size());
+  broke_ = size < 0 && errno != EINTR && errno != EAGAIN;
+  if (size == 0 || broke_) source_ = {};
+  return {chunk.data(), static_cast<std::size_t>(std::max<ssize_t>(size, 0))};
+}
+
+std::vector<std::string> Reader::take_lines() {
+  constexpr std::size_t longest_line = 1 << 20;
+  open_line_ += take();
+  const std::size_t whole =
+      ended() || open_line_.size() > longest_line ? open_line_.size() : open_line_.rfind('\n') + 1;
+  Words lines = split(std::string_view(open_line_).substr(0, whole), '\n');
+  open_line_.erase(0, whole);
+  return lines;
+}
+
+}  // namespace poseidon::launcher

@@ -1,0 +1,68 @@
+#include "launcher/os/text.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+
+namespace poseidon::launcher {
+
+Words split(std::string_view text, char separator) {
+  Words parts;
+  for (std::size_t first = 0; first < text.size();) {
+    const std::size_t end = std::min(text.find(separator, first), text.size());
+    if (end > first) parts.emplace_back(text.substr(first, end - first));
+    first = end + 1;
+  }
+  return parts;
+}
+
+std::string join(std::span<const std::string> words, std::string_view separator) {
+  return fmt::to_string(fmt::join(words, separator));
+}
+
+std::string some_of(const Words& names) {
+  constexpr std::size_t most = 12;
+  if (names.size() <= most) return join(names, ", ");
+  return fmt::format("{} and {} more", join(std::span(names).first(most), ", "), names.size() - most);
+}
+
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view spaces = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(spaces), text.size()));
+  return text.substr(0, text.find_last_not_of(spaces) + 1);
+}
+
+std::optional<std::int64_t> to_integer(std::string_view text) {
+  std::int64_t number = 0;
+  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  return error == std::errc() && stop == text.data() + text.size() ? std::optional(number) : std::nullopt;
+}
+
+std::string count_of(std::size_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+bool is_plain(std::string_view text) {
+  constexpr std::string_view punctuation = "_./:,+-=@";
+  return std::ranges::all_of(text, [&](unsigned char c) {
+    return std::isalnum(c) != 0 || punctuation.find(static_cast<char>(c)) != std::string_view::npos;
+  });
+}
+
+std::string shell_quote(std::string_view word) {
+  if (!word.empty() && is_plain(word)) return std::string(word);
+  std::string quoted = "'";
+  for (const char c : word) quoted += c == '\'' ? R"('\'')" : std::string(1, c);
+  return quoted + '\'';
+}
+
+std::string shell_line(const Words& words) {
+  Words quoted;
+  for (const std::string& word : words) quoted.push_back(shell_quote(word));
+  return join(quoted, " ");
+}
+
+}  // namespace poseidon::launcher

@@ -1,0 +1,115 @@
+#include "launcher/os/variables.h"
+
+#include <fmt/core.h>
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <cctype>
+
+#include "core/settings/config_value.h"
+#include "launcher/os/credentials.h"
+#include "launcher/os/token.h"
+
+namespace poseidon::launcher {
+namespace {
+
+// Each is a list of patterns.
+constexpr std::string_view of_machines =
+    "PYTHON* VIRTUAL_ENV* CONDA_PREFIX* LD_LIBRARY_PATH CUDA_* CUBLAS_* CUDNN_* NCCL_* GLOO_* OMP_* GOMP_* KMP_* MKL_* "
+    "OPENBLAS_* NUMEXPR_* NUMBA_* RAYON_* DNNL_* ONEDNN_* POSEIDON_*";
+constexpr std::string_view of_libraries =
+    "TORCH_* TORCHINDUCTOR_* TORCHDYNAMO_* PYTORCH_* TRITON_* NVTE_* NVIDIA_TF32_OVERRIDE TF_* TFDS_* TFHUB_* KERAS_* "
+    "XLA_* JAX_* HF_* HUGGINGFACE_* TRANSFORMERS_* TOKENIZERS_* DATASETS_* DIFFUSERS_* ACCELERATE_* FSDP_* PEFT_* "
+    "TRL_* "
+    "SAFETENSORS_* SENTENCE_TRANSFORMERS_* TIMM_* BNB_* DEEPSPEED_* PL_* LIGHTNING_* WANDB_* MLFLOW_* COMET_* "
+    "NEPTUNE_* CLEARML_* TENSORBOARD_* HYDRA_* TQDM_* PYTHONHASHSEED CUBLAS_WORKSPACE_CONFIG";
+/// They describe one process, so no pattern takes them.
+constexpr std::string_view of_one_process =
+    "TF_CONFIG WANDB_SERVICE POSEIDON_TOKEN _POSEIDON_* OMPI_* PMIX_* PRTE_* SLURM_* SSH_* HOSTNAME TMPDIR";
+
+bool is_variable_name(std::string_view name, std::string_view punctuation = "_") {
+  return !name.empty() && std::ranges::all_of(name, [&](char c) {
+    return std::isalnum(static_cast<unsigned char>(c)) != 0 || punctuation.find(c) != std::string_view::npos;
+  });
+}
+
+bool matches_any(const std::string& name, std::string_view patterns) {
+  return std::ranges::any_of(
+      split(patterns, ' '), [&](const std::string& pattern) { return fnmatch(pattern.c_str(), name.c_str(), 0) == 0; });
+}
+
+Environment variables_like(std::string_view patterns, const Environment& environment) {
+  Environment chosen = without_settings(environment);
+  std::erase_if(chosen, [&](const auto& variable) {
+    const std::string& name = variable.first;
+    return !is_variable_name(name) || !matches_any(name, patterns) || matches_any(name, of_one_process);
+  });
+  return chosen;
+}
+
+}  // namespace
+
+Environment machine_variables(const Environment& environment) { return variables_like(of_machines, environment); }
+Environment library_variables(const Environment& environment) { return variables_like(of_libraries, environment); }
+
+Environment named_variables(const Environment& environment, const Words& named) {
+  Environment forwarded;
+  for (const std::string& word : named) {
+    const std::string name = word.substr(0, word.find('='));
+    if (name == token_variable) throw Error(fmt::format("-x {}: the workers' command never gets the token", name));
+    if (is_variable_name(name)) {
+      if (name == word && !environment.contains(name))
+        throw Error(fmt::format("-x {}: there is no such variable", name));
+      forwarded[name] = name == word ? environment.at(name) : word.substr(name.size() + 1);
+    } else if (name == word && is_variable_name(name, "_*?[]!-") && name.find_first_of("*?[") != std::string::npos) {
+      Environment matched = variables_like(name, environment);
+      if (!is_credentials_name(name)) take_credentials(matched);
+      forwarded.merge(matched);
+    } else {
+      throw Error(fmt::format("-x {}: expected NAME, NAME=VALUE, or a pattern such as 'MY_*'", excerpt(name)));
+    }
+  }
+  return forwarded;
+}
+
+Environment matched_variables(const Environment& environment, const Words& named) {
+  Words patterns = named;
+  std::erase_if(patterns, [](const std::string& word) { return word.find('=') != std::string::npos; });
+  return variables_like(join(patterns, " "), environment);
+}
+
+Environment take_credentials(Environment& variables) {
+  Environment credentials;
+  for (const auto& variable : variables) {
+    if (is_credential(variable.first, variable.second)) credentials.insert(variable);
+  }
+  std::erase_if(variables, [&](const auto& variable) { return credentials.contains(variable.first); });
+  return credentials;
+}
+
+Environment without_settings(Environment environment) {
+  for (const SettingKey& key : setting_keys()) environment.erase(variable_of(key.name));
+  return environment;
+}
+
+std::string value_of(const Environment& environment, const std::string& name) {
+  const auto variable = environment.find(name);
+  return variable != environment.end() ? variable->second : "";
+}
+
+Words assignments_of(const Environment& environment) {
+  Words assignments;
+  for (const auto& [name, value] : environment) assignments.push_back(name + '=' + value);
+  return assignments;
+}
+
+Environment environment_of(const Words& assignments) {
+  Environment environment;
+  for (const std::string& assignment : assignments) {
+    const std::size_t equals = assignment.find('=');
+    environment[assignment.substr(0, equals)] = assignment.substr(equals + 1);
+  }
+  return environment;
+}
+
+}  // namespace poseidon::launcher

@@ -1,0 +1,33 @@
+// Which of the launcher's variables reach the ranks.
+#pragma once
+
+#include "core/settings/config.h"
+#include "launcher/os/text.h"
+
+namespace poseidon::launcher {
+
+/// Those that say where programs are, and which of a machine's devices to use. A scheduler sets them for each host.
+Environment machine_variables(const Environment& environment);
+/// Those that say how the usual libraries behave.
+Environment library_variables(const Environment& environment);
+/// Those that are `named`, as NAME, NAME=VALUE or a pattern. A pattern takes a credential only if it reads like the
+/// name of one, as "*_TOKEN" does.
+Environment named_variables(const Environment& environment, const Words& named);
+
+/// Those that the patterns among `named` match, credentials too.
+Environment matched_variables(const Environment& environment, const Words& named);
+
+/// Moves the credentials out of `variables`.
+Environment take_credentials(Environment& variables);
+
+/// psd_run has read these, and gives the ranks the result.
+Environment without_settings(Environment environment);
+
+/// Empty if it is not set.
+std::string value_of(const Environment& environment, const std::string& name);
+
+/// From and to words of the form NAME=VALUE.
+Words assignments_of(const Environment& environment);
+Environment environment_of(const Words& assignments);
+
+}  // namespace poseidon::launcher

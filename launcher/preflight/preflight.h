@@ -1,0 +1,20 @@
+#pragma once
+
+#include <poseidon/error.h>
+
+#include "launcher/job/job.h"
+#include "launcher/os/logs.h"
+
+namespace poseidon::launcher {
+
+/// Among the hosts that cannot do their part are these, which did not answer at all.
+struct SilentHosts : Error {
+  SilentHosts(const std::string& text, Words silent) : Error(text), hosts(std::move(silent)) {}
+  Words hosts;
+};
+
+/// Asks all hosts, side by side, whether they can do their part, and reach each other. Throws with each host that
+/// cannot, and why. Otherwise it completes the job: one name for each host, the subnets, and who listens where.
+void preflight(Job& job, const Environment& environment, const RunLog& log);
+
+}  // namespace poseidon::launcher

@@ -1,0 +1,64 @@
+#include "launcher/rank/rank_output.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <system_error>
+
+#include "launcher/net/network.h"
+#include "launcher/os/logs.h"
+#include "launcher/os/text.h"
+
+namespace poseidon::launcher {
+namespace {
+
+constexpr std::size_t kept_bytes = 4096;
+constexpr std::size_t tail_lines = 20;
+
+void keep_end(std::string& text) { text.erase(0, text.size() - std::min(text.size(), kept_bytes)); }
+
+}  // namespace
+
+RankOutput::RankOutput(const std::string& folder, const std::string& name, bool is_chief, EventSender& events)
+    : name_(name), log_(open_log(folder, name)), is_chief_(is_chief), events_(events) {}
+
+void RankOutput::write(Stream stream, std::string_view text) {
+  if (text.empty()) return;
+  if (!write_all(log_.get(), text) && !std::exchange(log_failed_, true)) {
+    const std::string cause = std::generic_category().message(errno);
+    events_.send(
+        "print",
+        {{"err", fmt::format("psd_run: warning: {} on {} is incomplete: {}\n", name_, own_hostname(), cause)}});
+  }
+  if (is_chief_) events_.send("print", {{stream == Stream::output ? "out" : "err", std::string(text)}});
+  keep_end(tail_ += text);
+
+  std::string& lines = open_lines_.at(static_cast<std::size_t>(stream)) += text;
+  std::size_t first = 0;
+  for (std::size_t end = 0; (end = lines.find('\n', first)) != std::string::npos; first = end + 1) {
+    read_line(std::string_view(lines).substr(first, end - first));
+  }
+  keep_end(lines.erase(0, first));
+}
+
+/// The runtime's words may follow a progress bar's on the same line.
+void RankOutput::read_line(std::string_view line) {
+  constexpr std::string_view error = "poseidon: error: ";
+  if (const std::size_t at = line.find(error); at != std::string_view::npos) {
+    events_.send("cause", {{"text", std::string(line.substr(at + error.size()))}});
+  } else if (const std::size_t warning = line.find("poseidon: warning: ");
+             warning != std::string_view::npos && !is_chief_) {
+    events_.send("print", {{"err", fmt::format("{}\n", line.substr(warning))}});
+  }
+}
+
+std::string RankOutput::last_lines() const {
+  Words lines;
+  for (const std::string& line : split(tail_, '\n')) {
+    // Of a progress bar, only the last state counts.
+    if (const Words states = split(line, '\r'); !states.empty()) lines.push_back(states.back());
+  }
+  return join(std::span(lines).last(std::min(lines.size(), tail_lines)), "\n");
+}
+
+}  // namespace poseidon::launcher

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "launcher/job/job.h"
+#include "launcher/os/logs.h"
+
+namespace poseidon::launcher {
+
+/// The exit status when no rank was started.
+constexpr int not_started = 2;
+
+/// Runs the job, and again after a failure, as far as its Recovery allows. Returns psd_run's exit status.
+/// `gather` may complete the job before each attempt.
+int run_attempts(const Job& job, const std::string& out, const Environment& environment, const RunLog& log,
+                 const std::function<void(Job&)>& gather = {});
+
+}  // namespace poseidon::launcher

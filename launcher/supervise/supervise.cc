@@ -1,0 +1,207 @@
+#include "launcher/supervise/supervise.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <limits>
+
+#include "core/base/clock.h"
+#include "launcher/job/confinement.h"
+#include "launcher/os/stop_signal.h"
+#include "launcher/rank/rank_ending.h"
+#include "launcher/supervise/outcome.h"
+#include "launcher/supervise/stop_request.h"
+
+namespace poseidon::launcher {
+namespace {
+
+constexpr double never_s = std::numeric_limits<double>::infinity();
+constexpr double tick_s = 0.25;
+/// From the keepers' dismissal to SIGKILL. mpirun waits for ever for a host that is cut off.
+constexpr double mpirun_grace_s = 3;
+constexpr double shortest_start_s = 30;
+constexpr double last_words_s = 1;
+/// For the servers to follow their workers, and for mpirun to end by itself after a job that went well.
+constexpr double servers_s = 1;
+constexpr double exit_s = 10;
+
+class Supervisor {
+ public:
+  Supervisor(const Job& job, const Words& argv, const Environment& environment, EventReceiver& events,
+             const RunLog& log)
+      : job_(job), events_(events), log_(log), outcome_(job.cluster, job.workload.logs), mpirun_(argv, environment) {
+    mpirun_.input = {};
+  }
+
+  Ending run(MasterProcess& master) {
+    while (!mpirun_.exit() && seconds_since(start_) < kill_at_s_) {
+      wait_readable(std::array{mpirun_.descriptor(), mpirun_.output.descriptor(), mpirun_.errors.descriptor(),
+                               events_.descriptor(), stop_signal() == 0 ? stop_descriptor() : -1},
+                    tick_s);
+      relay();
+      if (kill_at_s_ == never_s) steer(master);
+    }
+    mpirun_.signal(SIGKILL);
+    const std::optional<Exit> exit = mpirun_.exit();
+    master.stop();
+    // A keeper's last words can come after mpirun has heard of its end.
+    while (relay() || wait_readable(events_.descriptor(), outcome_.all_closed() ? 0 : last_words_s)) {
+      if (seconds_since(start_) > kill_at_s_ + last_words_s) break;
+    }
+    end_descendants(last_words_s);
+    return {report(exit), outcome_.saved_step()};
+  }
+
+ private:
+  /// Returns whether there was anything.
+  bool relay() {
+    const std::vector<Fields> events = events_.take();
+    for (const Fields& event : events) note(event);
+    Words lines = mpirun_.output.take_lines();
+    append(lines, mpirun_.errors.take_lines());
+    for (const std::string& line : lines) hear_mpirun(line);
+    return !events.empty() || !lines.empty();
+  }
+
+  void note(const Fields& event) {
+    if (event.text("event") == "print") {
+      show(STDOUT_FILENO, event.text("out"));
+      return show(STDERR_FILENO, event.text("err"));
+    }
+    outcome_.note(event);
+    news_ = true;
+    if (const std::string text = outcome_.describe(event); !text.empty()) log_.note(text);
+  }
+
+  /// Its words mostly tell of what followed from a failure. Whoever gave it options wants to see them.
+  void hear_mpirun(const std::string& line) {
+    if (line.find_first_not_of("- ") == std::string::npos) return;
+    const Fields ours = Fields::from_line(line);
+    if (ours.has("voucher")) return events_.vouch(ours.text("voucher"));
+    if (ours.has("failed_login")) return note_failed_login(ours.text("failed_login"));
+    log_.note("mpirun: " + line);
+    if (!job_.options.words.empty()) show(STDERR_FILENO, line + '\n');
+    constexpr std::size_t kept_lines = 30;
+    mpirun_lines_.push_back(line);
+    if (mpirun_lines_.size() > kept_lines) mpirun_lines_.pop_front();
+  }
+
+  /// A daemon that has started needs its login no more.
+  void note_failed_login(const std::string& host) {
+    log_.note(fmt::format("the login to {} has failed", host));
+    if (outcome_.missing_hosts().empty() || outcome_.failure() || own_failure_ || stop_.signal() != 0) return;
+    own_failure_ = {"mpirun could not start its daemon on " + host, mpirun_said()};
+  }
+
+  /// If nobody reads, as after `| head`, the job goes on: the log has it all.
+  void show(int stream, const std::string& text) {
+    if (text.empty()) return;
+    write_until_stopped(stream, text);
+    if (stream == STDERR_FILENO || isatty(stream) != 0) mid_line_ = text.back() != '\n';
+  }
+
+  /// How much longer the job may go on. After a failure, the ranks are told, and have their time to save.
+  double patience_s() {
+    const std::optional<Failure> failure = outcome_.failure();
+    if (failure && !std::exchange(has_told_of_failure_, true))
+      events_.order({{"order", "fail"}, {"cause", failure->cause}});
+    if (!failure && stop_.signal() == 0) return outcome_.all_ended() ? exit_s : never_s;
+    if (outcome_.workers_have_ended()) return outcome_.ranks_have_ended() ? 0 : servers_s;
+    return failure ? notice_failure_s + job_.recovery.grace_s + last_words_s : never_s;
+  }
+
+  void steer(MasterProcess& master) {
+    const double now_s = seconds_since(start_);
+    const bool is_forced = stop_.pursue();
+    if (std::exchange(news_, false) || stop_.signal() != 0) end_at_s_ = std::min(end_at_s_, now_s + patience_s());
+    if (now_s > start_by_s_) {
+      const Words missing = outcome_.missing_hosts();
+      if (!missing.empty() && !outcome_.failure()) {
+        own_failure_ = {fmt::format("mpirun has started no rank on {} in {:g} s", join(missing, ", "), start_by_s_),
+                        mpirun_said()};
+      }
+      start_by_s_ = never_s;
+    }
+    if (now_s >= end_at_s_ || own_failure_ || is_forced) {
+      log_.note("ending the job");
+      outcome_.close();
+      events_.dismiss();
+      kill_at_s_ = now_s + mpirun_grace_s;
+    } else if (const std::optional<Exit> lost = master.tend(); lost && stop_.signal() == 0) {
+      log_.say(fmt::format("warning: ps_master {}. Training goes on, but --status gets no answer", lost->describe()));
+    }
+  }
+
+  [[nodiscard]] std::string mpirun_said() const {
+    return mpirun_lines_.empty()
+               ? ""
+               : "mpirun said:\n  | " + join(Words(mpirun_lines_.begin(), mpirun_lines_.end()), "\n  | ");
+  }
+
+  int report(const std::optional<Exit>& exit) {
+    stop_.pursue();  // The ranks may have ended before psd_run has had a look at the signal.
+    const bool is_stopped = stop_.has_stopped_job() && !own_failure_;
+    std::optional<Failure> failure = is_stopped ? stop_.failure() : own_failure_ ? own_failure_ : outcome_.failure();
+    if (!failure && !is_stopped && !outcome_.all_ended()) {
+      failure = {fmt::format("mpirun {} before the ranks had run", exit ? exit->describe() : "was ended"),
+                 mpirun_said()};
+    }
+    if (failure && failure->concerns_mpirun) failure->last_lines = mpirun_said();
+    if (mid_line_) show(STDERR_FILENO, "\n");
+    if (failure && !failure->last_lines.empty()) log_.say(failure->last_lines);
+    if (is_stopped) {
+      log_.say(stop_.last_line());
+      return 128 + stop_.signal();
+    }
+    if (failure) {
+      log_.say("error: " + failure->cause);
+      return failure->status;
+    }
+    if (job_.cluster.ranks.size() > 1 && !outcome_.any_opened()) {
+      log_.say("warning: no worker opened a Poseidon session, so each ran on its own");
+    }
+    log_.note("the job has finished");
+    return EXIT_SUCCESS;
+  }
+
+  const Job& job_;
+  EventReceiver& events_;
+  const RunLog& log_;
+  Outcome outcome_;
+  StopRequest stop_{job_.recovery.grace_s, events_, outcome_, log_};
+  Child mpirun_;
+  Clock::time_point start_ = Clock::now();
+  // In seconds from the start.
+  double start_by_s_ =
+      std::max(job_.config.timeout_s, shortest_start_s) + static_cast<double>(job_.cluster.ranks.size()) / 10;
+  double end_at_s_ = never_s;
+  double kill_at_s_ = never_s;
+  bool news_ = false;
+  bool has_told_of_failure_ = false;
+  bool mid_line_ = false;
+  std::optional<Failure> own_failure_;  ///< Why psd_run ended a job in which no rank had failed.
+  std::deque<std::string> mpirun_lines_;
+};
+
+}  // namespace
+
+Ending supervise(const Job& job, Environment environment, MasterProcess& master, EventReceiver& events,
+                 const RunLog& log) {
+  MpirunCommand command = translate(job);
+  log.note("hosts: " + join(split(command.hostfile, '\n'), " "));
+  log.note("running " + shell_line(command.argv));
+  command.variables.merge(environment);
+  command.variables["PATH"] = own_folder() + ':' + command.variables["PATH"];  // For the agent.
+  if (command.networks) confine(command.variables, *command.networks);
+  std::optional<Supervisor> supervisor;
+  {
+    const StopSignalsBlocked inherited_by_mpirun;
+    supervisor.emplace(job, command.argv, command.variables, events, log);
+  }
+  return supervisor->run(master);
+}
+
+}  // namespace poseidon::launcher

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "launcher/job/job.h"
+#include "launcher/os/logs.h"
+#include "launcher/rank/events.h"
+#include "launcher/supervise/master_process.h"
+
+namespace poseidon::launcher {
+
+struct Ending {
+  int status = 0;  ///< psd_run's own.
+  std::int64_t saved_step = 0;
+};
+
+/// Runs mpirun, passes on the chief's output, sees to it that everything ends, and says why it did.
+Ending supervise(const Job& job, Environment environment, MasterProcess& master, EventReceiver& events,
+                 const RunLog& log);
+
+}  // namespace poseidon::launcher

@@ -1,0 +1,178 @@
+#include "runtime/checkpoint/checkpoint_format.h"
+
+#include <fmt/core.h>
+#include <zlib.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <charconv>
+
+#include "core/math/tensor_view.h"
+
+namespace poseidon {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
+
+/// The second adds the workers' differences. A file has the lowest version that can hold it.
+constexpr std::string_view chiefs_version = "1";
+constexpr std::string_view workers_version = "2";
+constexpr std::string_view header_start = R"({"__metadata__":{"crc32":")";
+constexpr std::size_t digits_at = sizeof(std::uint64_t) + header_start.size();
+constexpr std::size_t digit_count = 8;
+constexpr std::string_view state_prefix = "state/";
+constexpr std::string_view worker_prefix = "worker/";
+/// In the order of DType.
+constexpr std::array<std::string_view, 9> type_codes{"F32", "F64", "F16", "BF16", "I8", "U8", "I16", "I32", "I64"};
+
+/// Of all that follows the digits.
+std::string checksum_digits(ConstBytes start, std::span<const ConstBytes> rest) {
+  const auto add = [](uLong sum, ConstBytes bytes) {
+    return bytes.empty() ? sum : crc32_z(sum, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
+  };
+  uLong sum = add(0, start.subspan(digits_at + digit_count));
+  for (const ConstBytes bytes : rest) sum = add(sum, bytes);
+  return fmt::format("{:08x}", sum);
+}
+
+/// The widest types come first, which aligns all with no gap.
+std::vector<std::pair<std::string, ConstTensor>> in_file_order(const Checkpoint& checkpoint) {
+  std::vector<std::pair<std::string, ConstTensor>> tensors;
+  const auto add = [&](const std::string& prefix, const NamedTensors& model, const NamedTensors& state) {
+    for (const auto& [name, tensor] : model) {
+      const bool is_like_a_workers = !checkpoint.differences.empty() && name.starts_with(worker_prefix);
+      if (name.starts_with(state_prefix) || is_like_a_workers || name == "__metadata__") {
+        throw Error(fmt::format("a checkpoint cannot hold a parameter named '{}'", name));
+      }
+      tensors.emplace_back(prefix + name, tensor);
+    }
+    for (const auto& [name, tensor] : state)
+      tensors.emplace_back(fmt::format("{}{}{}", prefix, state_prefix, name), tensor);
+  };
+  add("", checkpoint.model, checkpoint.state);
+  for (std::size_t worker = 0; worker < checkpoint.differences.size(); ++worker) {
+    const Checkpoint::Difference& difference = checkpoint.differences[worker];
+    add(fmt::format("{}{}/", worker_prefix, worker), difference.model, difference.state);
+  }
+  for (const auto& [name, tensor] : tensors) check_tensor(tensor, fmt::format("'{}'", name));
+  std::ranges::stable_sort(tensors, std::greater(), [](const auto& each) { return size_of(each.second.dtype); });
+  return tensors;
+}
+
+ConstTensor tensor_in(ConstBytes values, const std::string& name, const nlohmann::json& entry) {
+  const auto* const code = std::ranges::find(type_codes, entry.at("dtype").get<std::string>());
+  const auto [begin, end] = entry.at("data_offsets").get<std::array<std::size_t, 2>>();
+  if (code != type_codes.end() && begin <= end && end <= values.size()) {
+    ConstTensor tensor(values.data() + begin, static_cast<DType>(code - type_codes.begin()), entry.at("shape"));
+    check_tensor(tensor, name);
+    if (tensor.size_bytes() == end - begin) return tensor;
+  }
+  throw Error(fmt::format("its header is wrong about '{}'", name));
+}
+
+/// Puts a tensor where its name in the file says.
+void place_tensor(Checkpoint& checkpoint, std::string_view name, const ConstTensor& tensor) {
+  NamedTensors* model = &checkpoint.model;
+  NamedTensors* state = &checkpoint.state;
+  if (!checkpoint.differences.empty() && name.starts_with(worker_prefix)) {
+    const char* const last = name.data() + name.size();
+    std::size_t worker = checkpoint.differences.size();
+    const char* const end = std::from_chars(name.data() + worker_prefix.size(), last, worker).ptr;
+    if (worker >= checkpoint.differences.size() || end == last || *end != '/') {
+      throw Error(fmt::format("its header has no worker for '{}'", name));
+    }
+    model = &checkpoint.differences[worker].model;
+    state = &checkpoint.differences[worker].state;
+    name = {end + 1, last};
+  }
+  if (name.starts_with(state_prefix)) {
+    state->emplace(name.substr(state_prefix.size()), tensor);
+  } else {
+    model->emplace(name, tensor);
+  }
+}
+
+nlohmann::json metadata_of(const CheckpointFile& file) {
+  nlohmann::json workers;
+  for (const Checkpoint::Difference& difference : file.checkpoint.differences) {
+    workers.push_back({{"notes", difference.notes}, {"missing_state", difference.missing_state}});
+  }
+  nlohmann::json metadata{{"poseidon_checkpoint", workers.empty() ? chiefs_version : workers_version},
+                          {"step", std::to_string(file.checkpoint.step)},
+                          {"facts", nlohmann::json(file.facts).dump()},
+                          {"notes", nlohmann::json(file.checkpoint.notes).dump()},
+                          {"plans", file.plans}};
+  if (!workers.empty()) {
+    metadata["workers"] = workers.dump();
+    metadata["asynchronous"] = file.is_asynchronous ? "true" : "false";
+  }
+  return metadata;
+}
+
+}  // namespace
+
+EncodedCheckpoint encode_checkpoint(const CheckpointFile& file) try {
+  const nlohmann::json metadata = metadata_of(file);
+  std::string header = fmt::format(R"({}{:0{}}",{})", header_start, 0, digit_count, metadata.dump().substr(1));
+  EncodedCheckpoint encoded;
+  std::size_t offset = 0;
+  for (const auto& [name, tensor] : in_file_order(file.checkpoint)) {
+    const std::size_t begin = std::exchange(offset, offset + tensor.size_bytes());
+    const nlohmann::json entry{{"dtype", type_codes.at(static_cast<std::size_t>(tensor.dtype))},
+                               {"shape", tensor.shape},
+                               {"data_offsets", {begin, offset}}};
+    header += fmt::format(",{}:{}", nlohmann::json(name).dump(), entry.dump());
+    encoded.values.push_back(bytes_of(tensor));
+  }
+  header += '}';
+  header.resize((header.size() + 7) / 8 * 8, ' ');
+  write_bytes(encoded.header, bytes_of(header));
+  const std::string digits = checksum_digits(encoded.header, encoded.values);
+  std::ranges::copy(bytes_of(digits), encoded.header.begin() + digits_at);
+  return encoded;
+} catch (const nlohmann::json::exception& error) {
+  throw Error(fmt::format("a checkpoint's names and notes must be UTF-8: {}", error.what()));
+}
+
+std::string damage_of(ConstBytes bytes) {
+  if (bytes.size() < digits_at + digit_count) return fmt::format("it has only {} bytes", bytes.size());
+  if (!text_of(bytes).substr(sizeof(std::uint64_t)).starts_with(header_start)) {
+    return "it does not start as a checkpoint does";
+  }
+  if (text_of(bytes).substr(digits_at, digit_count) != checksum_digits(bytes, {})) return "its checksum is wrong";
+  // The checksum leaves out the header's length.
+  const auto length = NoteReader(bytes).read<std::uint64_t>();
+  const std::string_view rest = text_of(bytes).substr(sizeof(length));
+  const bool is_right = length <= rest.size() && length % 8 == 0 && nlohmann::json::accept(rest.substr(0, length));
+  return is_right ? "" : "its header's length is wrong";
+}
+
+CheckpointFile decode_checkpoint(ConstBytes bytes) try {
+  const std::string_view text = text_of(NoteReader(bytes).read_bytes());
+  const ConstBytes values = bytes.subspan(sizeof(std::uint64_t) + text.size());
+  const nlohmann::json header = nlohmann::json::parse(text);
+  const auto field = [&](const char* key) { return header.at("__metadata__").at(key).get<std::string>(); };
+  const std::string version = field("poseidon_checkpoint");
+  if (version != chiefs_version && version != workers_version) {
+    throw Error(fmt::format("its format has version {}, and this Poseidon reads up to version {}; upgrade Poseidon",
+                            version, workers_version));
+  }
+  CheckpointFile file{{nlohmann::json::parse(field("step"))}, nlohmann::json::parse(field("facts")), field("plans")};
+  nlohmann::json::parse(field("notes")).get_to(file.checkpoint.notes);
+  file.is_asynchronous = version == workers_version && field("asynchronous") == "true";
+  for (const nlohmann::json& worker : nlohmann::json::parse(version == workers_version ? field("workers") : "[]")) {
+    Checkpoint::Difference& difference = file.checkpoint.differences.emplace_back();
+    worker.at("notes").get_to(difference.notes);
+    worker.at("missing_state").get_to(difference.missing_state);
+  }
+  for (const auto& [name, entry] : header.items()) {
+    if (name != "__metadata__") place_tensor(file.checkpoint, name, tensor_in(values, name, entry));
+  }
+  return file;
+} catch (const nlohmann::json::exception& error) {
+  throw Error(fmt::format("its header is not that of a checkpoint: {}", error.what()));
+}
+
+}  // namespace poseidon

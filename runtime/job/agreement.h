@@ -1,0 +1,17 @@
+#pragma once
+
+#include <poseidon/model.h>
+
+#include <vector>
+
+#include "runtime/job/collectives.h"
+#include "runtime/plan/cost.h"
+
+namespace poseidon {
+
+/// Checks the parameters and compares them with every other worker's. If they differ, every worker throws the same
+/// Error, which shows both sides. Returns what the planner needs, the same on all.
+std::vector<Layer> agree_on_model(const Job& job, Collectives& collectives, Device& device,
+                                  const std::vector<Parameter>& parameters);
+
+}  // namespace poseidon

@@ -1,0 +1,108 @@
+#include <algorithm>
+#include <array>
+
+#include "core/gpu/fabric.h"
+#include "runtime/job/gpus.h"
+#include "runtime/job/probe.h"
+#include "runtime/job/schemes.h"
+
+namespace poseidon {
+namespace {
+
+Task leave_alone() { co_return; }
+
+/// Each figure comes from more and more work, until that takes long enough to hide what it costs to start it.
+class GpuProbe {
+ public:
+  GpuProbe(Job& job, Collectives& collectives, Device& gpu) : job_(job), collectives_(collectives), gpu_(gpu) {
+    gpu.zero(memory_.resize(most_bytes));
+    catch_up(job, gpu, probe_call);
+  }
+
+  /// Of one hop. An allreduce has 2(P-1), and the chief's word before them.
+  double latency_s() {
+    return slowest_best_s(collectives_, 4, [&] { allreduce(sizeof(float) * workers()); }) / (2 * workers());
+  }
+
+  double link_bytes_per_s() {
+    constexpr double long_enough_s = 0.025;
+    const double rate = grow(64 * kibibyte, most_bytes, long_enough_s, [&](std::size_t bytes) { allreduce(bytes); });
+    return rate * 2 * (workers() - 1) / workers();
+  }
+
+  double copy_bytes_per_s() {
+    return grow(mebibyte, most_bytes, short_s, [&](std::size_t size_bytes) {
+      collectives_.run(
+          in_pieces(job_.workers().transport().executor(), gpu_, {memory_.bytes().first(size_bytes)}, Access::update,
+                    [](std::uint64_t /*number*/, Bytes /*piece*/) { return leave_alone(); }),
+          probe_call);
+    });
+  }
+
+  double gemm_flops_per_s() {
+    constexpr std::int64_t side = 2048;
+    constexpr std::size_t most_rows = 4096;
+    static_assert((side + most_rows) * side * sizeof(float) <= most_bytes);
+    const Tensor gradient(memory_.bytes().data(), DType::float32, {side, side});
+    const auto multiply = [&](std::size_t rows) {
+      const ConstTensor factor(memory_.bytes().data() + gradient.size_bytes(), DType::float32,
+                               {static_cast<std::int64_t>(rows), side});
+      gpu_.rebuild(FactorKind::linear, std::array{ScaledFactors{{factor, factor}}}, gradient, /*add=*/false,
+                   /*allow_tf32=*/false);
+      catch_up(job_, gpu_, probe_call);
+    };
+    return 2.0 * side * side * grow(1, most_rows, short_s, multiply);
+  }
+
+  double add_bytes_per_s() {
+    return grow(2 * mebibyte, most_bytes / 2, short_s, [&](std::size_t size_bytes) {
+      gpu_.copy(memory_.bytes().first(size_bytes), memory_.bytes().last(size_bytes));
+      catch_up(job_, gpu_, probe_call);
+    });
+  }
+
+ private:
+  static constexpr std::size_t most_bytes = 64 * mebibyte;
+  static constexpr double short_s = 0.002;
+
+  [[nodiscard]] int workers() const { return job_.workers().size(); }
+
+  /// Returns the amount that is done in a second. A first try may load kernels, or pin memory.
+  double grow(std::size_t amount, std::size_t most, double long_enough_s,
+              const std::function<void(std::size_t)>& work) {
+    for (;; amount *= 4) {
+      const double seconds = slowest_best_s(collectives_, 2, [&] { work(amount); });
+      if (seconds > long_enough_s || amount >= most) return static_cast<double>(amount) / seconds;
+    }
+  }
+
+  void allreduce(std::size_t size_bytes) {
+    const auto count = static_cast<std::int64_t>(size_bytes / sizeof(float));
+    const auto scheme =
+        make_scheme(SchemeKind::allreduce, FactorKind::none, gpu_, job_.workers(), job_.servers(), job_.config());
+    scheme->stage({Tensor(memory_.bytes().data(), DType::float32, {count})});
+    const Round round{collectives_.next_id(), 0, std::vector<double>(workers(), 1), static_cast<double>(workers())};
+    collectives_.share(probe_call, {});  // NCCL takes an exchange only after a roll call.
+    collectives_.run(scheme->exchange(round), probe_call);
+  }
+
+  Job& job_;
+  Collectives& collectives_;
+  Device& gpu_;
+  Buffer memory_{gpu_.memory()};
+};
+
+}  // namespace
+
+GpuRates measure_gpu_rates(Job& job, Collectives& collectives, Device& gpu) {
+  if (job.workers().size() == 1) return {};
+  GpuProbe probe(job, collectives, gpu);
+  GpuRates found{{probe.latency_s(), probe.link_bytes_per_s(), probe.gemm_flops_per_s(), probe.add_bytes_per_s(),
+                  find_unlike_rounding(job, collectives, gpu.kind())},
+                 probe.copy_bytes_per_s(),
+                 gpu.fabric() != nullptr};
+  if (found.uses_nccl) job.engine().locked([&] { gpu.fabric()->set_link_rate(found.rates.link_bytes_per_s); });
+  return found;
+}
+
+}  // namespace poseidon

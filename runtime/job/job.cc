@@ -1,0 +1,209 @@
+#include "runtime/job/job.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+#include <numeric>
+
+#include "core/base/hostname.h"
+#include "core/gpu/gpu_device.h"
+#include "core/keeper/status_page.h"
+#include "runtime/job/schemes.h"
+
+namespace poseidon {
+namespace {
+
+/// What the launcher that started this process says of the job.
+struct Launch {
+  std::string variable;
+  std::string size;
+};
+
+std::optional<Launch> find_launch(const Environment& environment) {
+  // The innermost launcher comes first: mpirun's ranks inherit Slurm's variables, which are wrong for them.
+  if (const auto size = environment.find("WORLD_SIZE");
+      size != environment.end() && environment.contains("TORCHELASTIC_RUN_ID")) {
+    return Launch{"WORLD_SIZE, from torchrun", size->second};
+  }
+  for (const char* variable : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "WORLD_SIZE"}) {
+    const auto found = environment.find(variable);
+    if (found != environment.end() && !found->second.empty()) return Launch{variable, found->second};
+  }
+  return std::nullopt;
+}
+
+/// What a rank tells the others when it joins.
+struct Greeting {
+  std::string host;
+  Wish wish = Wish::to_work;
+  Settings settings;
+
+  [[nodiscard]] bool follows() const { return wish == Wish::to_serve; }
+
+  [[nodiscard]] Note encode() const {
+    Note note;
+    write_bytes(note, bytes_of(host));
+    write(note, wish);
+    for (const auto& [key, value] : settings) {
+      write_bytes(note, bytes_of(key));
+      write_bytes(note, bytes_of(value));
+    }
+    return note;
+  }
+
+  static Greeting decode(ConstBytes note) {
+    NoteReader reader(note);
+    Greeting greeting{std::string(text_of(reader.read_bytes())), reader.read<Wish>(), {}};
+    while (!reader.empty()) {
+      const std::string key(text_of(reader.read_bytes()));
+      greeting.settings[key] = text_of(reader.read_bytes());
+    }
+    return greeting;
+  }
+};
+
+constexpr std::string_view version_key = "Poseidon's version";
+
+/// Whether a rank that follows takes this setting from the others. It must itself know which ranks serve.
+bool is_followed(std::string_view key) {
+  return key != version_key && key != "worker_nodes" && key != "server_nodes" && key != "servers" && key != "roles";
+}
+
+void compare_settings(std::vector<Greeting>& greetings, std::size_t leader, std::size_t rank) {
+  Greeting& other = greetings[rank];
+  for (const auto& [key, value] : greetings[leader].settings) {
+    if (other.settings[key] == value || (other.follows() && is_followed(key))) continue;
+    throw Error(fmt::format("the ranks differ in '{}': rank {} on {} has '{}', and rank {} on {} has '{}'", key, leader,
+                            greetings[leader].host, value, rank, other.host, other.settings[key]));
+  }
+}
+
+}  // namespace
+
+Job::Job(const Settings& settings) : engine_(connect(settings)) {}
+
+Job::~Job() {
+  if (gpu_) gpu_->thread().stop();  // It rings the engine.
+}
+
+GpuDevice& Job::gpu(int index) {
+  const std::lock_guard lock(gpu_mutex_);
+  if (!gpu_) {
+    gpu_ = std::make_unique<GpuDevice>(
+        index, [this] { engine_.ring(); }, config_.timeout_s);
+    engine_.locked([&] { engine_.transport().attach(gpu_->thread()); });
+  }
+  if (gpu_->index() == index) return *gpu_;
+  throw Error(fmt::format(
+      "a worker uses one GPU, and this one has GPU {}, so it cannot take GPU {} too. Start a worker for each",
+      gpu_->index(), index));
+}
+
+std::unique_ptr<Wire> Job::connect(const Settings& settings) {
+  const Environment environment = process_environment();
+  try {
+    config_ = load_config(settings, environment);
+  } catch (const Error& error) {
+    config_error_ = error;  // Kept until the ranks can agree on who prints it.
+  }
+  if (!config_.distributed) return make_solo_wire();
+  own_status_page().state = SessionState::opening;
+  const std::optional<Launch> launch = find_launch(environment);
+  const bool launched = launch ? launch->size != "1" : environment.contains("PMIX_RANK");
+  if (!launched && !mpi_is_initialized()) return make_solo_wire();
+
+  if (launch && launch->variable == "SLURM_STEP_NUM_TASKS" && launched && !environment.contains("PMIX_RANK")) {
+    throw Error(
+        fmt::format("srun has started {} tasks that cannot find each other. Use `srun --mpi=pmix`, or psd_run "
+                    "without srun, or set distributed=false to train each copy alone",
+                    launch->size));
+  }
+  std::unique_ptr<Wire> wire = make_mpi_wire(config_.stall_timeout_s);
+  if (launch && launch->size != std::to_string(wire->size())) {
+    if (wire->size() == 1) wire->close();
+    throw Error(fmt::format(
+        "the launcher started {} ranks ({}), but MPI sees {}. Start the job with psd_run, or the mpirun of the "
+        "Open MPI that Poseidon was built with, or set distributed=false to train each copy alone",
+        launch->size, launch->variable, wire->size()));
+  }
+  return wire;
+}
+
+std::vector<Note> Job::share_with_all(std::uint64_t round, Note mine) {
+  std::vector<int> ranks(engine_.transport().size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  const Communicator world(engine_.transport(), ranks, ranks);
+  std::vector<Note> notes;
+  engine_.run(world.share({join_channel, round}, std::move(mine), notes),
+              {join_channel, [] { return "the start of the job"; }});
+  return notes;
+}
+
+void Job::join(Wish wish) {
+  if (config_error_) throw Error(*config_error_);
+  engine_.set_timeouts(config_.timeout_s, config_.stall_timeout_s);
+  if (!config_.distributed) {
+    Config alone;  // The other settings describe a cluster, and this process is in none.
+    alone.trace = config_.trace;
+    config_ = alone;
+  }
+
+  Greeting mine{own_hostname(), wish, shared_settings(config_)};
+  mine.settings.emplace(version_key, POSEIDON_VERSION);
+  std::vector<Greeting> greetings;
+  for (const Note& note : share_with_all(0, mine.encode())) greetings.push_back(Greeting::decode(note));
+  const std::size_t leader = std::ranges::min_element(greetings, {}, &Greeting::follows) - greetings.begin();
+  std::vector<std::string> hosts;
+  std::vector<Wish> wishes;
+  for (std::size_t rank = 0; rank < greetings.size(); ++rank) {
+    compare_settings(greetings, leader, rank);
+    hosts.push_back(greetings[rank].host);
+    wishes.push_back(greetings[rank].wish);
+  }
+  if (mine.follows()) take_settings(greetings[leader].settings);
+  take_roles(hosts, wishes);
+  logbook_.open();
+  share_with_all(1, {});  // No worker may give an order before the servers listen.
+  SessionState opening = SessionState::opening;
+  own_status_page().state.compare_exchange_strong(opening, SessionState::open);
+}
+
+void Job::take_settings(const Settings& settings) {
+  Settings merged = config_.given;
+  for (const auto& [key, value] : settings) {
+    if (is_followed(key)) merged[key] = value;
+  }
+  config_ = load_config(merged, {});
+  engine_.set_timeouts(config_.timeout_s, config_.stall_timeout_s);
+}
+
+void Job::take_roles(const std::vector<std::string>& hosts, const std::vector<Wish>& wishes) {
+  const std::vector<Role> roles = assign_roles(config_, hosts, wishes);
+  std::map<std::string, int> numbers;
+  std::vector<int> host_numbers;
+  std::vector<int> worker_ranks;
+  std::vector<int> server_ranks;
+  std::vector<std::string> names;
+  for (std::size_t rank = 0; rank < hosts.size(); ++rank) {
+    host_numbers.push_back(numbers.try_emplace(hosts[rank], static_cast<int>(numbers.size())).first->second);
+    const bool works = roles[rank] == Role::worker;
+    std::vector<int>& ranks = works ? worker_ranks : server_ranks;
+    names.push_back(fmt::format("{} {} on {}", works ? "worker" : "server", ranks.size(), hosts[rank]));
+    ranks.push_back(static_cast<int>(rank));
+  }
+  Transport& transport = engine_.transport();
+  workers_ = std::make_unique<Communicator>(transport, std::move(worker_ranks), host_numbers);
+  servers_ = std::make_unique<Communicator>(transport, std::move(server_ranks), host_numbers);
+  engine_.set_ranks(std::move(names), host_numbers);
+  engine_.locked([&] {
+    for (int rank = 0; rank < transport.size(); ++rank) {
+      if (host_numbers[rank] == host_numbers[transport.rank()]) transport.set_local(rank);
+    }
+    if (is_server()) start_serving(*workers_, config_);
+    if (!is_server() && is_asynchronous()) clock_ = std::make_unique<WorkerClock>(*this);
+  });
+}
+
+}  // namespace poseidon

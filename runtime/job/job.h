@@ -1,0 +1,90 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "core/device/driver_error.h"
+#include "core/scheme/shard_shares.h"
+#include "core/settings/config.h"
+#include "core/settings/roles.h"
+#include "core/transport/communicator.h"
+#include "runtime/job/logbook.h"
+#include "runtime/job/worker_clock.h"
+#include "runtime/plan/plan_memory.h"
+#include "runtime/progress/engine.h"
+
+namespace poseidon {
+
+class GpuDevice;
+
+/// This rank's place in a job: its settings, its engine, and who the workers and the servers are.
+class Job {
+ public:
+  /// Reads the settings and connects to the other ranks. It throws only where the ranks cannot reach each other.
+  explicit Job(const Settings& settings);
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  ~Job();
+
+  /// Compares the ranks' settings and gives each its role. Any other fault in the settings is thrown here.
+  /// A rank that wishes to serve *follows*: it takes the settings of the first rank that does not.
+  void join(Wish wish);
+
+  [[nodiscard]] const Config& config() const { return config_; }
+  Engine& engine() { return engine_; }
+  [[nodiscard]] const Communicator& workers() const { return *workers_; }
+  [[nodiscard]] const Communicator& servers() const { return *servers_; }
+  [[nodiscard]] bool is_server() const { return servers_ && servers_->me() >= 0; }
+  [[nodiscard]] const std::string& worker_name(int worker) const { return engine_.name(workers_->peer(worker)); }
+  [[nodiscard]] Placement placement() const { return {workers_->hosts(), servers_->hosts()}; }
+  [[nodiscard]] bool is_asynchronous() const { return config_.staleness != 0 && workers_->size() > 1; }
+  /// Null but on a worker of an asynchronous job.
+  WorkerClock* clock() { return clock_.get(); }
+  PlanMemory& plans() { return plans_; }
+  Logbook& logbook() { return logbook_; }
+  Timeline& timeline() { return engine_.transport().timeline(); }
+
+  /// For the call in which every worker learns that one has been asked to stop.
+  void agree_to_stop() { has_agreed_to_stop_ = true; }
+  [[nodiscard]] bool has_agreed_to_stop() const { return has_agreed_to_stop_; }
+
+  /// This worker's one GPU, which the first call opens. It involves no other rank.
+  GpuDevice& gpu(int index);
+
+  /// Returns what `call` does. A fault of the GPU leaves half a step behind, so it fails the job.
+  template <class Call>
+  auto guarded(Call call) {
+    try {
+      return call();
+    } catch (const DriverError& error) {
+      engine_.fail(Liveness::Fault::error, error.what());
+      throw JobFailed(error.what());
+    }
+  }
+
+  /// Workers get the same channels, since they add the same models in the same order.
+  Channel new_channel() { return next_channel_++; }
+
+ private:
+  std::unique_ptr<Wire> connect(const Settings& settings);
+  std::vector<Note> share_with_all(std::uint64_t round, Note mine);
+  void take_settings(const Settings& settings);
+  void take_roles(const std::vector<std::string>& hosts, const std::vector<Wish>& wishes);
+
+  Config config_;
+  std::optional<Error> config_error_;
+  std::unique_ptr<Communicator> workers_;
+  std::unique_ptr<Communicator> servers_;
+  Channel next_channel_ = first_model_channel;
+  std::unique_ptr<WorkerClock> clock_;
+  PlanMemory plans_;
+  Logbook logbook_{*this};
+  std::atomic<bool> has_agreed_to_stop_ = false;
+  std::mutex gpu_mutex_;
+  std::unique_ptr<GpuDevice> gpu_;  ///< It outlives the tasks, which hold its memory.
+  Engine engine_;
+};
+
+}  // namespace poseidon

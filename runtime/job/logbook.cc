@@ -1,0 +1,167 @@
+#include "runtime/job/logbook.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/base/log.h"
+#include "core/scheme/shard_shares.h"
+#include "runtime/job/job.h"
+#include "runtime/trace/clock_offsets.h"
+
+namespace poseidon {
+namespace {
+
+/// Of all ranks together. That is 28 MB for the chief to collect, and about 100 MB of JSON.
+constexpr std::size_t most_spans = 500'000;
+
+std::size_t spans_per_rank(int ranks) { return std::max<std::size_t>(most_spans / ranks, 1); }
+
+/// A host's workers send one sum to the servers on other hosts, and get one answer. On a single host, all of it counts.
+double trip_tensors(const Placement& placement, int worker) {
+  const int host = placement.worker_hosts[worker];
+  const auto neighbours = std::ranges::count(placement.worker_hosts, host);
+  const std::vector<double> shares = shard_shares(placement);
+  double far_share = 0;
+  for (std::size_t server = 0; server < shares.size(); ++server) {
+    if (placement.server_hosts[server] != host) far_share += shares[server];
+  }
+  const bool is_one_host = far_share == 0 && neighbours == std::ssize(placement.worker_hosts);
+  return is_one_host ? 2 : 2 * far_share / static_cast<double>(neighbours);
+}
+
+}  // namespace
+
+int Logbook::chief() const { return job_.workers().peer(0); }
+
+void Logbook::open() {
+  Engine& engine = job_.engine();
+  Transport& transport = engine.transport();
+  const std::string& path = job_.config().trace;
+  if (!job_.is_server() && job_.servers().size() > 0) {
+    trip_tensors_ = trip_tensors({job_.workers().hosts(), job_.servers().hosts()}, job_.workers().me());
+  }
+  engine.locked([&] {
+    transport.listen(logbook_channel, [this](int rank, ConstBytes note) {
+      handed_in_[rank] = {note.begin(), note.end()};
+    });
+    engine.listen_to_waits([this](const Awaited& awaited, const Waited& waited) { count_wait(awaited, waited); });
+    if (!path.empty()) transport.timeline().start(spans_per_rank(transport.size()));
+  });
+  if (!path.empty()) {
+    if (transport.rank() == chief()) trace_target_.emplace(path);
+    engine.run(compare_clocks(transport, chief(), clock_offsets_), {clock_channel, [] { return "the ranks' clocks"; }});
+  }
+  is_open_ = true;
+}
+
+std::vector<LayerId> Logbook::enrol(std::span<const Layer> layers, std::vector<Channel> channels,
+                                    std::optional<Rates> rates) {
+  const std::lock_guard lock(mutex_);
+  if (!training_since_) training_since_ = Clock::now();
+  std::vector<LayerId> ids;
+  for (const Layer& layer : layers) {
+    const auto [entry, is_new] = ids_.try_emplace(layer.name, static_cast<LayerId>(names_.size()));
+    if (is_new) names_.push_back(layer.name);
+    ids.push_back(entry->second);
+  }
+  // The chief names the other ranks' spans too, also those from after its own timeline was full.
+  if (trace_target_) models_.push_back({{layers.begin(), layers.end()}, ids, std::move(channels), rates});
+  return ids;
+}
+
+void Logbook::count_exchange(std::uint64_t sent_bytes, std::size_t size_bytes) {
+  const double workers = job_.workers().size();
+  const std::lock_guard lock(mutex_);
+  account_.traffic_bytes += static_cast<double>(sent_bytes);
+  account_.allreduce_bytes += 2 * static_cast<double>(size_bytes) * (workers - 1) / workers;
+}
+
+void Logbook::count_trip_to_servers(std::size_t size_bytes) {
+  count_exchange(std::llround(trip_tensors_ * static_cast<double>(size_bytes)), size_bytes);
+}
+
+void Logbook::count_wait(const Awaited& awaited, const Waited& waited) {
+  job_.timeline().add({.kind = Span::Kind::wait,
+                       .channel = awaited.channel,
+                       .step = awaited.step,
+                       .begin = waited.begin,
+                       .end = waited.end,
+                       .layer = awaited.layer,
+                       .peer = waited.last_peer});
+  const std::lock_guard lock(mutex_);
+  if (!training_since_) return;
+  if (waited.last_peer >= 0)
+    account_.waited_for_rank_s[waited.last_peer] += seconds_between(waited.begin, waited.answered);
+  account_.waited_for_layer_s[awaited.layer] += seconds_between(waited.answered, waited.end);
+}
+
+void Logbook::hand_in() {
+  const std::vector<Span> spans = job_.timeline().end();
+  Note note;
+  {
+    const std::lock_guard lock(mutex_);
+    write_bytes(note, account_.encode());
+  }
+  write_bytes(note, std::as_bytes(std::span(spans)));
+  Transport& transport = job_.engine().transport();
+  if (transport.rank() != chief()) return transport.post(chief(), {logbook_channel}, note);
+  handed_in_[chief()] = std::move(note);
+}
+
+void Logbook::close() {
+  const bool was_open = is_open_.exchange(false);
+  if (const std::lock_guard lock(mutex_); training_since_) account_.total_s = seconds_since(*training_since_);
+  job_.engine().close(/*patient=*/job_.is_server(), [&] {
+    if (was_open) hand_in();
+  });
+  if (!was_open || job_.workers().me() != 0) return;
+  const std::lock_guard lock(mutex_);
+  if (account_.allreduce_bytes > 0) print_summary();
+  if (trace_target_) write_trace_file();
+  handed_in_.clear();
+}
+
+void Logbook::print_summary() const {
+  std::vector<Account> accounts;
+  for (const auto& [rank, note] : handed_in_) {
+    if (Account account = Account::decode(NoteReader(note).read_bytes()); account.total_s > 0) {
+      accounts.push_back(std::move(account));
+    }
+  }
+  const auto rank_name = [&](int rank) { return job_.engine().name(rank); };
+  for (const std::string& line : summarise(accounts, names_, rank_name)) log_line(line);
+}
+
+void Logbook::write_trace_file() const {
+  const int size = job_.engine().transport().size();
+  Trace trace{opened_, {}, names_, models_, {}};
+  for (int rank = 0; rank < size; ++rank) trace.ranks.push_back({job_.engine().name(rank), {}});
+  bool is_cut = false;
+  for (const auto& [rank, note] : handed_in_) {
+    NoteReader parts(note);
+    parts.read_bytes();
+    std::vector<Span>& spans = trace.ranks[rank].spans;
+    for (NoteReader reader(parts.read_bytes()); !reader.empty();) {
+      Span& span = spans.emplace_back(reader.read<Span>());
+      span.begin -= clock_offsets_[rank];
+      span.end -= clock_offsets_[rank];
+    }
+    std::ranges::stable_sort(spans, {}, &Span::begin);
+    is_cut |= spans.size() == spans_per_rank(size);
+  }
+  for (auto model = models_.rbegin(); model != models_.rend() && !trace.profile; ++model) {
+    trace.profile = profile_of(trace.ranks[chief()].spans, *model);
+  }
+
+  try {
+    trace_target_->save(trace);
+  } catch (const Error& error) {
+    return log_line(fmt::format("warning: {}", error.what()));  // The training has succeeded all the same.
+  }
+  log_line(fmt::format("the trace{} is in {}", is_cut ? ", which has only the start of the job," : "",
+                       trace_target_->path().string()));
+}
+
+}  // namespace poseidon

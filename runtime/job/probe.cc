@@ -1,0 +1,150 @@
+#include "runtime/job/probe.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "core/base/buffer.h"
+#include "core/math/combine.h"
+#include "core/math/factors.h"
+
+namespace poseidon {
+namespace {
+
+constexpr std::size_t probe_bytes = 16 * mebibyte;
+
+class Probe {
+ public:
+  Probe(Job& job, Collectives& collectives) : job_(job), collectives_(collectives) {
+    std::ranges::fill(first_.resize(probe_bytes), std::byte{0});
+    std::ranges::fill(second_.resize(probe_bytes), std::byte{0});
+  }
+
+  double latency_s() {
+    return best_s(8, [&] { collectives_.share(probe_call, {}); });
+  }
+
+  /// Sends more and more round the ring, until it takes long enough to hide the latency and a switch's buffers.
+  double link_bytes_per_s() {
+    constexpr double long_enough_s = 0.025;
+    const bool crosses_link =
+        std::ranges::count(job_.workers().hosts(), job_.workers().hosts().front()) < job_.workers().size();
+    // Paced for a slow link, the transport would measure its own pace.
+    constexpr double fast_bytes_per_s = 10e9 / 8;
+    if (crosses_link) set_link_rate(fast_bytes_per_s);
+    for (std::size_t size_bytes = 64 * kibibyte;; size_bytes *= 4) {
+      const auto shift = [&] {
+        collectives_.shift(first_.bytes().first(size_bytes), second_.bytes().first(size_bytes), probe_call);
+      };
+      double seconds = best_s(1, shift);
+      const bool is_last = seconds > long_enough_s || size_bytes == probe_bytes;
+      // Once more, so that one hiccup does not decide the plan.
+      if (is_last && seconds < 8 * long_enough_s) seconds = std::min(seconds, best_s(1, shift));
+      if (seconds <= long_enough_s && size_bytes < probe_bytes) continue;
+      const double rate = static_cast<double>(size_bytes) / seconds;
+      if (crosses_link) set_link_rate(rate);
+      return rate;
+    }
+  }
+
+  double gemm_flops_per_s() {
+    constexpr std::int64_t side = 2048;
+    constexpr std::int64_t row_count = 128;
+    static_assert(side * side * sizeof(float) <= probe_bytes);
+    const ConstTensor factor(first_.bytes().data(), DType::float32, {row_count, side});
+    const std::array pairs{ScaledFactors{{factor, factor}}};
+    const Tensor gradient(second_.bytes().data(), DType::float32, {side, side});
+    return 2.0 * row_count * side * side / best_s(3, [&] { rebuild(FactorKind::linear, pairs, gradient, false); });
+  }
+
+  double add_bytes_per_s() {
+    const std::array terms{Term{first_.bytes().data()}, Term{second_.bytes().data()}};
+    return probe_bytes / best_s(2, [&] { combine(Operation::sum, DType::float32, terms, 1, second_.bytes()); });
+  }
+
+ private:
+  double best_s(int tries, const std::function<void()>& action) { return slowest_best_s(collectives_, tries, action); }
+
+  void set_link_rate(double bytes_per_s) {
+    job_.engine().locked([&] {
+      Transport& transport = job_.engine().transport();
+      transport.set_link_rate(bytes_per_s);
+      if (job_.workers().me() != 0) return;
+      for (const int server : job_.servers().peers()) transport.send_link_rate(server);
+    });
+  }
+
+  Job& job_;
+  Collectives& collectives_;
+  Buffer first_;
+  Buffer second_;
+};
+
+/// Of products with more rows than a GEMM takes at once, of edges that fill no vector, and with none, half or most of
+/// dy zero, which is when another kernel takes over.
+std::uint64_t checksum_of_products() {
+  constexpr std::int64_t rows = 397;
+  constexpr std::int64_t height = 131;
+  constexpr std::int64_t width = 203;
+  std::vector<float> x(rows * width);
+  std::vector<float> dy(rows * height);
+  std::vector<float> gradient(height * width);
+  std::uint32_t state = 1;
+  const auto draw = [&] { return static_cast<float>((state = state * 1664525 + 1013904223) >> 8) * 0x1p-24F; };
+  std::ranges::generate(x, draw);
+  for (const float density : {1.0F, 0.5F, 0.1F}) {
+    std::ranges::generate(dy, [&] { return draw() < density ? draw() - 0.5F : 0; });
+    for (const std::int64_t used : {rows, std::int64_t{5}}) {
+      const std::array pairs{ScaledFactors{{{x.data(), {used, width}}, {dy.data(), {used, height}}}}};
+      rebuild(FactorKind::linear, pairs, {gradient.data(), {height, width}}, /*add=*/true);
+    }
+  }
+  const ConstBytes bytes = std::as_bytes(std::span(gradient));
+  std::uint64_t sum = 0;
+  host_device().checksum({&bytes, 1}, &sum);
+  return sum;
+}
+
+}  // namespace
+
+std::string find_unlike_rounding(const Job& job, Collectives& collectives, const std::string& kind, std::uint64_t sum) {
+  Note mine;
+  write_bytes(mine, bytes_of(kind));
+  write(mine, sum);
+  const std::vector<Note> notes = collectives.share(probe_call, mine);
+  const auto other = std::ranges::find_if(notes, [&](const Note& note) { return note != notes.front(); });
+  if (other == notes.end()) return {};
+  const std::string_view chiefs = text_of(NoteReader(notes.front()).read_bytes());
+  const std::string_view theirs = text_of(NoteReader(*other).read_bytes());
+  const std::string worker = job.worker_name(static_cast<int>(other - notes.begin()));
+  if (chiefs == theirs) return fmt::format("{} and {} got different bits from one product", job.worker_name(0), worker);
+  return fmt::format("{} has {}, and {} has {}", job.worker_name(0), chiefs, worker, theirs);
+}
+
+double slowest_best_s(Collectives& collectives, int tries, const std::function<void()>& action) {
+  collectives.share(probe_call, {});
+  double mine_s = std::numeric_limits<double>::max();
+  for (int i = 0; i < tries; ++i) {
+    const auto start = Clock::now();
+    action();
+    mine_s = std::min(mine_s, seconds_since(start));
+  }
+  double slowest_s = 1e-9;
+  for (const Note& note : collectives.share(probe_call, std::as_bytes(std::span(&mine_s, 1)))) {
+    slowest_s = std::max(slowest_s, NoteReader(note).read<double>());
+  }
+  return slowest_s;
+}
+
+Rates measure_rates(Job& job, Collectives& collectives) {
+  const bool is_alone = job.workers().size() == 1;
+  if (is_alone && job.config().trace.empty()) return {};
+  Probe probe(job, collectives);
+  if (is_alone) return {.gemm_flops_per_s = probe.gemm_flops_per_s(), .add_bytes_per_s = probe.add_bytes_per_s()};
+  return {probe.latency_s(), probe.link_bytes_per_s(), probe.gemm_flops_per_s(), probe.add_bytes_per_s(),
+          find_unlike_rounding(job, collectives, host_device().kind(), checksum_of_products())};
+}
+
+}  // namespace poseidon

@@ -1,0 +1,70 @@
+#include "runtime/plan/plan_memory.h"
+
+#include <fmt/core.h>
+#include <zlib.h>
+#include <nlohmann/json.hpp>
+
+#include "core/math/tensor_view.h"
+
+namespace poseidon {
+namespace {
+
+std::string model_key(std::span<const Layer> layers, bool on_gpu) {
+  std::string text = on_gpu ? "GPU" : "host";
+  for (const Layer& layer : layers) {
+    text += fmt::format("\n{} {} {}", layer.name, describe(layer.weights), static_cast<int>(layer.factors));
+  }
+  return fmt::format("{:08x}", crc32_z(0, reinterpret_cast<const Bytef*>(text.data()), text.size()));
+}
+
+nlohmann::json cluster_of(const Placement& placement, const Config& config) {
+  return {{"worker_hosts", placement.worker_hosts},
+          {"server_hosts", placement.server_hosts},
+          {"scheme", config.scheme ? name_of(*config.scheme) : "auto"},
+          {"use_sfb", config.use_sfb}};
+}
+
+SchemeKind saved_scheme(const std::string& name) {
+  return name == "ps" ? SchemeKind::ps : name == "sfb" ? SchemeKind::sfb : SchemeKind::allreduce;
+}
+
+}  // namespace
+
+PlanMemory::Plan PlanMemory::choose(std::span<const Layer> layers, const CostModel& costs, const Config& config) {
+  const std::lock_guard lock(mutex_);
+  Entry& entry = entries_[model_key(layers, costs.gpu().has_value())];
+  Plan plan{{}, !std::exchange(entry.is_shown, true)};
+  for (std::size_t index = 0; entry.is_adopted && index < layers.size(); ++index) {
+    const Layer& layer = layers[index];
+    const SchemeKind scheme = saved_scheme(entry.schemes.at(index));
+    plan.choices.push_back(make_choice(scheme, "as in the checkpoint", layer, costs, config));
+    entry.is_adopted =
+        scheme != SchemeKind::sfb || (layer.total_rows <= 2 * entry.rows.at(index) && rebuilds_alike(layer, costs));
+  }
+  if (entry.is_adopted) return plan;
+  plan.choices = choose_schemes(layers, costs, config);
+  Entry chosen{.schemes = {}, .rows = {}, .is_shown = true};
+  for (const Choice& choice : plan.choices) chosen.schemes.emplace_back(name_of(choice.scheme));
+  for (const Layer& layer : layers) chosen.rows.push_back(layer.total_rows);
+  plan.is_news |= chosen.schemes != entry.schemes;
+  entry = std::move(chosen);
+  return plan;
+}
+
+std::string PlanMemory::encode(const Placement& placement, const Config& config) const {
+  const std::lock_guard lock(mutex_);
+  nlohmann::json models = nlohmann::json::object();
+  for (const auto& [key, entry] : entries_) models[key] = {{"schemes", entry.schemes}, {"rows", entry.rows}};
+  return nlohmann::json{{"cluster", cluster_of(placement, config)}, {"models", models}}.dump();
+}
+
+void PlanMemory::adopt(const std::string& encoded, const Placement& placement, const Config& config) {
+  const std::lock_guard lock(mutex_);
+  const nlohmann::json saved = nlohmann::json::parse(encoded);
+  if (saved.at("cluster") != cluster_of(placement, config)) return;
+  for (const auto& [key, plan] : saved.at("models").items()) {
+    entries_[key] = {plan.at("schemes"), plan.at("rows"), /*is_adopted=*/true};
+  }
+}
+
+}  // namespace poseidon

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/plan/plan.h"
+
+namespace poseidon {
+
+/// The last plan for each of a session's models. A checkpoint carries them, since another plan would round otherwise.
+class PlanMemory {
+ public:
+  struct Plan {
+    std::vector<Choice> choices;
+    bool is_news = false;  ///< Whether the schemes differ from this session's last ones for such a model.
+  };
+
+  /// The checkpoint's plan, unless a layer's factors have over twice the rows that it was made for. Or else a new one.
+  Plan choose(std::span<const Layer> layers, const CostModel& costs, const Config& config);
+
+  /// As JSON.
+  [[nodiscard]] std::string encode(const Placement& placement, const Config& config) const;
+  /// Takes nothing from a job whose ranks stood otherwise, or whose settings allowed other schemes.
+  void adopt(const std::string& encoded, const Placement& placement, const Config& config);
+
+ private:
+  struct Entry {
+    std::vector<std::string> schemes;
+    std::vector<std::int64_t> rows;
+    bool is_adopted = false;
+    bool is_shown = false;
+  };
+
+  mutable std::mutex mutex_;
+  std::map<std::string, Entry> entries_;
+};
+
+}  // namespace poseidon

@@ -1,0 +1,137 @@
+#include "runtime/sync/bucket.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/keeper/status_page.h"
+#include "core/math/tensor_view.h"
+#include "runtime/job/schemes.h"
+
+namespace poseidon {
+
+Bucket::Bucket(Job& job, Device& device, const Choice& choice, Priority priority,
+               const std::vector<const Parameter*>& parameters)
+    : job_(job),
+      device_(device),
+      kind_(choice.scheme),
+      channel_(job.new_channel()),
+      priority_(priority),
+      dtype_(parameters.front()->weights.dtype) {
+  for (const Parameter* parameter : parameters) members_.emplace_back().factors = parameter->factors;
+  scheme_ = make_scheme(kind_, is_fused() ? FactorKind::none : members_.front().factors, device, job.workers(),
+                        job.servers(), job.config(), choice.most_factor_bytes);
+  if (!is_fused()) return;
+  std::size_t size_bytes = 0;
+  for (const Parameter* parameter : parameters) size_bytes += parameter->weights.size_bytes();
+  Bytes rest = fused_.resize(size_bytes);
+  for (std::size_t member = 0; member < members_.size(); ++member) {
+    members_[member].slot = rest.first(parameters[member]->weights.size_bytes());
+    rest = rest.subspan(members_[member].slot.size());
+  }
+}
+
+void Bucket::push_input(const ConstTensor& input) {
+  if (std::optional<Task> task = scheme_->stage_input(input, id(1), priority_)) {
+    job_.engine().start(send_input(shared_from_this(), device_.caught_up(), std::move(*task)));
+  }
+}
+
+Task Bucket::send_input(std::shared_ptr<Bucket> self, Task staged, Task task) {
+  self->input_sent_.add();
+  co_await staged;
+  co_await task;
+  self->input_sent_.count_down();
+}
+
+void Bucket::push(std::size_t member, const Gradient& gradient, std::int64_t samples) {
+  Member& pushed = members_[member];
+  pushed.buffer = bytes_of(gradient.buffer);
+  pushed.i_have = gradient.has_dense || !gradient.factors.empty();
+  if (!is_fused()) return start(gradient, samples);
+
+  make_dense(device_, pushed.factors, gradient);
+  pushed.i_have ? device_.copy(pushed.buffer, pushed.slot) : device_.zero(pushed.slot);
+  if (++pushed_ < members_.size()) return;
+  pushed_ = 0;
+  const auto count = static_cast<std::int64_t>(fused_.bytes().size() / size_of(dtype_));
+  start({Tensor(fused_.bytes().data(), dtype_, {count}), std::ranges::any_of(members_, &Member::i_have)}, samples);
+}
+
+void Bucket::start(const Gradient& gradient, std::int64_t samples) {
+  Note note;
+  write(note, samples);
+  write(note, own_status_page().stop_is_requested.load());
+  for (const Member& member : members_) write(note, member.i_have);
+  scheme_->stage(gradient);
+  Task staged = device_.caught_up();
+  travelling_ = true;
+  job_.engine().start(exchange(shared_from_this(), std::move(staged), std::move(note)));
+}
+
+void Bucket::read_roll_call() {
+  round_ = {.id = id(1), .priority = priority_, .weights = {}, .divisor = 0};
+  for (Member& member : members_) member.anyone_has = false;
+  // In lowest terms, equal counts become weights of 1, and the sum is the plain one.
+  std::int64_t unit = 0;
+  for (const Note& note : roll_call_) unit = std::gcd(unit, NoteReader(note).read<std::int64_t>());
+  for (const Note& note : roll_call_) {
+    NoteReader reader(note);
+    const std::int64_t weight = reader.read<std::int64_t>() / std::max<std::int64_t>(unit, 1);
+    stops_ |= reader.read<bool>();
+    bool has_any = false;
+    for (Member& member : members_) {
+      const bool has = reader.read<bool>();
+      member.anyone_has |= has;
+      has_any |= has;
+    }
+    // A worker that did not use the parameter still has its samples in the combined batch.
+    round_.divisor += static_cast<double>(weight);
+    round_.weights.push_back(has_any ? static_cast<double>(weight) : 0);
+    round_.notes.push_back(reader.read_bytes());
+  }
+}
+
+void Bucket::note_span(Span::Kind kind, Clock::time_point begin) {
+  job_.timeline().add({.kind = kind, .channel = channel_, .step = finished_steps_ + 1, .begin = begin});
+}
+
+Task Bucket::exchange(std::shared_ptr<Bucket> self, Task staged, Note mine) {
+  // A program runs far ahead of its GPU. The roll call says that the values are really there.
+  co_await staged;
+  write_bytes(mine, self->scheme_->note());
+  const auto ready = Clock::now();
+  Task roll_call = self->job_.workers().share(self->id(0), std::move(mine), self->roll_call_);
+  co_await roll_call;
+  self->read_roll_call();
+  self->note_span(Span::Kind::roll_call, ready);
+  const auto agreed = Clock::now();
+  co_await self->scheme_->exchange(self->round_);
+  // The transport notes its own traffic.
+  if (self->device_.fabric() != nullptr && self->kind_ != SchemeKind::ps) self->note_span(Span::Kind::nccl, agreed);
+  co_await self->input_sent_;
+  self->arrived_.store(true, std::memory_order_release);
+}
+
+void Bucket::finish() {
+  scheme_->finish(round_);
+  for (const Member& member : members_) {
+    if (is_fused() && member.anyone_has) device_.copy(member.slot, member.buffer);
+  }
+  const std::size_t size_bytes = is_fused() ? fused_.bytes().size() : members_.front().buffer.size();
+  const std::uint64_t earlier_bytes = std::exchange(bytes_sent_, scheme_->bytes_sent());
+  const std::size_t dense_bytes = round_.anyone_contributes() ? size_bytes : 0;
+  kind_ == SchemeKind::ps ? job_.logbook().count_trip_to_servers(dense_bytes)
+                          : job_.logbook().count_exchange(bytes_sent_ - earlier_bytes, dense_bytes);
+  arrived_ = false;
+  travelling_ = false;
+  ++finished_steps_;
+}
+
+std::uint64_t Bucket::bytes_sent(std::size_t member) const {
+  if (fused_.bytes().empty()) return bytes_sent_;
+  const double part = static_cast<double>(members_[member].slot.size()) / static_cast<double>(fused_.bytes().size());
+  return static_cast<std::uint64_t>(std::llround(part * static_cast<double>(bytes_sent_)));
+}
+
+}  // namespace poseidon

@@ -1,0 +1,257 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <exception>
+
+#include "core/keeper/status_page.h"
+#include "core/math/factors.h"
+#include "core/math/tensor_view.h"
+#include "runtime/job/gpus.h"
+#include "runtime/sync/model_state.h"
+
+namespace poseidon {
+namespace {
+
+/// A GPU checks the indices itself, later.
+void check_input_values(Device& device, const Parameter& parameter, const ConstTensor& input) {
+  device.check_holds(input, fmt::format("the input factor of '{}'", parameter.name));
+  if (parameter.factors == FactorKind::embedding && !device.is_gpu()) {
+    check_indices(parameter.weights.shape, input, parameter.name);
+  }
+}
+
+void check_gradient(Device& device, const Parameter& parameter, const Gradient& gradient) {
+  const Tensor& buffer = gradient.buffer;
+  if (buffer.dtype != parameter.weights.dtype || buffer.shape != parameter.weights.shape) {
+    throw Error(fmt::format("the gradient of '{}' is {}, but the parameter is {}", parameter.name, describe(buffer),
+                            describe(parameter.weights)));
+  }
+  const std::string what = fmt::format("the gradient of '{}'", parameter.name);
+  check_tensor(buffer, what);
+  device.check_holds(buffer, what);
+  for (const Factors& factors : gradient.factors) {
+    check_factors(parameter.factors, buffer.shape, factors, parameter.name);
+    check_input_values(device, parameter, factors.input);
+    device.check_holds(factors.output_gradient, fmt::format("the output gradient of '{}'", parameter.name));
+  }
+}
+
+}  // namespace
+
+Model::State::State(std::shared_ptr<Job> job, Device& device, std::vector<Parameter> parameters,
+                    std::span<const Layer> layers, std::span<const Choice> choices, const Rates& rates)
+    : job_(std::move(job)),
+      device_(device),
+      parameters_(std::move(parameters)),
+      routes_(parameters_.size()),
+      replica_check_(*job_, device, parameters_) {
+  for (std::size_t index = 0; index < parameters_.size(); ++index) {
+    const Choice& choice = choices[index];
+    plan_.push_back({parameters_[index].name, std::string(name_of(choice.scheme)), choice.bytes_per_step, choice.why});
+  }
+  for (const std::vector<std::size_t>& indices : form_buckets(layers, choices)) {
+    std::vector<const Parameter*> members;
+    members.reserve(indices.size());
+    for (const std::size_t index : indices) members.push_back(&parameters_[index]);
+    const Choice& choice = choices[indices.front()];
+    const auto bucket =
+        std::make_shared<Bucket>(*job_, device, choice, static_cast<Priority>(indices.front()), members);
+    for (std::size_t member = 0; member < indices.size(); ++member) routes_[indices[member]] = {bucket, member};
+    if (choice.scheme == SchemeKind::sfb) factor_routes_.push_back(&routes_[indices.front()]);
+  }
+  std::vector<Channel> channels;
+  for (const Route& route : routes_) channels.push_back(route.bucket->channel());
+  // A program runs ahead of its GPU, so there the times of its calls say nothing of the computing.
+  const std::vector<LayerId> ids =
+      job_->logbook().enrol(layers, std::move(channels), device.is_gpu() ? std::nullopt : std::optional(rates));
+  for (std::size_t index = 0; index < routes_.size(); ++index) routes_[index].id = ids[index];
+}
+
+Model::State::~State() {
+  const auto busy = [](const Route& route) { return route.bucket->travelling() && !route.bucket->arrived(); };
+  // The caller's own calls tell whether a step is open. What is still travelling depends on the other ranks' timing.
+  const bool in_step = std::ranges::any_of(routes_, &Route::awaits_wait);
+  try {
+    if (std::uncaught_exceptions() > 0 && in_step) {
+      job_->engine().fail(Liveness::Fault::unexplained, "an exception ended it in the middle of a step");
+    }
+    for (std::size_t index = 0; index < routes_.size(); ++index) {
+      if (busy(routes_[index])) job_->engine().wait([&] { return !busy(routes_[index]); }, awaited(index));
+    }
+    job_->engine().wait([&] { return !replica_check_.travelling(); }, replica_check_.awaited());
+    if (device_.is_gpu()) job_->guarded([&] { catch_up(*job_, device_, "the end of a model"); });
+  } catch (const Error&) {
+    return;  // The job has failed or ended, so no buffer is in use. `Session::close` tells which.
+  }
+}
+
+Model::State::Route& Model::State::route_of(std::size_t index) {
+  if (index >= routes_.size()) {
+    throw Error(fmt::format("there is no parameter {}: the model has {}", index, routes_.size()));
+  }
+  return routes_[index];
+}
+
+void Model::State::set_samples(std::int64_t samples) {
+  const std::lock_guard lock(mutex_);
+  if (samples < 0) throw Error(fmt::format("a worker cannot have {} samples", samples));
+  if (pushes_in_step_ > 0 && samples != samples_) throw Error("set_samples must come before the step's first push");
+  samples_ = samples;
+}
+
+void Model::State::check_may_push(std::size_t index) {
+  const Route& route = route_of(index);
+  if (route.pushes > whole_steps_) {
+    throw Error(fmt::format("'{}' has already been pushed in step {}", parameters_[index].name, route.pushes));
+  }
+  if (route.awaits_wait) {
+    throw Error(
+        fmt::format("'{}' must be waited for in step {} before its next push", parameters_[index].name, route.pushes));
+  }
+}
+
+Span Model::State::span_of(Span::Kind kind, const Route& route, Clock::time_point begin) {
+  const std::uint64_t step = route.pushes + (kind == Span::Kind::push_input ? 1 : 0);
+  return {.kind = kind, .channel = route.bucket->channel(), .step = step, .begin = begin, .layer = route.id};
+}
+
+void Model::State::push_input(std::size_t index, const ConstTensor& input, Stream stream) {
+  const auto begin = Clock::now();
+  const std::lock_guard lock(mutex_);
+  const Route& route = route_of(index);
+  const Parameter& parameter = parameters_[index];
+  check_input(parameter.factors, parameter.weights.shape, input, parameter.name);
+  check_input_values(device_, parameter, input);
+  if (route.awaits_wait) return;
+  device_.follow(stream);
+  route.bucket->push_input(input);
+  device_.lead(stream);
+  job_->timeline().add(span_of(Span::Kind::push_input, route, begin));
+}
+
+void Model::State::push(std::size_t index, const Gradient& gradient, Stream stream) {
+  const auto begin = Clock::now();
+  const std::lock_guard lock(mutex_);
+  check_may_push(index);
+  check_gradient(device_, parameters_[index], gradient);
+  Route& route = routes_[index];
+  device_.follow(stream);
+  if (samples_ > 0) {
+    route.bucket->push(route.member, gradient, samples_);
+  } else {
+    // A mean over no samples is NaN, and must not stay in the buffer if nobody else has a gradient either.
+    if (gradient.has_dense) device_.zero(bytes_of(gradient.buffer));
+    route.bucket->push(route.member, {gradient.buffer, /*has_dense=*/false}, 0);
+  }
+  // The caller may reuse the factors' memory at once, as PyTorch's allocator does.
+  if (!gradient.factors.empty()) device_.lead(stream);
+  ++route.pushes;
+  route.awaits_wait = true;
+  Span span = span_of(Span::Kind::push, route, begin);
+  span.has_product = gradient.has_dense && gradient.factors.empty();
+  job_->timeline().add(span);
+  if (++pushes_in_step_ < routes_.size()) return;
+  pushes_in_step_ = 0;
+  replica_check_.start_if_due(whole_steps_++);
+  own_status_page().reach_step(whole_steps_);
+}
+
+void Model::State::check_step_is_whole(std::size_t index) const {
+  const std::uint64_t step = std::max<std::uint64_t>(routes_[index].pushes, 1);
+  if (step <= whole_steps_) return;
+  const auto missing = std::ranges::find_if(routes_, [&](const Route& route) { return route.pushes < step; });
+  throw Error(
+      fmt::format("cannot wait for '{}': '{}' has not been pushed in step {}. Push a parameter that was not "
+                  "used with has_dense = false",
+                  parameters_[index].name, parameters_[missing - routes_.begin()].name, step));
+}
+
+Awaited Model::State::awaited(std::size_t index) const {
+  const Route& route = routes_[index];
+  const auto text = [name = &parameters_[index].name, step = route.pushes] {
+    return fmt::format("'{}' in step {}", *name, step);
+  };
+  return {.channel = route.bucket->channel(), .describe = text, .layer = route.id, .step = route.pushes};
+}
+
+/// A caller that has to wait anyway rebuilds whatever other factors have come.
+const Model::State::Route* Model::State::arrived_route(const Route& wanted) const {
+  if (wanted.bucket->arrived()) return &wanted;
+  const auto other = std::ranges::find_if(factor_routes_, [](const Route* route) { return route->bucket->arrived(); });
+  return other != factor_routes_.end() ? *other : nullptr;
+}
+
+void Model::State::finish(const Route& route) {
+  const auto begin = Clock::now();
+  route.bucket->finish();
+  if (route.bucket->scheme() == SchemeKind::sfb) job_->timeline().add(span_of(Span::Kind::rebuild, route, begin));
+}
+
+bool Model::State::wait(std::size_t index, Stream stream) {
+  std::unique_lock lock(mutex_);
+  Route& route = route_of(index);
+  check_step_is_whole(index);
+  const Bucket& wanted = *route.bucket;
+  const std::uint64_t step = route.pushes;
+  const auto wait_unlocked = [&](const std::function<bool()>& done, const Awaited& what) {
+    lock.unlock();
+    job_->engine().wait(done, what);
+    lock.lock();
+  };
+  while (wanted.finished_steps() < step) {
+    if (const Route* arrived = arrived_route(route)) {
+      finish(*arrived);
+    } else {
+      wait_unlocked([&] { return wanted.finished_steps() >= step || arrived_route(route) != nullptr; }, awaited(index));
+    }
+  }
+  while (replica_check_.travelling()) {
+    wait_unlocked([&] { return !replica_check_.travelling(); }, replica_check_.awaited());
+  }
+  device_.lead(stream);
+  if (!wanted.travelling() && wanted.stops()) job_->agree_to_stop();
+  if (route.pushes == step) route.awaits_wait = false;  // Another thread may have gone on to the next step.
+  return wanted.has_gradient(route.member);
+}
+
+void Model::State::mend_replicas(Stream stream) {
+  const std::lock_guard lock(mutex_);
+  if (const auto open = std::ranges::find(routes_, true, &Route::awaits_wait); open != routes_.end()) {
+    throw Error(fmt::format("'{}' must be waited for before mend_replicas", parameters_[open - routes_.begin()].name));
+  }
+  device_.follow(stream);
+  replica_check_.mend(whole_steps_);
+  device_.lead(stream);
+}
+
+std::uint64_t Model::State::bytes_sent(std::size_t index) {
+  const std::lock_guard lock(mutex_);
+  const Route& route = route_of(index);
+  return route.bucket->bytes_sent(route.member);
+}
+
+Model::Model(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Model::Model(Model&& other) noexcept = default;
+Model& Model::operator=(Model&& other) noexcept = default;
+Model::~Model() = default;
+
+void Model::set_samples(std::int64_t samples) { state_->set_samples(samples); }
+void Model::push_input(std::size_t parameter, const ConstTensor& input, Stream stream) {
+  state_->job().guarded([&] { state_->push_input(parameter, input, stream); });
+}
+void Model::push(std::size_t parameter, const Gradient& gradient, Stream stream) {
+  state_->job().guarded([&] { state_->push(parameter, gradient, stream); });
+}
+bool Model::wait(std::size_t parameter, Stream stream) {
+  return state_->job().guarded([&] { return state_->wait(parameter, stream); });
+}
+void Model::wait_all(Stream stream) {
+  for (std::size_t parameter = 0; parameter < plan().size(); ++parameter) wait(parameter, stream);
+}
+void Model::mend_replicas(Stream stream) {
+  state_->job().guarded([&] { state_->mend_replicas(stream); });
+}
+const std::vector<LayerPlan>& Model::plan() const { return state_->plan(); }
+std::uint64_t Model::bytes_sent(std::size_t parameter) const { return state_->bytes_sent(parameter); }
+
+}  // namespace poseidon
