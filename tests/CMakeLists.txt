@@ -9,7 +9,7 @@ if(with_cuda)
 endif()
 
 # Tests that need one process.
-file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cc)
+file(GLOB_RECURSE unit_sources CONFIGURE_DEPENDS unit/*.cc)
 add_executable(unit_tests ${unit_sources})
 target_link_libraries(unit_tests PRIVATE poseidon_objects launcher ${gpu_program} GTest::gmock_main)
 add_test(NAME unit COMMAND unit_tests)
@@ -60,9 +60,9 @@ if(with_cuda)
 endif()
 
 # The ranks of the jobs that tests/jobs starts and watches from outside.
-add_executable(scenario jobs/scenario.cc)
+add_executable(scenario jobs/runtime/scenario.cc)
 target_link_libraries(scenario PRIVATE poseidon fmt::fmt)
-add_executable(gpu_scenario jobs/gpu_scenario.cc)
+add_executable(gpu_scenario jobs/runtime/gpu_scenario.cc)
 target_link_libraries(gpu_scenario PRIVATE poseidon_objects ${gpu_program})
 
 add_subdirectory(worker)

@@ -1,0 +1,26 @@
+"""These tests run on every worker of a job at once. ../test_scripts.py starts that job, once for each scheme."""
+
+import gc
+import os
+
+import keras
+import pytest
+
+import poseidon
+
+
+def pytest_configure(config):
+    gc.freeze()  # Or every collection walks through the whole framework.
+    config.scheme = os.environ.get("POSEIDON_SCHEME", "auto")
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if (item.path.stem == "test_staleness") == ("POSEIDON_STALENESS" in os.environ)]
+
+
+@pytest.fixture(autouse=True)
+def session():
+    session = poseidon.init()
+    assert session.size > 1
+    yield session
+    keras.mixed_precision.set_global_policy("float32")

@@ -1,0 +1,52 @@
+"""These tests run on every worker of a job at once. ../test_ranks.py starts that job, once for each scheme."""
+
+import ctypes
+import gc
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import poseidon
+from poseidon._samples import SampleCount
+from poseidon.torch import _gpu
+
+SCHEME = os.environ.get("POSEIDON_SCHEME", "auto")
+
+
+def pytest_configure(config):
+    gc.freeze()  # Or every collection walks through the whole framework.
+    config.scheme = SCHEME
+    config.addinivalue_line("markers", "schemes(*names): says nothing new under the other schemes")
+    rank = os.environ["OMPI_COMM_WORLD_RANK"]
+    if doubles := os.environ.get("CUDA_DOUBLES"):
+        ctypes.CDLL(doubles)
+        _gpu.index_of = lambda tensor: int(rank)
+        _gpu.current_stream = lambda gpu: SimpleNamespace(cuda_stream=0)
+    elif torch.cuda.device_count() < 3:
+        os.environ["NCCL_HOSTID"] = rank  # NCCL then lets the workers share a GPU.
+
+
+def pytest_collection_modifyitems(items):
+    case = "staleness" if "POSEIDON_STALENESS" in os.environ else SCHEME
+    items[:] = [item for item in items if all(case in mark.args for mark in item.iter_markers("schemes"))]
+    items.sort(key=lambda item: "closing_the_session" in item.name)
+
+
+@pytest.fixture(autouse=True)
+def session():
+    session = poseidon.init()
+    assert session.size == 3
+    session._link.samples = SampleCount()
+    return session
+
+
+@pytest.fixture(scope="module")
+def process_group(tmp_path_factory):
+    session = poseidon.init()
+    store = session._link.share("the store", str(tmp_path_factory.mktemp("store") / "file"))[0]
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=session.rank, world_size=session.size)
+    yield
+    torch.distributed.destroy_process_group()
