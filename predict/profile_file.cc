@@ -87,12 +87,12 @@ class Members {
 
 void add_layer(Profile& profile, const json& entry) {
   constexpr std::array types{DType::float32, DType::float64, DType::float16, DType::bfloat16};
-  constexpr std::array kinds{FactorKind::none, FactorKind::linear, FactorKind::embedding};
+  constexpr std::array kinds{FactorKind::none, FactorKind::linear, FactorKind::embedding, FactorKind::sparse};
   const Members members(entry, {"name", "shape", "dtype", "factors", "rows", "input_ms", "ready_ms", "product_ms"});
   const DType dtype = types.at(members.choice("dtype", {"float32", "float64", "float16", "bfloat16"}));
   Layer layer{members.at("name", &json::is_string, "text"),
               {nullptr, dtype, members.shape("shape")},
-              kinds.at(members.choice("factors", {"none", "linear", "embedding"}))};
+              kinds.at(members.choice("factors", {"none", "linear", "embedding", "sparse"}))};
   check_shape(layer.weights, "it");
   if (layer.factors != FactorKind::none) {
     if (layer.weights.shape.size() != 2) throw Error("only a matrix has factors, so \"shape\" must have two numbers");

@@ -31,9 +31,17 @@ Task send_through_host(const Communicator& workers, Device& device, MessageId id
 }  // namespace
 
 Task send_to_all(const Communicator& workers, Device& device, MessageId id, Priority priority,
-                 std::vector<Bytes> parts) {
-  if (Fabric* fabric = device.fabric()) return fabric->broadcast_each(id, priority, std::move(parts));
-  return send_through_host(workers, device, id, priority, std::move(parts));
+                 std::vector<Parcel>& parcels, std::vector<ConstBytes> labels, std::uint64_t& bytes_sent) {
+  std::vector<Bytes> parts;
+  for (int worker = 0; worker < workers.size(); ++worker) {
+    if (worker != workers.me()) co_await parcels[worker].prepare(labels[worker]);
+    parts.push_back(parcels[worker].bytes());
+  }
+  bytes_sent += parts[workers.me()].size() * (workers.size() - 1);
+  Fabric* fabric = device.fabric();
+  Task traffic = fabric != nullptr ? fabric->broadcast_each(id, priority, std::move(parts))
+                                   : send_through_host(workers, device, id, priority, std::move(parts));
+  co_await traffic;
 }
 
 }  // namespace poseidon

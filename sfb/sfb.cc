@@ -115,7 +115,9 @@ class SfbScheme final : public Scheme {
     Latch done;
     if (!has_early_input_) executor.spawn(exchange_early(round.id, round.priority, !is_dense_step_), done);
     if (!is_dense_step_) {
-      executor.spawn(trade(late_, late_labels, round.id.plus(late_part), round.priority), done);
+      executor.spawn(
+          send_to_all(workers_, device_, round.id.plus(late_part), round.priority, late_, late_labels, bytes_sent_),
+          done);
     } else if (dense_round_.weights != round.weights) {
       co_await multiply_out(round);
     }
@@ -222,19 +224,9 @@ class SfbScheme final : public Scheme {
     }
     early_has_left_ = is_needed && has_early_input_;
     if (!is_needed) co_return;
-    Task parcels = trade(early_, std::move(labels), id.plus(early_part), priority);
+    Task parcels =
+        send_to_all(workers_, device_, id.plus(early_part), priority, early_, std::move(labels), bytes_sent_);
     co_await parcels;
-  }
-
-  Task trade(std::vector<Parcel>& parcels, std::vector<ConstBytes> labels, MessageId id, Priority priority) {
-    std::vector<Bytes> parts;
-    for (int worker = 0; worker < workers_.size(); ++worker) {
-      if (worker != workers_.me()) co_await parcels[worker].prepare(labels[worker]);
-      parts.push_back(parcels[worker].bytes());
-    }
-    bytes_sent_ += parts[workers_.me()].size() * (workers_.size() - 1);
-    Task post = send_to_all(workers_, device_, id, priority, std::move(parts));
-    co_await post;
   }
 
   const Communicator& workers_;

@@ -15,4 +15,7 @@ namespace poseidon {
 std::unique_ptr<Scheme> make_sfb_scheme(const Communicator& workers, Device& device, FactorKind kind,
                                         std::optional<double> most_bytes, std::unique_ptr<Scheme> dense);
 
+/// Every worker sends the rows of its sparse gradient to all the others, and they stay rows.
+std::unique_ptr<Scheme> make_sparse_scheme(const Communicator& workers, Device& device);
+
 }  // namespace poseidon

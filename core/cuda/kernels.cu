@@ -39,6 +39,18 @@ struct Scale {
   }
 };
 
+__device__ std::int64_t load_index(Source indices, std::size_t k) {
+  if (indices.dtype == DType::int32) return static_cast<const std::int32_t*>(indices.data)[k];
+  return static_cast<const std::int64_t*>(indices.data)[k];
+}
+
+struct CopyIndices {
+  Source from;
+  Target to;
+
+  __device__ void operator()(std::size_t k) const { static_cast<std::int64_t*>(to.data)[k] = load_index(from, k); }
+};
+
 /// Bytes as 32-bit words, of which the last is padded with zeros.
 struct Words {
   const unsigned char* bytes;
@@ -111,8 +123,7 @@ struct MakeKeys {
   std::int64_t* bad_index;
 
   __device__ void operator()(std::size_t k) const {
-    const std::int64_t index = indices.dtype == DType::int32 ? static_cast<const std::int32_t*>(indices.data)[k]
-                                                             : static_cast<const std::int64_t*>(indices.data)[k];
+    const std::int64_t index = load_index(indices, k);
     const bool fits = index >= 0 && index < table_rows;
     if (!fits) *bad_index = index;
     keys[first + k] = (fits ? static_cast<std::uint64_t>(index) : no_row) << 32 | (first + k);
@@ -205,6 +216,7 @@ void add_sorted(cudaStream_t stream, SortedTerms<Wide> sorted, Target table) {
 }  // namespace
 
 void scale(cudaStream_t stream, Source from, Target to, std::size_t count, double multiplier, double divisor) {
+  if (to.dtype == DType::int64) return for_each(stream, count, CopyIndices{from, to});
   if (to.dtype == DType::float64) return for_each(stream, count, Scale<double>{from, to, multiplier, divisor});
   for_each(stream, count, Scale<float>{from, to, static_cast<float>(multiplier), static_cast<float>(divisor)});
 }

@@ -20,7 +20,7 @@ struct Target {
   DType dtype;
 };
 
-/// to = from · multiplier / divisor, in float64 if `to` is, and else in float32.
+/// to = from · multiplier / divisor, in float64 if `to` is, and else in float32. Indices are only copied, to int64.
 void scale(cudaStream_t stream, Source from, Target to, std::size_t count, double multiplier, double divisor);
 
 /// Sets `differs` to 1 unless the bytes are equal.

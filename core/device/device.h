@@ -45,6 +45,8 @@ class Device {
 
   virtual void copy(ConstBytes from, Bytes to) = 0;
   virtual void zero(Bytes bytes) = 0;
+  /// to = scale · from, between floating-point types. Or copies int32 or int64 indices to int64, and ignores `scale`.
+  virtual void convert(const ConstTensor& from, const Tensor& to, double scale) = 0;
   /// Sets the word, which is pinned, to whether the bytes differ.
   virtual void compare(ConstBytes a, ConstBytes b, std::uint64_t* differs) = 0;
   /// Writes one pinned word for each run. Devices of different kinds give different checksums.

@@ -76,7 +76,8 @@ class Driver {
   /// Either side may be pinned memory.
   virtual void copy(ConstBytes from, Bytes to, Queue queue) = 0;
   virtual void zero(Bytes bytes, Queue queue) = 0;
-  /// to = from · multiplier / divisor, between any floating-point types, or in place.
+  /// to = from · multiplier / divisor, between any floating-point types, or in place. Indices are only copied,
+  /// from int32 or int64 to int64.
   virtual void scale(const ConstTensor& from, const Tensor& to, double multiplier, double divisor, Queue queue) = 0;
   /// Sets the pinned word to 1 if the bytes differ, and else leaves it.
   virtual void compare(ConstBytes a, ConstBytes b, std::uint64_t* differs) = 0;

@@ -5,6 +5,9 @@
 #include <algorithm>
 
 #include "core/device/device.h"
+#include "core/math/combine.h"
+#include "core/math/default_rounding.h"
+#include "core/math/tensor_view.h"
 
 namespace poseidon {
 namespace {
@@ -36,6 +39,17 @@ class HostDevice final : public Device {
 
   void copy(ConstBytes from, Bytes to) override { std::ranges::copy(from, to.begin()); }
   void zero(Bytes bytes) override { std::ranges::fill(bytes, std::byte{0}); }
+
+  void convert(const ConstTensor& from, const Tensor& to, double scale) override {
+    if (from.dtype == DType::int64) return copy(bytes_of(from), bytes_of(to));
+    if (from.dtype == DType::int32) {
+      std::copy_n(static_cast<const std::int32_t*>(from.data), from.count(), static_cast<std::int64_t*>(to.data));
+      return;
+    }
+    const DefaultRounding rounding;
+    poseidon::convert(from.dtype, from.data, to.dtype, to.data, from.count(), scale);
+  }
+
   void compare(ConstBytes a, ConstBytes b, std::uint64_t* differs) override { *differs = text_of(a) != text_of(b); }
 
   void checksum(std::span<const ConstBytes> runs, std::uint64_t* checksums) override {

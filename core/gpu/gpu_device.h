@@ -35,6 +35,9 @@ class GpuDevice final : public Device {
 
   void copy(ConstBytes from, Bytes to) override { driver_->copy(from, to, Queue::work); }
   void zero(Bytes bytes) override { driver_->zero(bytes, Queue::work); }
+  void convert(const ConstTensor& from, const Tensor& to, double scale) override {
+    driver_->scale(from, to, scale, 1, Queue::work);
+  }
   void compare(ConstBytes a, ConstBytes b, std::uint64_t* differs) override {
     *differs = 0;
     driver_->compare(a, b, differs);

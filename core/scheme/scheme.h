@@ -13,6 +13,7 @@
 
 #include "core/base/task.h"
 #include "core/math/combine.h"
+#include "core/math/factors.h"
 #include "core/transport/message.h"
 
 namespace poseidon {
@@ -61,6 +62,8 @@ class Scheme {
   virtual Task exchange(const Round& round) = 0;
 
   virtual void finish(const Round& /*round*/) {}
+  /// The mean of a sparse gradient, which has no buffer. It lasts from `finish` until the next `stage`.
+  [[nodiscard]] virtual std::span<const ScaledFactors> rows() const { return {}; }
 
   /// The values' bytes that this worker has sent in all finished steps.
   [[nodiscard]] virtual std::uint64_t bytes_sent() const = 0;

@@ -31,6 +31,7 @@ std::string signature(const Parameter& parameter) {
   std::string text = fmt::format("'{}' {}", parameter.name, describe(parameter.weights));
   if (parameter.factors == FactorKind::linear) text += " with a linear layer's factors";
   if (parameter.factors == FactorKind::embedding) text += " with an embedding's factors";
+  if (parameter.factors == FactorKind::sparse) text += " with a sparse gradient";
   if (parameter.weights.data == nullptr && parameter.weights.count() > 0) text += " without weights";
   return text;
 }

@@ -11,6 +11,7 @@ std::unique_ptr<Scheme> make_scheme(SchemeKind scheme, FactorKind factors, Devic
                                     std::optional<double> most_factor_bytes) {
   if (scheme == SchemeKind::ps) return make_ps_scheme(workers, servers, config, device, factors);
   if (scheme == SchemeKind::allreduce) return make_allreduce_scheme(workers, device, factors);
+  if (factors == FactorKind::sparse) return make_sparse_scheme(workers, device);
   return make_sfb_scheme(workers, device, factors, most_factor_bytes,
                          make_allreduce_scheme(workers, device, FactorKind::none));
 }

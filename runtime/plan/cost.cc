@@ -70,6 +70,7 @@ double CostModel::rebuild_s(const Layer& layer, std::int64_t rows) const {
     return 2 * count * static_cast<double>(layer.weights.count()) / rates().gemm_flops_per_s;
   }
   const auto row_bytes = static_cast<double>(layer.weights.shape[1] * size_of(layer.weights.dtype));
+  if (layer.factors == FactorKind::sparse) return count * row_bytes / rates().add_bytes_per_s;
   // The other rows are cleared, which is about twice as quick as adding.
   return (count * row_bytes + static_cast<double>(layer.weights.size_bytes()) / 2) / rates().add_bytes_per_s;
 }

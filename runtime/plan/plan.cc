@@ -35,6 +35,7 @@ class Planner {
 
  private:
   [[nodiscard]] Choice decide(const Layer& layer) const {
+    if (layer.factors == FactorKind::sparse) return {.scheme = SchemeKind::sfb, .why = "its gradient is sparse"};
     const bool has_factors = layer.factors != FactorKind::none && rebuilds_alike(layer, costs_);
     if (config_.scheme && (config_.scheme != SchemeKind::sfb || has_factors)) {
       return {.scheme = *config_.scheme, .why = "set by 'scheme'"};
@@ -108,14 +109,17 @@ bool rebuilds_alike(const Layer& layer, const CostModel& costs) {
 
 Choice make_choice(SchemeKind scheme, std::string why, const Layer& layer, const CostModel& costs,
                    const Config& config) {
-  const bool is_limited = scheme == SchemeKind::sfb && !config.scheme && costs.workers() > 1;
+  const bool is_limited =
+      scheme == SchemeKind::sfb && !config.scheme && costs.workers() > 1 && layer.factors != FactorKind::sparse;
   return {scheme, static_cast<std::uint64_t>(std::llround(costs.estimate(scheme, layer).bytes_sent)), std::move(why),
           is_limited ? std::optional(costs.most_factor_bytes(layer)) : std::nullopt};
 }
 
 std::vector<Choice> choose_schemes(std::span<const Layer> layers, const CostModel& costs, const Config& config) {
   double gradient_bytes = 0;
-  for (const Layer& layer : layers) gradient_bytes += static_cast<double>(layer.weights.size_bytes());
+  for (const Layer& layer : layers) {
+    if (layer.factors != FactorKind::sparse) gradient_bytes += static_cast<double>(layer.weights.size_bytes());
+  }
   std::vector<std::size_t> largest_first(layers.size());
   std::iota(largest_first.begin(), largest_first.end(), 0);
   std::stable_sort(largest_first.begin(), largest_first.end(), [&](std::size_t a, std::size_t b) {

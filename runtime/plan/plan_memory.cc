@@ -38,8 +38,8 @@ PlanMemory::Plan PlanMemory::choose(std::span<const Layer> layers, const CostMod
     const Layer& layer = layers[index];
     const SchemeKind scheme = saved_scheme(entry.schemes.at(index));
     plan.choices.push_back(make_choice(scheme, "as in the checkpoint", layer, costs, config));
-    entry.is_adopted =
-        scheme != SchemeKind::sfb || (layer.total_rows <= 2 * entry.rows.at(index) && rebuilds_alike(layer, costs));
+    entry.is_adopted = scheme != SchemeKind::sfb || layer.factors == FactorKind::sparse ||
+                       (layer.total_rows <= 2 * entry.rows.at(index) && rebuilds_alike(layer, costs));
   }
   if (entry.is_adopted) return plan;
   plan.choices = choose_schemes(layers, costs, config);

@@ -21,10 +21,9 @@ Bucket::Bucket(Job& job, Device& device, const Choice& choice, Priority priority
   for (const Parameter* parameter : parameters) members_.emplace_back().factors = parameter->factors;
   scheme_ = make_scheme(kind_, is_fused() ? FactorKind::none : members_.front().factors, device, job.workers(),
                         job.servers(), job.config(), choice.most_factor_bytes);
+  for (const Parameter* parameter : parameters) size_bytes_ += parameter->weights.size_bytes();
   if (!is_fused()) return;
-  std::size_t size_bytes = 0;
-  for (const Parameter* parameter : parameters) size_bytes += parameter->weights.size_bytes();
-  Bytes rest = fused_.resize(size_bytes);
+  Bytes rest = fused_.resize(size_bytes_);
   for (std::size_t member = 0; member < members_.size(); ++member) {
     members_[member].slot = rest.first(parameters[member]->weights.size_bytes());
     rest = rest.subspan(members_[member].slot.size());
@@ -46,10 +45,10 @@ Task Bucket::send_input(std::shared_ptr<Bucket> self, Task staged, Task task) {
 
 void Bucket::push(std::size_t member, const Gradient& gradient, std::int64_t samples) {
   Member& pushed = members_[member];
-  pushed.buffer = bytes_of(gradient.buffer);
   pushed.i_have = gradient.has_dense || !gradient.factors.empty();
   if (!is_fused()) return start(gradient, samples);
 
+  pushed.buffer = bytes_of(gradient.buffer);
   make_dense(device_, pushed.factors, gradient);
   pushed.i_have ? device_.copy(pushed.buffer, pushed.slot) : device_.zero(pushed.slot);
   if (++pushed_ < members_.size()) return;
@@ -118,9 +117,8 @@ void Bucket::finish() {
   for (const Member& member : members_) {
     if (is_fused() && member.anyone_has) device_.copy(member.slot, member.buffer);
   }
-  const std::size_t size_bytes = is_fused() ? fused_.bytes().size() : members_.front().buffer.size();
   const std::uint64_t earlier_bytes = std::exchange(bytes_sent_, scheme_->bytes_sent());
-  const std::size_t dense_bytes = round_.anyone_contributes() ? size_bytes : 0;
+  const std::size_t dense_bytes = round_.anyone_contributes() ? size_bytes_ : 0;
   kind_ == SchemeKind::ps ? job_.logbook().count_trip_to_servers(dense_bytes)
                           : job_.logbook().count_exchange(bytes_sent_ - earlier_bytes, dense_bytes);
   arrived_ = false;

@@ -35,6 +35,8 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   [[nodiscard]] std::uint64_t finished_steps() const { return finished_steps_; }
   /// Whether any worker had a gradient for the member in the last finished step.
   [[nodiscard]] bool has_gradient(std::size_t member) const { return members_[member].anyone_has; }
+  /// The mean of a sparse gradient in that step.
+  [[nodiscard]] std::span<const ScaledFactors> rows() const { return scheme_->rows(); }
   /// Whether any worker had been asked to stop by then.
   [[nodiscard]] bool stops() const { return stops_; }
   /// In a shared bucket, the member's part by size.
@@ -65,6 +67,7 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   Channel channel_;
   Priority priority_;
   DType dtype_;
+  std::size_t size_bytes_ = 0;  ///< Of all the members' weights.
   std::vector<Member> members_;
   Buffer fused_{device_.memory()};
   std::unique_ptr<Scheme> scheme_;

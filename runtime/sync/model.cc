@@ -12,25 +12,42 @@
 namespace poseidon {
 namespace {
 
-/// A GPU checks the indices itself, later.
+/// A GPU checks the indices itself, if and when it uses them.
 void check_input_values(Device& device, const Parameter& parameter, const ConstTensor& input) {
   device.check_holds(input, fmt::format("the input factor of '{}'", parameter.name));
-  if (parameter.factors == FactorKind::embedding && !device.is_gpu()) {
+  if (parameter.factors != FactorKind::linear && !device.is_gpu()) {
     check_indices(parameter.weights.shape, input, parameter.name);
   }
 }
 
+/// For a tensor that is to be written. `what` names it.
+void check_output(Device& device, const Tensor& tensor, const Tensor& wanted, const std::string& what) {
+  if (tensor.dtype != wanted.dtype || tensor.shape != wanted.shape) {
+    throw Error(fmt::format("{} is {}, but must be {}", what, describe(tensor), describe(wanted)));
+  }
+  check_tensor(tensor, what);
+  device.check_holds(tensor, what);
+}
+
+std::int64_t rows_in(std::span<const ScaledFactors> pairs) {
+  std::int64_t rows = 0;
+  for (const ScaledFactors& pair : pairs) rows += pair.factors.input.shape[0];
+  return rows;
+}
+
 void check_gradient(Device& device, const Parameter& parameter, const Gradient& gradient) {
   const Tensor& buffer = gradient.buffer;
-  if (buffer.dtype != parameter.weights.dtype || buffer.shape != parameter.weights.shape) {
-    throw Error(fmt::format("the gradient of '{}' is {}, but the parameter is {}", parameter.name, describe(buffer),
-                            describe(parameter.weights)));
-  }
   const std::string what = fmt::format("the gradient of '{}'", parameter.name);
-  check_tensor(buffer, what);
-  device.check_holds(buffer, what);
+  if (parameter.factors == FactorKind::sparse) {
+    if (gradient.has_dense) throw Error(what + " is sparse, so it must be pushed as rows, with has_dense = false");
+  } else if (buffer.dtype != parameter.weights.dtype || buffer.shape != parameter.weights.shape) {
+    throw Error(fmt::format("{} is {}, but the parameter is {}", what, describe(buffer), describe(parameter.weights)));
+  } else {
+    check_tensor(buffer, what);
+    device.check_holds(buffer, what);
+  }
   for (const Factors& factors : gradient.factors) {
-    check_factors(parameter.factors, buffer.shape, factors, parameter.name);
+    check_factors(parameter.factors, parameter.weights.shape, factors, parameter.name);
     check_input_values(device, parameter, factors.input);
     device.check_holds(factors.output_gradient, fmt::format("the output gradient of '{}'", parameter.name));
   }
@@ -214,6 +231,46 @@ bool Model::State::wait(std::size_t index, Stream stream) {
   return wanted.has_gradient(route.member);
 }
 
+std::span<const ScaledFactors> Model::State::rows_of(std::size_t index) {
+  const Route& route = route_of(index);
+  const Parameter& parameter = parameters_[index];
+  if (parameter.factors != FactorKind::sparse) {
+    throw Error(fmt::format("'{}' is not sparse, so its mean is in its buffer and has no rows", parameter.name));
+  }
+  if (route.pushes == 0 || route.awaits_wait) {
+    throw Error(fmt::format("'{}' must be waited for before its rows are read", parameter.name));
+  }
+  return route.bucket->rows();
+}
+
+std::int64_t Model::State::row_count(std::size_t index) {
+  const std::lock_guard lock(mutex_);
+  return rows_in(rows_of(index));
+}
+
+void Model::State::read_rows(std::size_t index, const Tensor& indices, const Tensor& values, Stream stream) {
+  const std::lock_guard lock(mutex_);
+  const std::span<const ScaledFactors> pairs = rows_of(index);
+  const Parameter& parameter = parameters_[index];
+  check_output(device_, indices, {nullptr, DType::int64, {rows_in(pairs)}},
+               fmt::format("the tensor for the indices of '{}'", parameter.name));
+  check_output(device_, values, {nullptr, parameter.weights.dtype, {rows_in(pairs), parameter.weights.shape[1]}},
+               fmt::format("the tensor for the values of '{}'", parameter.name));
+  Bytes indices_left = bytes_of(indices);
+  Bytes values_left = bytes_of(values);
+  const auto append = [&](const ConstTensor& from, double scale, DType dtype, Bytes& left) {
+    const Tensor to(left.data(), dtype, from.shape);
+    device_.convert(from, to, scale);
+    left = left.subspan(to.size_bytes());
+  };
+  device_.follow(stream);
+  for (const auto& [factors, scale] : pairs) {
+    append(factors.input, 1, indices.dtype, indices_left);
+    append(factors.output_gradient, scale, values.dtype, values_left);
+  }
+  device_.lead(stream);
+}
+
 void Model::State::mend_replicas(Stream stream) {
   const std::lock_guard lock(mutex_);
   if (const auto open = std::ranges::find(routes_, true, &Route::awaits_wait); open != routes_.end()) {
@@ -247,6 +304,10 @@ bool Model::wait(std::size_t parameter, Stream stream) {
 }
 void Model::wait_all(Stream stream) {
   for (std::size_t parameter = 0; parameter < plan().size(); ++parameter) wait(parameter, stream);
+}
+std::int64_t Model::row_count(std::size_t parameter) const { return state_->row_count(parameter); }
+void Model::read_rows(std::size_t parameter, const Tensor& indices, const Tensor& values, Stream stream) {
+  state_->job().guarded([&] { state_->read_rows(parameter, indices, values, stream); });
 }
 void Model::mend_replicas(Stream stream) {
   state_->job().guarded([&] { state_->mend_replicas(stream); });

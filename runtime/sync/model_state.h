@@ -25,6 +25,8 @@ class __attribute__((visibility("hidden"))) Model::State {
   void push_input(std::size_t index, const ConstTensor& input, Stream stream);
   void push(std::size_t index, const Gradient& gradient, Stream stream);
   bool wait(std::size_t index, Stream stream);
+  std::int64_t row_count(std::size_t index);
+  void read_rows(std::size_t index, const Tensor& indices, const Tensor& values, Stream stream);
   void mend_replicas(Stream stream);
   Job& job() { return *job_; }
   [[nodiscard]] const std::vector<LayerPlan>& plan() const { return plan_; }
@@ -40,6 +42,7 @@ class __attribute__((visibility("hidden"))) Model::State {
   };
 
   Route& route_of(std::size_t index);
+  std::span<const ScaledFactors> rows_of(std::size_t index);
   void check_may_push(std::size_t index);
   void check_step_is_whole(std::size_t index) const;
   [[nodiscard]] Awaited awaited(std::size_t index) const;

@@ -82,7 +82,9 @@ nlohmann::ordered_json profile_json(const Profile& profile) {
     entry["dtype"] = name_of(layer.weights.dtype);
     entry["ready_ms"] = ms(times.ready_s);
     if (layer.factors == FactorKind::none) continue;
-    entry["factors"] = layer.factors == FactorKind::linear ? "linear" : "embedding";
+    entry["factors"] = layer.factors == FactorKind::linear   ? "linear"
+                       : layer.factors == FactorKind::sparse ? "sparse"
+                                                             : "embedding";
     entry["rows"] = layer.most_rows;
     if (times.input_s) entry["input_ms"] = ms(*times.input_s);
     if (times.product_s) entry["product_ms"] = ms(*times.product_s);

@@ -39,6 +39,32 @@ TEST_P(AnyModel, SendsOnlyTheTouchedRowsOfAnEmbeddingAndAnEarlyInputOnce) {
   });
 }
 
+TEST_P(AnyModel, SendsOnlyItsOwnSparseRowsAndRefusesTheirMisuse) {
+  run({}, [](Session& session, const Place& place) {
+    using testing::HasSubstr;
+    Placed bias = place.filled(DType::float32, {4}, 1);
+    Model model = place.add_model(
+        {{"table", {nullptr, DType::float32, {10, 4}}, FactorKind::sparse}, {"bias", {nullptr, DType::float32, {4}}}});
+    const std::int64_t rows = session.is_chief() ? 100 : 1;
+    Placed x = place.filled(DType::int64, {rows}, 0);
+    Placed dy = place.filled(DType::float32, {rows, 4}, 1);
+    const auto count_error = [&](std::size_t index) {
+      return error_of([&] { static_cast<void>(model.row_count(index)); });
+    };
+    EXPECT_THAT(error_of([&] { model.push(0, {}); }), HasSubstr("'table' is sparse, so it must be pushed as rows"));
+    model.push(0, {{}, false, {{x.view(), dy.view()}}}, place.stream());
+    model.push(1, {bias.view()}, place.stream());
+    EXPECT_THAT(count_error(0), HasSubstr("'table' must be waited for before its rows are read"));
+    model.wait_all(place.stream());
+    EXPECT_THAT(count_error(1), HasSubstr("'bias' is not sparse"));
+    EXPECT_EQ(model.row_count(0), 99 + session.size());
+    EXPECT_EQ(model.bytes_sent(0), rows * (8 + 4 * 4) * (session.size() - 1));
+    Placed indices = place.filled(DType::int64, {model.row_count(0)}, 0);
+    EXPECT_THAT(error_of([&] { model.read_rows(0, indices.view(), bias.view()); }),
+                HasSubstr("the values of 'table' is float32 [4], but must be float32 ["));
+  });
+}
+
 TEST_P(AnyModel, MayEndWithWorkUnderWay) {
   run({{"scheme", "sfb"}}, [](Session& session, const Place& place) {
     const Parameter parameter{"w", {nullptr, DType::float32, {300, 300}}, FactorKind::linear, 1};

@@ -12,6 +12,7 @@ enum class FactorKind : std::uint8_t {
   none,       ///< It does not: the gradient is always dense.
   linear,     ///< Weight [M, N], x [K, N], dy [K, M]. The gradient is dyᵀx.
   embedding,  ///< Weight [M, N], x [K] of int32 or int64, dy [K, N]. Row k of dy is added to row x[k].
+  sparse,     ///< As `embedding`, but the mean stays rows, which `Model::read_rows` gives. Nothing dense is made.
 };
 
 /// One pair of sufficient factors. K may be anything, zero too, and the types need not be the weight's.
@@ -24,8 +25,9 @@ struct Factors {
 /// With neither, the worker did not use the parameter.
 struct Gradient {
   /// Has the weight's shape and type, and receives the mean. It is Poseidon's from `push` until `wait` returns.
+  /// A `sparse` parameter does not use it.
   Tensor buffer;
-  /// Whether `buffer` holds a dense part on the way in. If not, its contents are ignored.
+  /// Whether `buffer` holds a dense part on the way in. If not, its contents are ignored. False for `sparse`.
   bool has_dense = true;
   /// Read during `push` only.
   std::vector<Factors> factors = {};

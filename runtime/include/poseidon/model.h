@@ -67,6 +67,12 @@ class POSEIDON_API Model {
   bool wait(std::size_t parameter, Stream stream = nullptr);
   void wait_all(Stream stream = nullptr);
 
+  /// The mean of a `sparse` parameter, from its `wait` until its next `push`: all workers' rows in the workers' order,
+  /// repeats kept, each scaled by its worker's share of the samples. With K from `row_count`, `indices` is int64 [K]
+  /// and `values` is [K, N] of the weight's type. Every worker gets the same bits.
+  [[nodiscard]] std::int64_t row_count(std::size_t parameter) const;
+  void read_rows(std::size_t parameter, const Tensor& indices, const Tensor& values, Stream stream = nullptr);
+
   /// A collective, for a point at which the replicas should be equal: after all waits and updates of a step. Weights
   /// that differ from the chief's are overwritten with those. Only checksums travel for the others.
   void mend_replicas(Stream stream = nullptr);

@@ -1,0 +1,53 @@
+// A sparse gradient's rows go to every worker as they were pushed, and are neither summed nor made dense.
+#include "sfb/post.h"
+#include "sfb/sfb.h"
+
+namespace poseidon {
+namespace {
+
+class SparseScheme final : public Scheme {
+ public:
+  SparseScheme(const Communicator& workers, Device& device) : workers_(workers), device_(device) {
+    for (int worker = 0; worker < workers.size(); ++worker) parcels_.emplace_back(device);
+  }
+
+  void stage(const Gradient& gradient) override {
+    std::vector<ConstTensor> tensors;
+    for (const auto& [indices, values] : gradient.factors) tensors.insert(tensors.end(), {indices, values});
+    parcels_[workers_.me()].pack(tensors);
+  }
+
+  Note note() override { return parcels_[workers_.me()].label(); }
+
+  Task exchange(const Round& round) override {
+    return send_to_all(workers_, device_, round.id, round.priority, parcels_, round.notes, bytes_sent_);
+  }
+
+  void finish(const Round& round) override {
+    rows_.clear();
+    for (int worker = 0; worker < workers_.size(); ++worker) {
+      const std::vector<Tensor>& tensors = parcels_[worker].tensors();
+      for (std::size_t next = 0; next < tensors.size(); next += 2) {
+        rows_.push_back({{tensors[next], tensors[next + 1]}, round.weights[worker] / round.divisor});
+      }
+    }
+  }
+
+  [[nodiscard]] std::span<const ScaledFactors> rows() const override { return rows_; }
+  [[nodiscard]] std::uint64_t bytes_sent() const override { return bytes_sent_; }
+
+ private:
+  const Communicator& workers_;
+  Device& device_;
+  std::vector<Parcel> parcels_;  ///< One a worker.
+  std::vector<ScaledFactors> rows_;
+  std::uint64_t bytes_sent_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Scheme> make_sparse_scheme(const Communicator& workers, Device& device) {
+  return std::make_unique<SparseScheme>(workers, device);
+}
+
+}  // namespace poseidon
