@@ -184,6 +184,9 @@ void Session::allgather(const ConstTensor& mine, const Tensor& all) {
   state_->job->timeline().add({.kind = Span::Kind::gather, .begin = now, .end = now, .sent_bytes = mine.size_bytes()});
 }
 void Session::barrier() { state_->collectives->barrier(); }
+void Session::require_equal(const std::string& subject, const NamedValues& mine) {
+  require_equal_values(*state_->job, *state_->collectives, subject, mine);
+}
 void Session::close() { state_->close(); }
 
 std::vector<std::string> Adapter::share(Session& session, const std::string& call, std::string_view mine) {

@@ -125,15 +125,17 @@ CommandLine parse_command_line(int argc, const char* const* argv) {
   return line;
 }
 
-std::string shared_flags(const Options& options) {
-  const auto if_given = [](std::string_view name, std::optional<std::int64_t> value) {
-    return value ? fmt::format("--{} {}", name, *value) : fmt::format("no --{}", name);
-  };
-  return fmt::format("--batch {}\n--lr {}\n--momentum {}\n--weight_decay {}\n--schedule {}\n--seed {}\n{}\n{}\n{}\n",
-                     options.batch, options.lr, options.momentum, options.weight_decay,
-                     schedule_names[static_cast<std::size_t>(options.schedule)], options.seed,
-                     if_given("epochs", options.epochs), if_given("max_steps", options.max_steps),
-                     options.checkpoint_dir.empty() ? "no --checkpoint_dir" : "--checkpoint_dir");
+poseidon::NamedValues shared_flags(const Options& options) {
+  const auto if_given = [](std::optional<std::int64_t> value) { return value ? fmt::to_string(*value) : "not given"; };
+  return {{"--batch", fmt::to_string(options.batch)},
+          {"--lr", fmt::to_string(options.lr)},
+          {"--momentum", fmt::to_string(options.momentum)},
+          {"--weight_decay", fmt::to_string(options.weight_decay)},
+          {"--schedule", std::string(schedule_names[static_cast<std::size_t>(options.schedule)])},
+          {"--seed", fmt::to_string(options.seed)},
+          {"--epochs", if_given(options.epochs)},
+          {"--max_steps", if_given(options.max_steps)},
+          {"--checkpoint_dir", options.checkpoint_dir.empty() ? "not given" : "given"}};
 }
 
 }  // namespace worker

@@ -41,7 +41,7 @@ struct CommandLine {
 
 CommandLine parse_command_line(int argc, const char* const* argv);
 
-/// The flags that must be equal on every worker, one a line.
-std::string shared_flags(const Options& options);
+/// The flags that must be equal on every worker.
+poseidon::NamedValues shared_flags(const Options& options);
 
 }  // namespace worker

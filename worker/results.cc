@@ -4,12 +4,17 @@
 #include <zlib.h>
 #include <nlohmann/json.hpp>
 
-#include <bit>
-#include <string>
+#include <ostream>
 
 namespace worker {
 
 using Json = nlohmann::ordered_json;
+
+std::vector<std::int64_t> from_every_worker(poseidon::Session& session, std::int64_t mine) {
+  std::vector<std::int64_t> all(session.size());
+  session.allgather({&mine, {1}}, {all.data(), {session.size()}});
+  return all;
+}
 
 std::uint32_t checksum(const std::vector<Variable>& variables) {
   uLong sum = 0;
@@ -19,27 +24,13 @@ std::uint32_t checksum(const std::vector<Variable>& variables) {
   return static_cast<std::uint32_t>(sum);
 }
 
-/// The format is the header's length in 64 bits, the header, then the values.
-void write_safetensors(const OutputFile& file, const std::vector<Variable>& variables) {
-  static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
-  Json index;
-  std::size_t offset = 0;
-  for (const Variable& variable : variables) {
-    const std::size_t end = offset + variable.values.span().size_bytes();
-    index[variable.name] = {{"dtype", "F32"}, {"shape", variable.shape}, {"data_offsets", {offset, end}}};
-    offset = end;
-  }
-  std::string header = index.dump();
-  header.resize((header.size() + 7) / 8 * 8, ' ');  // Aligns the values for readers that map the file.
-  const std::uint64_t header_bytes = header.size();
-
-  std::vector<std::span<const std::byte>> parts = {std::as_bytes(std::span(&header_bytes, 1)),
-                                                   std::as_bytes(std::span(header))};
-  for (const Variable& variable : variables) parts.push_back(std::as_bytes(variable.values.span()));
-  file.write(parts);
+void write_weights(const poseidon::OutputFile& file, const std::vector<Variable>& variables) {
+  poseidon::NamedTensors weights;
+  for (const Variable& variable : variables) weights[variable.name] = variable.weights();
+  file.write_safetensors(weights);
 }
 
-void write_report(const OutputFile& file, const Report& report, const std::vector<Traffic>& traffic) {
+void write_report(const poseidon::OutputFile& file, const Report& report, const std::vector<Traffic>& traffic) {
   Json json = {{"workers", report.workers},
                {"servers", report.servers},
                {"threads", report.threads},
@@ -57,8 +48,7 @@ void write_report(const OutputFile& file, const Report& report, const std::vecto
                               {"bytes_sent", bytes_sent},
                               {"bytes_per_step", layer.bytes_per_step}});
   }
-  const std::string text = json.dump(2) + "\n";
-  file.write({std::as_bytes(std::span(text))});
+  file.write([&](std::ostream& out) { out << json.dump(2) << '\n'; });
 }
 
 }  // namespace worker

@@ -1,12 +1,13 @@
 // What --save and --report write.
 #pragma once
 
+#include <poseidon/poseidon.h>
+
 #include <cstdint>
 #include <optional>
 #include <vector>
 
 #include "worker/network/network.h"
-#include "worker/output_file.h"
 
 namespace worker {
 
@@ -24,10 +25,12 @@ struct Report {
   std::vector<std::int64_t> checksums = {};        ///< One a worker.
 };
 
-/// The CRC-32 of the values, as `write_safetensors` lays them out.
+std::vector<std::int64_t> from_every_worker(poseidon::Session& session, std::int64_t mine);
+
+/// The CRC-32 of the values, in the variables' order.
 std::uint32_t checksum(const std::vector<Variable>& variables);
 
-void write_safetensors(const OutputFile& file, const std::vector<Variable>& variables);
-void write_report(const OutputFile& file, const Report& report, const std::vector<Traffic>& traffic);
+void write_weights(const poseidon::OutputFile& file, const std::vector<Variable>& variables);
+void write_report(const poseidon::OutputFile& file, const Report& report, const std::vector<Traffic>& traffic);
 
 }  // namespace worker

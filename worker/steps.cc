@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "worker/agreement.h"
 #include "worker/base/fail.h"
 #include "worker/progress.h"
 

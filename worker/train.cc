@@ -11,7 +11,6 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "worker/agreement.h"
 #include "worker/base/fail.h"
 #include "worker/data/batches.h"
 #include "worker/data/dataset.h"
@@ -22,6 +21,8 @@
 
 namespace worker {
 namespace {
+
+using poseidon::OutputFile;
 
 /// Workers that may run on the same cores of one host share them.
 void choose_threads(poseidon::Session& session) {
@@ -38,18 +39,18 @@ void choose_threads(poseidon::Session& session) {
 std::optional<OutputFile> output_on_chief(const poseidon::Session& session, const std::string& flag,
                                           const std::string& path) {
   if (!session.is_chief() || path.empty()) return std::nullopt;
-  return OutputFile(flag, path);
+  return OutputFile(path, fmt::format("{} {}: cannot be written", flag, path));
 }
 
-std::string shared_facts(const Options& options, const Architecture& architecture, const Dataset& data) {
-  const auto describe = [](std::string_view use, const Samples& samples) {
-    return fmt::format("{} {} images of {} x {} x {} with checksum {:08x}\n", samples.count(), use,
-                       samples.extent.channels, samples.extent.height, samples.extent.width, samples.checksum());
+poseidon::NamedValues shared_facts(const Options& options, const Architecture& architecture, const Dataset& data) {
+  const auto describe = [](const Samples& samples) {
+    return fmt::format("{} images of {} x {} x {} with checksum {:08x}", samples.count(), samples.extent.channels,
+                       samples.extent.height, samples.extent.width, samples.checksum());
   };
-  std::string facts = shared_flags(options) + describe("training", data.train) + describe("test", data.test);
-  facts += fmt::format("a model of {} layers\n", architecture.layers.size());
+  poseidon::NamedValues facts = shared_flags(options);
+  facts.insert(facts.end(), {{"the training set", describe(data.train)}, {"the test set", describe(data.test)}});
   for (std::size_t i = 0; i < architecture.layers.size(); ++i) {
-    facts += fmt::format("'{}' as layer {}\n", architecture.layers[i].spec.text, i);
+    facts.emplace_back(fmt::format("layer {}", i), fmt::format("'{}'", architecture.layers[i].spec.text));
   }
   return facts;
 }
@@ -92,14 +93,15 @@ void run_test(poseidon::Session& session, const Samples& samples, Network& netwo
 bool train(poseidon::Session& session, const Options& options) {
   const std::optional<OutputFile> weights_file = output_on_chief(session, "--save", options.save);
   const std::optional<OutputFile> report_file = output_on_chief(session, "--report", options.report);
-  if (weights_file && weights_file == report_file) fail("--save and --report both name {}", options.save);
+  if (weights_file && report_file && weights_file->path() == report_file->path())
+    fail("--save and --report both name {}", options.save);
 
   const std::vector<LayerSpec> specs = read_model(options.model);
   const Dataset data = read_dataset(options.data);
   const Architecture architecture = fit(specs, data.train.extent);
   data.train.check_labels(architecture.classes());
   data.test.check_labels(architecture.classes());
-  require_agreement(session, shared_facts(options, architecture, data));
+  session.require_equal("flags or files", shared_facts(options, architecture, data));
 
   // No worker is ever dealt more than its share of an epoch.
   const int sharers = session.is_asynchronous() ? 1 : session.size();
@@ -137,7 +139,7 @@ bool train(poseidon::Session& session, const Options& options) {
                report.test_samples);
     std::fflush(stdout);
   }
-  if (weights_file) write_safetensors(*weights_file, network.variables());
+  if (weights_file) write_weights(*weights_file, network.variables());
   if (report_file) write_report(*report_file, report, network.traffic());
   checkpoints.save_at_end(ending.next);  // If it has failed above, the results are safe before it fails the job.
   return true;

@@ -1,3 +1,4 @@
+// The files of a checkpoint folder. Whenever the process or its host dies, every file that has its name is whole.
 #pragma once
 
 #include <chrono>
@@ -13,7 +14,6 @@
 
 namespace poseidon {
 
-/// The files of a checkpoint folder. Whenever the process or its host dies, every one that has its name is whole.
 class CheckpointFiles {
  public:
   CheckpointFiles(const std::filesystem::path& folder, std::int64_t keep)
@@ -30,13 +30,14 @@ class CheckpointFiles {
   std::optional<std::string> read_newest(Buffer& bytes);
   /// Afterwards the folder has this one as its newest, and `keep` in all. Damaged ones get ".damaged" after their
   /// names. Throws SaveFailed.
-  void write(std::int64_t step, const EncodedCheckpoint& encoded);
+  void write(std::int64_t step, const EncodedTensors& encoded);
 
  private:
   [[nodiscard]] std::filesystem::path path_of(std::int64_t step) const;
   /// The newest first.
   [[nodiscard]] std::vector<std::int64_t> steps() const;
-  void remove_partial_files() const;
+  void remove_drafts() const;
+  void remove_all_but_kept(std::int64_t new_step) const;
 
   std::filesystem::path folder_;
   std::int64_t keep_;

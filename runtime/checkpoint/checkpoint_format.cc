@@ -1,6 +1,6 @@
 #include "runtime/checkpoint/checkpoint_format.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <zlib.h>
 #include <nlohmann/json.hpp>
 
@@ -8,6 +8,7 @@
 #include <array>
 #include <bit>
 #include <charconv>
+#include <ostream>
 
 #include "core/math/tensor_view.h"
 
@@ -37,9 +38,8 @@ std::string checksum_digits(ConstBytes start, std::span<const ConstBytes> rest) 
   return fmt::format("{:08x}", sum);
 }
 
-/// The widest types come first, which aligns all with no gap.
-std::vector<std::pair<std::string, ConstTensor>> in_file_order(const Checkpoint& checkpoint) {
-  std::vector<std::pair<std::string, ConstTensor>> tensors;
+TensorList tensors_of(const Checkpoint& checkpoint) {
+  TensorList tensors;
   const auto add = [&](const std::string& prefix, const NamedTensors& model, const NamedTensors& state) {
     for (const auto& [name, tensor] : model) {
       const bool is_like_a_workers = !checkpoint.differences.empty() && name.starts_with(worker_prefix);
@@ -56,8 +56,6 @@ std::vector<std::pair<std::string, ConstTensor>> in_file_order(const Checkpoint&
     const Checkpoint::Difference& difference = checkpoint.differences[worker];
     add(fmt::format("{}{}/", worker_prefix, worker), difference.model, difference.state);
   }
-  for (const auto& [name, tensor] : tensors) check_tensor(tensor, fmt::format("'{}'", name));
-  std::ranges::stable_sort(tensors, std::greater(), [](const auto& each) { return size_of(each.second.dtype); });
   return tensors;
 }
 
@@ -113,22 +111,40 @@ nlohmann::json metadata_of(const CheckpointFile& file) {
 
 }  // namespace
 
-EncodedCheckpoint encode_checkpoint(const CheckpointFile& file) try {
-  const nlohmann::json metadata = metadata_of(file);
-  std::string header = fmt::format(R"({}{:0{}}",{})", header_start, 0, digit_count, metadata.dump().substr(1));
-  EncodedCheckpoint encoded;
+std::ostream& operator<<(std::ostream& out, const EncodedTensors& encoded) {
+  out << text_of(encoded.header);
+  for (const ConstBytes bytes : encoded.values) out << text_of(bytes);
+  return out;
+}
+
+EncodedTensors encode_safetensors(TensorList tensors, std::string_view metadata) try {
+  for (const auto& [name, tensor] : tensors) check_tensor(tensor, fmt::format("'{}'", name));
+  // The widest types come first, which aligns all with no gap.
+  std::ranges::stable_sort(tensors, std::greater(), [](const auto& each) { return size_of(each.second.dtype); });
+  std::vector<std::string> members;
+  if (!metadata.empty()) members.push_back(fmt::format(R"("__metadata__":{})", metadata));
+  EncodedTensors encoded;
   std::size_t offset = 0;
-  for (const auto& [name, tensor] : in_file_order(file.checkpoint)) {
+  for (const auto& [name, tensor] : tensors) {
     const std::size_t begin = std::exchange(offset, offset + tensor.size_bytes());
     const nlohmann::json entry{{"dtype", type_codes.at(static_cast<std::size_t>(tensor.dtype))},
                                {"shape", tensor.shape},
                                {"data_offsets", {begin, offset}}};
-    header += fmt::format(",{}:{}", nlohmann::json(name).dump(), entry.dump());
+    members.push_back(nlohmann::json(name).dump() + ':' + entry.dump());
     encoded.values.push_back(bytes_of(tensor));
   }
-  header += '}';
+  std::string header = fmt::format("{{{}}}", fmt::join(members, ","));
   header.resize((header.size() + 7) / 8 * 8, ' ');
   write_bytes(encoded.header, bytes_of(header));
+  return encoded;
+} catch (const nlohmann::json::exception& error) {
+  throw Error(fmt::format("a tensor's name must be UTF-8: {}", error.what()));
+}
+
+EncodedTensors encode_checkpoint(const CheckpointFile& file) try {
+  // The checksum stands first, at a fixed place.
+  const std::string metadata = R"({"crc32":"00000000",)" + metadata_of(file).dump().substr(1);
+  EncodedTensors encoded = encode_safetensors(tensors_of(file.checkpoint), metadata);
   const std::string digits = checksum_digits(encoded.header, encoded.values);
   std::ranges::copy(bytes_of(digits), encoded.header.begin() + digits_at);
   return encoded;
@@ -136,17 +152,18 @@ EncodedCheckpoint encode_checkpoint(const CheckpointFile& file) try {
   throw Error(fmt::format("a checkpoint's names and notes must be UTF-8: {}", error.what()));
 }
 
-std::string damage_of(ConstBytes bytes) {
-  if (bytes.size() < digits_at + digit_count) return fmt::format("it has only {} bytes", bytes.size());
-  if (!text_of(bytes).substr(sizeof(std::uint64_t)).starts_with(header_start)) {
-    return "it does not start as a checkpoint does";
-  }
-  if (text_of(bytes).substr(digits_at, digit_count) != checksum_digits(bytes, {})) return "its checksum is wrong";
+void check_intact(ConstBytes bytes) {
+  const std::string_view text = text_of(bytes);
+  if (text.size() < digits_at + digit_count) throw DamagedCheckpoint(fmt::format("it has only {} bytes", text.size()));
+  const std::string_view rest = text.substr(sizeof(std::uint64_t));
+  if (!rest.starts_with(header_start)) throw DamagedCheckpoint("it does not start as a checkpoint does");
+  if (text.substr(digits_at, digit_count) != checksum_digits(bytes, {}))
+    throw DamagedCheckpoint("its checksum is wrong");
   // The checksum leaves out the header's length.
   const auto length = NoteReader(bytes).read<std::uint64_t>();
-  const std::string_view rest = text_of(bytes).substr(sizeof(length));
-  const bool is_right = length <= rest.size() && length % 8 == 0 && nlohmann::json::accept(rest.substr(0, length));
-  return is_right ? "" : "its header's length is wrong";
+  if (length > rest.size() || length % 8 != 0 || !nlohmann::json::accept(rest.substr(0, length))) {
+    throw DamagedCheckpoint("its header's length is wrong");
+  }
 }
 
 CheckpointFile decode_checkpoint(ConstBytes bytes) try {

@@ -3,6 +3,7 @@
 
 #include <poseidon/checkpoint.h>
 
+#include <iosfwd>
 #include <map>
 #include <string>
 #include <vector>
@@ -19,8 +20,8 @@ struct CheckpointFile {
   bool is_asynchronous = false;
 };
 
-/// The header, and then the caller's own memory.
-struct EncodedCheckpoint {
+/// A safetensors file: the header, and then the caller's own memory.
+struct EncodedTensors {
   Note header;
   std::vector<ConstBytes> values;
 
@@ -31,13 +32,23 @@ struct EncodedCheckpoint {
     return bytes;
   }
 };
+std::ostream& operator<<(std::ostream& out, const EncodedTensors& encoded);
 
-EncodedCheckpoint encode_checkpoint(const CheckpointFile& file);
+using TensorList = std::vector<std::pair<std::string, ConstTensor>>;
 
-/// What is wrong with the bytes. Empty if they are as they were written, in whatever version of the format.
-std::string damage_of(ConstBytes bytes);
+/// `metadata` is a JSON object, or empty.
+EncodedTensors encode_safetensors(TensorList tensors, std::string_view metadata = {});
+EncodedTensors encode_checkpoint(const CheckpointFile& file);
 
-/// Takes bytes without damage, to which the tensors then point. Throws if the format is a later one.
+/// A checkpoint's bytes are not as they were written.
+struct DamagedCheckpoint : Error {
+  using Error::Error;
+};
+
+/// Throws DamagedCheckpoint, or nothing, in whatever version of the format.
+void check_intact(ConstBytes bytes);
+
+/// Takes intact bytes, to which the tensors then point. Throws if the format is a later one.
 CheckpointFile decode_checkpoint(ConstBytes bytes);
 
 }  // namespace poseidon

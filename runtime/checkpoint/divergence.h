@@ -1,3 +1,4 @@
+// Tells a model whose training has diverged from one that holds infinities on purpose.
 #pragma once
 
 #include <poseidon/checkpoint.h>
@@ -8,7 +9,6 @@
 
 namespace poseidon {
 
-/// Tells a model whose training has diverged from one that holds infinities on purpose.
 class DivergenceCheck {
  public:
   /// Takes what `CheckpointFolder::resume` does. A tensor without data counts as finite.

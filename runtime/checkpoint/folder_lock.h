@@ -1,3 +1,4 @@
+// Keeps two jobs from using one checkpoint folder.
 #pragma once
 
 #include <chrono>

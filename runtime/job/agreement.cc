@@ -36,16 +36,39 @@ std::string signature(const Parameter& parameter) {
   return text;
 }
 
-struct Entry {
-  std::string_view signature = "missing";
-  std::int64_t rows = 0;
+struct NamedValue {
+  std::string_view name;
+  std::string_view value = "missing";
 };
 
-Entry next_entry(NoteReader& reader) {
-  return reader.empty() ? Entry{} : Entry{text_of(reader.read_bytes()), reader.read<std::int64_t>()};
+NamedValue next_value(NoteReader& reader) {
+  return reader.empty() ? NamedValue{} : NamedValue{text_of(reader.read_bytes()), text_of(reader.read_bytes())};
 }
 
 }  // namespace
+
+void require_equal_values(const Job& job, Collectives& collectives, const std::string& subject,
+                          const NamedValues& mine) {
+  Note note;
+  for (const auto& [name, value] : mine) {
+    write_bytes(note, bytes_of(name));
+    write_bytes(note, bytes_of(value));
+  }
+  const std::vector<Note> notes = collectives.share("the comparison of the workers' " + subject, note);
+  for (int worker = 1; worker < job.workers().size(); ++worker) {
+    NoteReader chiefs(notes.front());
+    NoteReader theirs(notes[worker]);
+    while (!chiefs.empty() || !theirs.empty()) {
+      const NamedValue expected = next_value(chiefs);
+      const NamedValue found = next_value(theirs);
+      if (found.name == expected.name && found.value == expected.value) continue;
+      const std::string_view name = expected.name.empty() ? found.name : expected.name;
+      throw Error(fmt::format("the workers' {} differ: {} is {} for {}, and {} for {}", subject, name, expected.value,
+                              job.worker_name(0), found.name == name ? found.value : "missing",
+                              job.worker_name(worker)));
+    }
+  }
+}
 
 std::vector<Layer> agree_on_model(const Job& job, Collectives& collectives, Device& device,
                                   const std::vector<Parameter>& parameters) {
@@ -58,27 +81,21 @@ std::vector<Layer> agree_on_model(const Job& job, Collectives& collectives, Devi
     }
   });
   std::vector<Layer> layers;
-  Note mine;
+  NamedValues signatures;
+  Note rows;
   for (const Parameter& parameter : parameters) {
+    signatures.emplace_back(fmt::format("parameter {}", layers.size()), signature(parameter));
     layers.push_back({parameter.name, parameter.weights, parameter.factors});
-    write_bytes(mine, bytes_of(signature(parameter)));
-    write(mine, parameter.rows);
+    write(rows, parameter.rows);
   }
-
-  const std::vector<Note> notes = collectives.share("add_model()", mine);
-  for (int worker = 0; worker < job.workers().size(); ++worker) {
-    NoteReader chiefs(notes.front());
-    NoteReader theirs(notes[worker]);
-    for (std::size_t index = 0; !chiefs.empty() || !theirs.empty(); ++index) {
-      const Entry expected = next_entry(chiefs);
-      const Entry found = next_entry(theirs);
-      if (found.signature != expected.signature) {
-        throw Error(fmt::format("the workers' models differ: parameter {} is {} for {}, and {} for {}", index,
-                                expected.signature, job.worker_name(0), found.signature, job.worker_name(worker)));
-      }
-      if (index >= layers.size()) continue;  // This worker's own turn will throw.
-      layers[index].most_rows = std::max(layers[index].most_rows, found.rows);
-      layers[index].total_rows += found.rows;
+  const std::vector<Note> everyones_rows = collectives.share("add_model()", rows);
+  require_equal_values(job, collectives, "models", signatures);
+  for (const Note& note : everyones_rows) {
+    NoteReader theirs(note);
+    for (Layer& layer : layers) {
+      const auto count = theirs.read<std::int64_t>();
+      layer.most_rows = std::max(layer.most_rows, count);
+      layer.total_rows += count;
     }
   }
   return layers;

@@ -1,6 +1,7 @@
+// Compares what must be equal on all workers, such as their models.
 #pragma once
 
-#include <poseidon/model.h>
+#include <poseidon/session.h>
 
 #include <vector>
 
@@ -8,6 +9,10 @@
 #include "runtime/plan/cost.h"
 
 namespace poseidon {
+
+/// As `Session::require_equal`.
+void require_equal_values(const Job& job, Collectives& collectives, const std::string& subject,
+                          const NamedValues& mine);
 
 /// Checks the parameters and compares them with every other worker's. If they differ, every worker throws the same
 /// Error, which shows both sides. Returns what the planner needs, the same on all.

@@ -1,3 +1,4 @@
+// Saves a job's state, and resumes from it.
 #pragma once
 
 #include <poseidon/error.h>

@@ -6,6 +6,7 @@
 #include <poseidon/gpu.h>
 #include <poseidon/gradient.h>
 #include <poseidon/model.h>
+#include <poseidon/output_file.h>
 #include <poseidon/session.h>
 #include <poseidon/settings.h>
 #include <poseidon/store.h>

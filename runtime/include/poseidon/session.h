@@ -10,11 +10,16 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <string>
+#include <utility>
 #include <vector>
 
 namespace poseidon {
 
 class Session;
+
+/// Names and values, as in {{"the batch size", "64"}}.
+using NamedValues = std::vector<std::pair<std::string, std::string>>;
 
 /// How many ranks serve where the settings name none: only as many as they need, or half, as under psd_worker.
 enum class DefaultServers : std::uint8_t { as_needed, half };
@@ -84,6 +89,9 @@ class POSEIDON_API Session {
   /// `all` has `size()` times as many values as `mine`, and receives them in rank order.
   void allgather(const ConstTensor& mine, const Tensor& all);
   void barrier();
+  /// Throws on every worker unless all give the same list. With the subject "flags", the Error reads "the workers'
+  /// flags differ: --lr is 0.1 for worker 0 on node0, and 0.5 for worker 1 on node1".
+  void require_equal(const std::string& subject, const NamedValues& mine);
 
   /// Waits until every worker has finished, and leaves the job. Throws if the job failed.
   void close();

@@ -108,7 +108,7 @@ def test_a_damaged_newest_file_is_reported_and_the_one_before_is_used(trainer, d
     _, reference = trainer(*SAVING, "--max_steps", 9, "--checkpoint_steps", 4)
     newest = trainer.folder / "saved" / name_of(9)
     newest.write_bytes(damage(newest.read_bytes()))
-    (trainer.folder / "saved/.partial-checkpoint-0").write_text("what a killed job has left")
+    (trainer.folder / "saved/.partial-step-000000001.safetensors-0").write_text("what a killed job has left")
     _, weights = trainer(*SAVING, "--max_steps", 9)
     assert f"{newest} is damaged" in trainer.output
     assert "resumed from step 8 " in trainer.output

@@ -215,7 +215,7 @@ def test_one_rank_answers(trainer, flag, text):
         ("--data absent", "absent: no such folder"),
         ("--data .", "holds neither train-images-idx3-ubyte"),
         ("--save absent/w", "--save absent/w: cannot be written: No such file or directory"),
-        ("--report data", "--report data: not a regular file"),
+        ("--report data", "--report data: cannot be written: it is not a regular file"),
         ("--save out --report ./out", "--save and --report both name out"),
     ],
 )
@@ -330,17 +330,19 @@ def test_a_job_says_it_once(trainer, flags, message):
 @pytest.mark.parametrize(
     ("flags", "sides"),
     [
-        ("--lr 0.5", r"--lr 0.02, but worker 1 has --lr 0.5"),
-        ("--max_steps 3", r"no --max_steps, but worker 1 has --max_steps 3"),
-        ("--data other", r"103 training images .* checksum (\w+), but worker 1 has 103 training .* checksum (?!\1)"),
-        ("--model other.toml", r"'relu' as layer 6, but worker 1 has 'flatten' as layer 6"),
+        ("--lr 0.5", r"--lr is 0.02 for worker 0 .*, and 0.5 for worker 1"),
+        ("--max_steps 3", r"--max_steps is not given for worker 0 .*, and 3 for worker 1"),
+        ("--data other", r"training set is 103 images .* checksum (\w+) .*, and 103 images .* checksum (?!\1)"),
+        ("--model other.toml", r"layer 6 is 'relu' for worker 0 .*, and 'flatten' for worker 1"),
     ],
 )
 def test_workers_that_differ_show_both_sides(trainer, flags, sides):
     write_idx(trainer.folder / "other", seed=2)
     (trainer.folder / "other.toml").write_text("flatten".join(MODEL.rsplit("relu", 1)))
     second = [":", "-np", 1, *trainer.command, "--servers", 0, *flags.split()]
-    assert re.search(sides, trainer.refuses("worker 0 has", "--servers", 0, *second, ranks=1).stderr)
+    assert re.search(
+        sides, trainer.refuses("the workers' flags or files differ", "--servers", 0, *second, ranks=1).stderr
+    )
 
 
 @pytest.mark.skipif("avx2" not in Path("/proc/cpuinfo").read_text(), reason="it needs a CPU with two kinds of GEMM")

@@ -27,7 +27,7 @@ Note small_checkpoint() {
 
 TEST(CheckpointFormat, KeepsAllThatItWasGiven) {
   const Note bytes = small_checkpoint();
-  ASSERT_EQ(damage_of(bytes), "");
+  ASSERT_NO_THROW(check_intact(bytes));
   const auto [checkpoint, facts, plans, is_asynchronous] = decode_checkpoint(bytes);
   EXPECT_EQ(checkpoint.step, 7);
   EXPECT_EQ(checkpoint.notes.at("note"), "a\nb");
@@ -40,15 +40,15 @@ TEST(CheckpointFormat, KeepsAllThatItWasGiven) {
 TEST(CheckpointFormat, EveryFlippedBitAndEveryOtherLengthIsDamage) {
   Note bytes = small_checkpoint();
   for (std::size_t at = 0; at < bytes.size(); ++at) {
-    EXPECT_NE(damage_of(std::span(bytes).first(at)), "") << at;
+    EXPECT_THROW(check_intact(std::span(bytes).first(at)), DamagedCheckpoint) << at;
     for (int bit = 0; bit < 8; ++bit) {
       bytes[at] ^= std::byte{1} << bit;
-      EXPECT_NE(damage_of(bytes), "") << at << ' ' << bit;
+      EXPECT_THROW(check_intact(bytes), DamagedCheckpoint) << at << ' ' << bit;
       bytes[at] ^= std::byte{1} << bit;
     }
   }
   bytes.emplace_back();
-  EXPECT_NE(damage_of(bytes), "");
+  EXPECT_THROW(check_intact(bytes), DamagedCheckpoint);
 }
 
 TEST(CheckpointFormat, RefusesWhatItCouldNotReadBack) {
