@@ -1,27 +1,41 @@
-"""Checks that includes point one way: worker, python, predict, bench -> runtime -> ps, allreduce, sfb -> core.
+"""Checks that includes point one way: down the layers within a top folder, and down the top folders.
 
 Usage: check_includes.py [ROOT]
 """
 
 import re
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from sources import CPP_SUFFIXES, run_check, sources
+
 SCHEMES = frozenset({"ps", "allreduce", "sfb"})
 LIBRARY = SCHEMES | {"core", "runtime"}
 
-# What each top folder may include besides itself. Tests may include anything.
+# The folders within each top folder, from the lowest layer to the highest. "." holds the top folder's own files.
+# A file may include from its own layer and from lower ones.
+LAYERS: dict[str, tuple[str, ...]] = {
+    "core": ("include", "base", "settings", "keeper", "math", "transport", "scheme", "device", "gpu", "cuda"),
+    **dict.fromkeys(SCHEMES, (".",)),
+    "runtime": ("include", "progress", "plan", "trace", "checkpoint", "job", "async", "sync", "step", "."),
+    "launcher": ("preload", "os", "job", "net", "master", "describe", "preflight", "tasks", "rank", "supervise", "."),
+    "worker": ("base", "data", "network", "."),
+    "server": (".",),
+    "predict": (".",),
+    "python": ("native",),
+    "bench": ("programs",),
+    "examples": ("cpp",),
+}
+# The other top folders that each may include.
 MAY_INCLUDE: dict[str, frozenset[str]] = {
     "core": frozenset(),
-    **dict.fromkeys(SCHEMES, frozenset({"core"})),
-    "launcher": frozenset({"core"}),
-    **dict.fromkeys(("runtime", "python", "bench", "predict", "worker", "examples"), LIBRARY),
+    **dict.fromkeys((*SCHEMES, "launcher"), frozenset({"core"})),
+    **dict.fromkeys(("runtime", "python", "bench", "predict"), LIBRARY),
 }
 PUBLIC_FOLDERS = (Path("core/include"), Path("runtime/include"))
-PROGRAMS = (Path("worker"), Path("examples"), Path("server/main.cc"))
-SUFFIXES = {".h", ".cc", ".cu", ".cuh"}
+# These see the library as a user's program does.
+PROGRAMS = frozenset({"worker", "server", "examples"})
 
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^>"]+)[>"]')
 STANDARD_HEADER = re.compile(r"[a-z_]+")
@@ -49,11 +63,17 @@ def resolve(root: Path, name: str, folders: list[Path]) -> Path | None:
     return None
 
 
-def read_includes(root: Path) -> Iterator[Include]:
-    paths = (path for folder in MAY_INCLUDE for path in (root / folder).rglob("*") if path.suffix in SUFFIXES)
-    for path in sorted(paths):
-        source = path.relative_to(root)
-        for line, text in enumerate(path.read_text(encoding="utf-8").splitlines(), start=1):
+def layer_of(path: Path) -> str:
+    return path.parts[1] if len(path.parts) > 2 else "."
+
+
+def has_layer(path: Path) -> bool:
+    return layer_of(path) in LAYERS.get(path.parts[0], ())
+
+
+def read_includes(root: Path, files: list[Path]) -> Iterator[Include]:
+    for source in files:
+        for line, text in enumerate((root / source).read_text(encoding="utf-8").splitlines(), start=1):
             if match := INCLUDE.match(text):
                 quote, name = match.groups()
                 beside = [source.parent] if quote == '"' else []
@@ -66,11 +86,13 @@ def broken_rule(include: Include) -> str | None:
         return "a public header may include only public and standard headers"
     if target is None:
         return None
-    for program in PROGRAMS:
-        if source.is_relative_to(program):
-            return None if is_public(target) or target.is_relative_to(program) else f"{program} must use the public API"
     here, there = source.parts[0], target.parts[0]
-    return None if there == here or there in MAY_INCLUDE[here] else f"{here}/ may not include {there}/"
+    if here == there:
+        lower = LAYERS[here][: LAYERS[here].index(layer_of(source)) + 1]
+        return None if layer_of(target) in lower else f"{source.parent}/ may not include {target.parent}/"
+    if here in PROGRAMS:
+        return None if is_public(target) else f"{here}/ must use the public API"
+    return None if there in MAY_INCLUDE[here] else f"{here}/ may not include {there}/"
 
 
 def check_scheme_choice(includes: list[Include]) -> Iterator[str]:
@@ -84,15 +106,14 @@ def check_scheme_choice(includes: list[Include]) -> Iterator[str]:
         yield f"runtime/: exactly one file must include schemes, and all three, but {found or 'none does'}"
 
 
-def main(arguments: list[str]) -> int:
-    root = Path(arguments[0]).resolve() if arguments else Path(__file__).resolve().parents[1]
-    includes = list(read_includes(root))
-    problems = [f"{each.source}:{each.line}: {each.name}: {rule}" for each in includes if (rule := broken_rule(each))]
-    problems += check_scheme_choice(includes)
-    for problem in problems:
-        print(problem, file=sys.stderr)
-    return 1 if problems else 0
+def problems(root: Path) -> Iterator[str]:
+    files = [path for path in sources(root, CPP_SUFFIXES) if path.parts[0] != "tests"]
+    for folder in sorted({path.parent for path in files if not has_layer(path)}):
+        yield f"{folder}/ has no layer; give it its place in LAYERS, in .ci/check_includes.py"
+    includes = list(read_includes(root, list(filter(has_layer, files))))
+    yield from (f"{each.source}:{each.line}: {each.name}: {rule}" for each in includes if (rule := broken_rule(each)))
+    yield from check_scheme_choice(includes)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    run_check(problems)
