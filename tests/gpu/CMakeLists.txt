@@ -18,7 +18,7 @@ target_link_libraries(driver_test_objects PUBLIC fmt::fmt-header-only GTest::gte
 add_executable(double_driver_tests)
 target_link_libraries(double_driver_tests PRIVATE driver_test_objects cuda_doubles)
 add_test(NAME double_driver COMMAND double_driver_tests)
-set_tests_properties(double_driver PROPERTIES LABELS engine TIMEOUT 300)
+set_tests_properties(double_driver PROPERTIES LABELS asan TIMEOUT 300)
 
 add_executable(gpu_driver_tests)
 target_link_libraries(gpu_driver_tests PRIVATE driver_test_objects poseidon_cuda real_gpu_program)
@@ -26,5 +26,5 @@ target_link_options(gpu_driver_tests PRIVATE LINKER:--no-as-needed)
 set_target_properties(gpu_driver_tests PROPERTIES BUILD_RPATH "$ORIGIN" BUILD_RPATH_USE_ORIGIN ON)
 add_test(NAME gpu_driver COMMAND gpu_driver_tests)
 # CUDA maps memory where AddressSanitizer would keep a gap.
-set_tests_properties(gpu_driver PROPERTIES LABELS gpu TIMEOUT 300 SKIP_REGULAR_EXPRESSION "There is no GPU to test on"
+set_tests_properties(gpu_driver PROPERTIES LABELS "unit;gpu" TIMEOUT 300 SKIP_REGULAR_EXPRESSION "There is no GPU to test on"
   ENVIRONMENT ASAN_OPTIONS=protect_shadow_gap=0)

@@ -51,5 +51,36 @@ TEST_F(Silence, TcpsNextTryIsAwaitedButNotTheOneAfterIt) {
   EXPECT_NE(chief.phase(), Liveness::Phase::running);
 }
 
+TEST_F(Silence, TimeForWhichARankStoodStillIsNotItsPeersSilence) {
+  pass(3, {&chief, &other});
+  now += std::chrono::hours(1);
+  pass(5, {&chief, &other});
+  EXPECT_EQ(chief.phase(), Liveness::Phase::running);
+  pass(1, {&chief, &other});
+  EXPECT_NE(chief.phase(), Liveness::Phase::running);
+}
+
+TEST_F(Silence, ARankThatHearsNoOtherHostBlamesItself) {
+  chief.set_ranks({"the chief", "b", "c"}, {0, 1, 2});
+  pass(14, {&chief});
+  EXPECT_EQ(chief.cause(),
+            "the chief has heard from no other host for 10 s ('timeout'): it is cut off; rank 0 was waiting");
+}
+
+TEST(Heartbeats, KeepRanksThatSendNothingElseAlive) {
+  test::SimulatedNetwork network(2, 1);
+  Liveness chief(
+      network[0], [] { return 0.0; }, [] { return ""; });
+  Liveness other(
+      network[1], [] { return 0.0; }, [] { return ""; });
+  chief.set_timeout(10);
+  const Clock::time_point start = Clock::now();
+  for (int second = 1; second <= 100; ++second) {
+    for (Liveness* rank : {&chief, &other}) rank->tick(start + std::chrono::seconds(second));
+    network.run_until([] { return false; }, 100);
+  }
+  EXPECT_EQ(chief.phase(), Liveness::Phase::running);
+}
+
 }  // namespace
 }  // namespace poseidon
