@@ -2,7 +2,7 @@
 
 Every worker's loss may depend on every worker's value. So in backward the workers first add up their gradients of the
 result, into the *total*, and each then takes its value's part of that. The mean of the parameters' gradients is thus
-the gradient of the mean of the losses. An adapter's `_gradients.carry` puts this rule into its framework's graph.
+the gradient of the mean of the losses. An adapter's `_collectives.carry` puts this rule into its framework's graph.
 """
 
 import abc
@@ -46,7 +46,7 @@ class Collective(abc.ABC):
         if adapter is None:
             return self.run(value)
         # Not by importlib, which TensorFlow's AutoGraph would try to convert.
-        return __import__(f"poseidon.{adapter}._gradients", fromlist=["carry"]).carry(self, value)
+        return __import__(f"poseidon.{adapter}._collectives", fromlist=["carry"]).carry(self, value)
 
     def _adapter_for(self, value: object) -> str | None:
         return _adapter_that_follows(value)

@@ -42,7 +42,7 @@ def init(**settings: object) -> Session:
 def offer_gpu() -> None:
     """Gives PyTorch the GPU of the local rank, as soon as both the session and PyTorch are there."""
     if _session is not None and _session.local_rank > 0 and "torch" in sys.modules:
-        importlib.import_module("poseidon.torch._gpu").take(_session.local_rank)
+        importlib.import_module("poseidon.torch._base.cuda").take(_session.local_rank)
 
 
 def link() -> Link:

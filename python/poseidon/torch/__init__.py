@@ -1,7 +1,7 @@
 """Poseidon for PyTorch: `DataParallel` takes the place of `DistributedDataParallel`."""
 
 from poseidon import _start
-from poseidon.torch._checkpoint import Checkpoint
+from poseidon.torch._checkpoint.checkpoint import Checkpoint
 from poseidon.torch._data_parallel import DataParallel
 from poseidon.torch._loaders import spare_loaders
 

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor, distributed, nn
 
-from poseidon.torch import _engine
-from poseidon.torch._gradients import unweighted, weighted
-from poseidon.torch._team import team
+from poseidon.torch._base import engine
+from poseidon.torch._collectives import unweighted, weighted
+from poseidon.torch._step.team import team
 
 
 def _gather(what: str, group: int, mine: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ class _Total(torch.autograd.Function):
         return (_gather(what, group, mine).sum(0) if known is None else known).to(mine, copy=True)
 
     @staticmethod
-    @_engine.uncompiled
+    @engine.uncompiled
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         samples = team().link.samples.use()
         return unweighted(_Total.apply(weighted(dy, samples), None, *ctx.place), samples), None, None, None
@@ -70,7 +70,7 @@ def _track(layer: nn.SyncBatchNorm, count: float, mean: Tensor, variance: Tensor
             running.data.lerp_(new.to(running), rate)
 
 
-@_engine.uncompiled
+@engine.uncompiled
 def _normalise(layer: nn.SyncBatchNorm, input: Tensor) -> Tensor:
     if input.dim() < 2 or input.shape[1] != layer.num_features:
         raise ValueError(f"SyncBatchNorm({layer.num_features}) cannot take an input of shape {list(input.shape)}")
@@ -102,7 +102,7 @@ def take_over() -> None:
     pytorchs = nn.SyncBatchNorm.forward
 
     def forward(self: nn.SyncBatchNorm, input: Tensor) -> Tensor:
-        if not self.training or input.is_meta or (not torch.compiler.is_dynamo_compiling() and _engine.is_recording()):
+        if not self.training or input.is_meta or (not torch.compiler.is_dynamo_compiling() and engine.is_recording()):
             return pytorchs(self, input)
         return _normalise(self, input)
 

@@ -11,13 +11,15 @@ from torch import distributed, nn
 from poseidon._native import Error
 from poseidon._prints import check_alike, differing
 from poseidon._samples import SampleCount
-from poseidon.torch import _batch_norm, _ddp, _engine, _gpu, _join, _updates
-from poseidon.torch._copies import copy_from, prints_of
-from poseidon.torch._members import buffers_of, parameters_of, weights_of
-from poseidon.torch._parts import numbers_of
-from poseidon.torch._replica import Replica
-from poseidon.torch._steps import StoredModule, step_counter
-from poseidon.torch._team import team
+from poseidon.torch import _batch_norm, _join
+from poseidon.torch._base import cuda, ddp, engine
+from poseidon.torch._base.copies import copy_from, prints_of
+from poseidon.torch._base.members import buffers_of, parameters_of, weights_of
+from poseidon.torch._base.parts import numbers_of
+from poseidon.torch._staleness import StoredModule, step_counter
+from poseidon.torch._step import updates
+from poseidon.torch._step.replica import Replica
+from poseidon.torch._step.team import team
 
 
 class DataParallel(nn.Module):
@@ -74,7 +76,7 @@ class DataParallel(nn.Module):
         elif self._replica is not None and self._replica.buffers.has_kept:
             self._prepare_evaluation()
         if self.device_ids and (on_gpu := next((each for each in self.parameters() if each.is_cuda), None)) is not None:
-            args, kwargs = _gpu.moved((args, kwargs), on_gpu.device)
+            args, kwargs = cuda.moved((args, kwargs), on_gpu.device)
         output = self.module(*args, **kwargs)
         if self._replica is not None and torch.is_grad_enabled():
             self._hold_until_backward(output)
@@ -90,7 +92,7 @@ class DataParallel(nn.Module):
         self._syncs = syncs
         if self._replica is not None:
             self._replica.rule.is_enabled = syncs
-        for each in _ddp.notice(self.module.modules()) if _ddp.is_in_use() else ():
+        for each in ddp.notice(self.module.modules()) if ddp.is_in_use() else ():
             each.require_backward_grad_sync = syncs
 
     @contextlib.contextmanager
@@ -102,7 +104,7 @@ class DataParallel(nn.Module):
         finally:
             self.require_backward_grad_sync = before
 
-    @_engine.uncompiled
+    @engine.uncompiled
     def set_samples(self, count: int | None) -> None:
         """States how many samples this worker's loss is the mean of, so that unequal batches weigh as they should.
 
@@ -140,7 +142,7 @@ class DataParallel(nn.Module):
         if self._stored is not None:
             return self._stored.join()
         if any(replica.is_under_ddp for replica in team().replicas()):
-            raise Error(_ddp.CANNOT_JOIN)
+            raise Error(ddp.CANNOT_JOIN)
         return _join.join(team(), states, int(divide_by_initial_world_size), throw_on_early_termination)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -162,18 +164,18 @@ class DataParallel(nn.Module):
             )
 
     def _attach(self) -> Replica:
-        _ddp.notice(self.module.modules())
+        ddp.notice(self.module.modules())
         if team().link.place.size > 1:
             _batch_norm.take_over()
-            _updates.watch()
+            updates.watch()
         self._replica = Replica(self.module, team().link, team().on_backward, self.broadcast_buffers)
         self._replica.rule.is_enabled = self._syncs
         weakref.finalize(self, self._replica.detach).atexit = False
         return self._replica
 
-    @_engine.uncompiled
+    @engine.uncompiled
     def _prepare(self) -> None:
-        if _engine.is_recording():
+        if engine.is_recording():
             return None
         link = team().link
         step_counter(link).went_forward = True
@@ -182,20 +184,20 @@ class DataParallel(nn.Module):
             return self._stored.on_forward()
         if link.exchanges:
             team().settle()
-            with _engine.outside_torch_func():
+            with engine.outside_torch_func():
                 replica = self._replica or self._attach()
             replica.buffers.are_shared = self.broadcast_buffers
             if replica.enter_forward():
                 team().start_forward(replica)
 
-    @_engine.uncompiled
+    @engine.uncompiled
     def _hold_until_backward(self, output: object) -> None:
-        if self._replica is not None and not _engine.is_recording():
+        if self._replica is not None and not engine.is_recording():
             self._replica.holds.add(self, output)
 
-    @_engine.uncompiled
+    @engine.uncompiled
     def _prepare_evaluation(self) -> None:
-        if self._replica is not None and _engine.is_plain_forward():
+        if self._replica is not None and engine.is_plain_forward():
             self._replica.buffers.take_kept()
 
 

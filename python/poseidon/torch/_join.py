@@ -9,11 +9,11 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from poseidon._native import Error
 from poseidon._session import Link
-from poseidon.torch._copies import copy_from, make_equal
-from poseidon.torch._replica import Replica
-from poseidon.torch._slot import slot_of
-from poseidon.torch._state import decode, encode
-from poseidon.torch._team import Step, Team
+from poseidon.torch._base.copies import copy_from, make_equal
+from poseidon.torch._base.state import decode, encode
+from poseidon.torch._gradients.slot import slot_of
+from poseidon.torch._step.replica import Replica
+from poseidon.torch._step.team import Step, Team
 
 
 class Stateful(Protocol):

@@ -10,7 +10,7 @@ import torch
 
 import poseidon
 from poseidon._samples import SampleCount
-from poseidon.torch import _gpu
+from poseidon.torch._base import cuda
 
 SCHEME = os.environ.get("POSEIDON_SCHEME", "auto")
 
@@ -22,8 +22,8 @@ def pytest_configure(config):
     rank = os.environ["OMPI_COMM_WORLD_RANK"]
     if doubles := os.environ.get("CUDA_DOUBLES"):
         ctypes.CDLL(doubles)
-        _gpu.index_of = lambda tensor: int(rank)
-        _gpu.current_stream = lambda gpu: SimpleNamespace(cuda_stream=0)
+        cuda.index_of = lambda tensor: int(rank)
+        cuda.current_stream = lambda gpu: SimpleNamespace(cuda_stream=0)
     elif torch.cuda.device_count() < 3:
         os.environ["NCCL_HOSTID"] = rank  # NCCL then lets the workers share a GPU.
 

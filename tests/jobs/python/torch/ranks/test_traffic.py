@@ -6,7 +6,8 @@ from reference import WIDTH, Net, assert_close, batch, bytes_sent, compare, line
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from poseidon.torch import DataParallel, _engine
+from poseidon.torch import DataParallel
+from poseidon.torch._base import engine
 
 
 class Products(TorchDispatchMode):
@@ -127,8 +128,8 @@ def test_the_plan_follows_the_row_count():
 @pytest.mark.parametrize("call", ["_will_engine_execute_node", "_current_autograd_node"])
 def test_without_a_private_call_the_gradient_is_the_same(session, monkeypatch, capsys, request, call):
     def forget():
-        _engine.check.cache_clear()
-        _engine._can_look_outwards.cache_clear()
+        engine.check.cache_clear()
+        engine._can_look_outwards.cache_clear()
 
     def forward(net, x):
         return torch.utils.checkpoint.checkpoint(net.b, net.a(x), use_reentrant=True)

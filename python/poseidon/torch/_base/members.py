@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from poseidon._native import Error
-from poseidon.torch._parts import is_ordinary, parts_of
+from poseidon.torch._base.parts import is_ordinary, parts_of
 
 
 def check_supported(name: str, tensor: Tensor) -> None:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from poseidon._native import FactorKind
-from poseidon.torch._tensors import checksum
+from poseidon.torch._base.tensors import checksum
 
 Factors = list[tuple[Tensor, Tensor]]
 

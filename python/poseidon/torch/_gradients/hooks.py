@@ -9,13 +9,13 @@ from typing import Any
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from poseidon.torch import _engine
+from poseidon.torch._base import engine
 
 _Hooks = dict[int, Callable[..., Any]]
 
 
 def _others(ours: RemovableHandle) -> _Hooks:
-    return {key: hook for key, hook in _engine.hooks_beside(ours).items() if key != ours.id}
+    return {key: hook for key, hook in engine.hooks_beside(ours).items() if key != ours.id}
 
 
 def _steps_in_backward(hook: Callable[..., Any]) -> bool:
@@ -24,7 +24,7 @@ def _steps_in_backward(hook: Callable[..., Any]) -> bool:
 
 
 def _step_optimizers(parameter: Tensor) -> None:
-    for optimizer in _engine.in_backward_optimizers(parameter):
+    for optimizer in engine.in_backward_optimizers(parameter):
         optimizer.step()
     parameter.grad = None
 
@@ -38,19 +38,19 @@ class UserHooks:
 
     def need_gradient(self, syncs: bool) -> bool:
         """Whether one of them must get the gradient from autograd, which factors would keep from it."""
-        if _engine.tensor_hooks(self._parameter) or _others(self._ours[0]):
+        if engine.tensor_hooks(self._parameter) or _others(self._ours[0]):
             return True
-        return not syncs and bool(_engine.accumulation_hooks(self._parameter) or self._on_accumulator())
+        return not syncs and bool(engine.accumulation_hooks(self._parameter) or self._on_accumulator())
 
     def _on_accumulator(self) -> list[Callable[..., Any]]:
         return [hook for hook in _others(self._ours[1]).values() if not _steps_in_backward(hook)]
 
     def hide(self, syncs: bool) -> None:
-        on_tensor, on_accumulator = _engine.accumulation_hooks(self._parameter), _others(self._ours[1])
+        on_tensor, on_accumulator = engine.accumulation_hooks(self._parameter), _others(self._ours[1])
         if not (on_tensor or on_accumulator):
             return
         hidden = {key: hook for key, hook in on_accumulator.items() if syncs or _steps_in_backward(hook)}
-        self._hidden = [(_engine.hooks_beside(self._ours[1]), hidden), (on_tensor, dict(on_tensor) if syncs else {})]
+        self._hidden = [(engine.hooks_beside(self._ours[1]), hidden), (on_tensor, dict(on_tensor) if syncs else {})]
         for home, hooks in self._hidden:
             for key in hooks:
                 del home[key]
@@ -64,7 +64,7 @@ class UserHooks:
         """In autograd's order."""
         parameter = self._parameter
         calls: list[Callable[[], object]] = [
-            *(partial(hook, parameter) for hook in _engine.accumulation_hooks(parameter).values()),
+            *(partial(hook, parameter) for hook in engine.accumulation_hooks(parameter).values()),
             *(partial(hook, (), (parameter.grad,)) for hook in self._on_accumulator()),
         ]
-        return [*calls, partial(_step_optimizers, parameter)] if _engine.in_backward_optimizers(parameter) else calls
+        return [*calls, partial(_step_optimizers, parameter)] if engine.in_backward_optimizers(parameter) else calls

@@ -11,10 +11,10 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from poseidon._native import Error
 from poseidon._session import Link
 from poseidon._stores import Stored
-from poseidon.torch import _engine
-from poseidon.torch._copies import make_equal
-from poseidon.torch._members import buffers_of, check_supported, parameters_of
-from poseidon.torch._tensors import packed, real, sample_of
+from poseidon.torch._base import engine
+from poseidon.torch._base.copies import make_equal
+from poseidon.torch._base.members import buffers_of, check_supported, parameters_of
+from poseidon.torch._base.tensors import packed, real, sample_of
 
 
 class StepCounter:
@@ -26,7 +26,7 @@ class StepCounter:
         if not link.is_asynchronous:
             register_optimizer_step_post_hook(self.count)
 
-    @_engine.uncompiled
+    @engine.uncompiled
     def count(self, *_: object) -> None:
         if self.went_forward and self._link.is_asynchronous:
             self._link.stores.count_step()
@@ -85,9 +85,9 @@ class StoredModule(Stored):
         if not names:
             return
         self._samples = None
-        if _engine.is_in_backward():  # Each parameter may have an optimizer, and backward still needs the weights.
+        if engine.is_in_backward():  # Each parameter may have an optimizer, and backward still needs the weights.
             self.prepare(trained)
-            self._waits_for_backward = _engine.at_end_of_backward(self._send_update, comes_last=False)
+            self._waits_for_backward = engine.at_end_of_backward(self._send_update, comes_last=False)
         else:
             self.prepare(names)
             self._is_updating = True
@@ -114,13 +114,13 @@ _modules: weakref.WeakValueDictionary[int, StoredModule] = weakref.WeakValueDict
 
 @functools.cache
 def _watch_optimizers() -> None:
-    @_engine.uncompiled
+    @engine.uncompiled
     def before(optimizer: Optimizer, *_: object) -> None:
         updated = {id(each) for group in optimizer.param_groups for each in group["params"]}
         for module in list(_modules.values()):
             module.before_update(updated)
 
-    @_engine.uncompiled
+    @engine.uncompiled
     def after(*_: object) -> None:
         for module in list(_modules.values()):
             module.after_update()

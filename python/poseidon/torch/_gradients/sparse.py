@@ -10,7 +10,7 @@ from torch import Tensor
 
 from poseidon._gather import gather
 from poseidon._session import Link
-from poseidon.torch._tensors import as_bytes, packed
+from poseidon.torch._base.tensors import as_bytes, packed
 
 Extent = tuple[int, int]
 """The number of sparse dimensions, and of entries."""

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from poseidon._native import Error
 from poseidon._prints import differing
 from poseidon._session import Link
-from poseidon.torch._copies import copy_from, prints_of
-from poseidon.torch._replica import Replica, Report
-from poseidon.torch._sparse import sparse_mean
+from poseidon.torch._base.copies import copy_from, prints_of
+from poseidon.torch._gradients.sparse import sparse_mean
+from poseidon.torch._step.replica import Replica, Report
 
 
 def check(link: Link, reports: Mapping[int, Report], has_counts: bool) -> Error | None:

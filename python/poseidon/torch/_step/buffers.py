@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from poseidon._prints import Prints, differing
 from poseidon._session import Link
-from poseidon.torch import _engine
-from poseidon.torch._copies import copy_from, overwrite, prints_of
-from poseidon.torch._intercept import Intercept
-from poseidon.torch._members import buffers_of
+from poseidon.torch._base import engine
+from poseidon.torch._base.copies import copy_from, overwrite, prints_of
+from poseidon.torch._base.intercept import Intercept
+from poseidon.torch._base.members import buffers_of
 
 
 class _Kept(NamedTuple):
@@ -56,7 +56,7 @@ class SharedBuffers:
         self._kept = {name: each for name, each in zip(names, found, strict=True) if each.checksum != each.own_checksum}
         self._intercepts = [_TakesKept(each, self) for each in self._modules_above(self._kept)]
 
-    @_engine.uncompiled
+    @engine.uncompiled
     def take_kept(self) -> Prints:
         """A buffer that the script has changed meanwhile, as by loading a state, stays. Returns the new prints."""
         tensors, kept = self.tensors(), self._kept
@@ -88,6 +88,6 @@ class _TakesKept(Intercept):
         self._buffers = buffers
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and self._buffers.has_kept and _engine.is_plain_forward():
+        if not torch.compiler.is_compiling() and self._buffers.has_kept and engine.is_plain_forward():
             self._buffers.take_kept()
         return Intercept.__call__(self, *args, **kwargs)

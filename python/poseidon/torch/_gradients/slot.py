@@ -16,12 +16,12 @@ from torch import Tensor
 from poseidon import _native
 from poseidon._native import FactorKind
 from poseidon._rows import RowHistory
-from poseidon.torch import _ddp, _engine, _gpu
-from poseidon.torch._accumulation import Factors, KeptFactors
-from poseidon.torch._delivery import put_mean
-from poseidon.torch._hooks import UserHooks
-from poseidon.torch._sums import DenseSums, plus
-from poseidon.torch._tensors import export, gradient_type, is_plain, real, type_name
+from poseidon.torch._base import cuda, ddp, engine
+from poseidon.torch._base.tensors import export, gradient_type, is_plain, real, type_name
+from poseidon.torch._gradients.accumulation import Factors, KeptFactors
+from poseidon.torch._gradients.delivery import put_mean
+from poseidon.torch._gradients.hooks import UserHooks
+from poseidon.torch._gradients.sums import DenseSums, plus
 
 _slots: dict[int, "Slot"] = {}
 
@@ -58,7 +58,7 @@ class Slot:
         self.parameter = parameter
         self.shape = parameter.shape
         self.kind = kind
-        self.accumulator = _engine.accumulator_of(parameter)
+        self.accumulator = engine.accumulator_of(parameter)
         self.history = RowHistory()
         self.route: tuple[_native.Model, int] | None = None
         self.goes_by_factors: bool | None = None
@@ -66,7 +66,7 @@ class Slot:
         self.owner = owner
         self._dtype = gradient_type(parameter)
         self._device = parameter.device
-        self._streams = _gpu.Streams(_gpu.index_of(parameter))
+        self._streams = cuda.Streams(cuda.index_of(parameter))
         self._sums = DenseSums(parameter)
         self._handles = [self.accumulator.register_prehook(self._before), self.accumulator.register_hook(self._after)]
         self._hooks = UserHooks(parameter, self._handles)
@@ -113,7 +113,7 @@ class Slot:
         """A conversion gives a parameter a new accumulator, even if it is converted back."""
         now = self.parameter
         is_alike = self.is_attached and (gradient_type(now), now.shape) == (self._dtype, self.shape)
-        return is_alike and now.device == self._device and _engine.accumulator_of(now) is self.accumulator
+        return is_alike and now.device == self._device and engine.accumulator_of(now) is self.accumulator
 
     def detach(self) -> None:
         if self.is_attached:
@@ -144,13 +144,13 @@ class Slot:
 
     @property
     def is_under_ddp(self) -> bool:
-        return bool(_ddp.wrappers_of(self.parameter))
+        return bool(ddp.wrappers_of(self.parameter))
 
     @property
     def _syncs(self) -> bool:
         syncs = self.owner.syncs if self._others is None else all(holder.syncs for holder in self._holders)
-        for ddp in _ddp.wrappers_of(self.parameter):
-            syncs = syncs and ddp.require_backward_grad_sync
+        for each in ddp.wrappers_of(self.parameter):
+            syncs = syncs and each.require_backward_grad_sync
         return syncs
 
     def _enter_backward(self) -> bool:
@@ -166,7 +166,7 @@ class Slot:
     def offer_input(self, x: Tensor) -> None:
         if self.route and self.goes_by_factors and self.owner.is_training and self._syncs and is_plain(x):
             model, index = self.route
-            model.push_input(index, export(x.detach()), _gpu.stream_handle(self._streams.gpu))
+            model.push_input(index, export(x.detach()), cuda.stream_handle(self._streams.gpu))
 
     def take_factors(self, x: Tensor, dy: Tensor) -> bool:
         """Returns False if autograd must multiply them out. Before the first plan, they are kept if they are small."""
@@ -194,7 +194,7 @@ class Slot:
             self.send()
         return True
 
-    @_engine.uncompiled
+    @engine.uncompiled
     def _before(self, gradients: tuple[Tensor | None]) -> None:
         self._is_announced = True
         syncs = self._enter_backward()
@@ -209,7 +209,7 @@ class Slot:
         else:
             self._accumulate_locally(has_dense=gradients[0] is not None)
 
-    @_engine.uncompiled
+    @engine.uncompiled
     def _after(self, _: object, gradients: tuple[Tensor | None]) -> None:
         was_announced, self._is_announced = self._is_announced, False
         if not was_announced:
@@ -302,7 +302,7 @@ class Slot:
         model, index = self.route
         buffer = self._sums.lease() if dense is None else dense
         pairs = [(export(x), export(dy)) for x, dy in factors]
-        allows_tf32 = self._streams.gpu is not None and _gpu.allows_tf32()
+        allows_tf32 = self._streams.gpu is not None and cuda.allows_tf32()
         model.push(index, export(buffer), dense is not None, pairs, allows_tf32, stream)
         self._buffer = buffer
 

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from poseidon._interval import Interval
 from poseidon._native import CheckpointFolder, Saved, SaveFailed
 from poseidon._start import init, link
+from poseidon.torch._base.parts import parts_of
+from poseidon.torch._base.state import encode, is_dense, is_wrapper, restored, storable
+from poseidon.torch._checkpoint.generators import random_state, set_random_state
+from poseidon.torch._checkpoint.own_states import SavedStates, is_place_in_data, path_of, state_of
 from poseidon.torch._data_parallel import DataParallel
-from poseidon.torch._generators import random_state, set_random_state
+from poseidon.torch._gradients.slot import Slot, slot_of
 from poseidon.torch._join import Stateful
-from poseidon.torch._own_states import SavedStates, is_place_in_data, path_of, state_of
-from poseidon.torch._parts import parts_of
-from poseidon.torch._slot import Slot, slot_of
-from poseidon.torch._state import encode, is_dense, is_wrapper, restored, storable
-from poseidon.torch._team import team
+from poseidon.torch._step.team import team
 
 
 class Checkpoint:

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from poseidon._native import Error
-from poseidon.torch import _engine
-from poseidon.torch._replica import Replica
-from poseidon.torch._slot import Slot, slot_of
-from poseidon.torch._team import team
+from poseidon.torch._base import engine
+from poseidon.torch._gradients.slot import Slot, slot_of
+from poseidon.torch._step.replica import Replica
+from poseidon.torch._step.team import team
 
 
 def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -47,12 +47,12 @@ def _checked(closure: Callable[..., Any], parameters: list[Tensor]) -> Callable[
     return run
 
 
-@_engine.uncompiled
+@engine.uncompiled
 def _before(
     optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     parameters = _parameters_of(optimizer)
-    if _engine.is_in_backward():
+    if engine.is_in_backward():
         _check_within_backward(list(filter(None, map(slot_of, parameters))))
         return None
     try:
@@ -67,7 +67,7 @@ def _before(
     return None
 
 
-@_engine.uncompiled
+@engine.uncompiled
 def _after(optimizer: Optimizer, *_: object) -> None:
     updated: dict[object, set[Slot]] = {}
     for slot in filter(None, map(slot_of, _parameters_of(optimizer))):

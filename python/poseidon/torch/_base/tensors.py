@@ -8,7 +8,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from poseidon import _native
 from poseidon._start import link
-from poseidon.torch import _gpu
+from poseidon.torch._base import cuda
 
 _SAMPLE_VALUES = 4096
 
@@ -46,12 +46,12 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
     on_gpus: dict[int, dict[int, object]] = {}
     for place, tensor in enumerate(tensors):
         values = export(as_bytes(packed(tensor)))
-        if (gpu := _gpu.index_of(tensor)) is None:
+        if (gpu := cuda.index_of(tensor)) is None:
             results[place] = _native.checksum(values)
         else:
             on_gpus.setdefault(gpu, {})[place] = values
     for gpu, arrays in on_gpus.items():
-        found = link().native.gpu_checksums(list(arrays.values()), gpu, _gpu.stream_handle(gpu))
+        found = link().native.gpu_checksums(list(arrays.values()), gpu, cuda.stream_handle(gpu))
         for place, value in zip(arrays, found, strict=True):
             results[place] = value
     return results

@@ -14,9 +14,10 @@ import torch
 from poseidon._native import Error
 from poseidon._session import Link
 from poseidon._start import link
-from poseidon.torch import _ddp, _engine, _exchange
-from poseidon.torch._meeting import Meetings, State, Word
-from poseidon.torch._replica import Replica, Report
+from poseidon.torch._base import ddp, engine
+from poseidon.torch._step import exchange
+from poseidon.torch._step.meeting import Meetings, State, Word
+from poseidon.torch._step.replica import Replica, Report
 
 Value = TypeVar("Value")
 
@@ -106,7 +107,7 @@ class Team:
     def on_backward(self, replica: Replica, syncs: bool) -> None:
         self.settle()
         if self._backward is None:
-            self._backward = _engine.at_end_of_backward(functools.partial(self._end, "trains"), _ddp.is_in_use())
+            self._backward = engine.at_end_of_backward(functools.partial(self._end, "trains"), ddp.is_in_use())
         if syncs and not self._reached.get(replica):
             replica.set_weight(self.link.samples.weight)
         self._reached[replica] = syncs or self._reached.get(replica, False)
@@ -140,7 +141,7 @@ class Team:
             refusal = self._refusal(words, reports)
             for replica, its_reports in zip(replicas, reports, strict=True):
                 if refusal is None:
-                    hooks += _exchange.finish(self.link, replica, its_reports, step.trainers, weights)
+                    hooks += exchange.finish(self.link, replica, its_reports, step.trainers, weights)
                 replica.receive()
                 replica.end_step()
             self._meetings.step += 1
@@ -195,9 +196,7 @@ class Team:
                 "has not. Call set_samples on every worker, or on none"
             )
         for each in reports:
-            if refusal := _exchange.check(
-                self.link, {worker: each[worker] for worker in trainers}, True in have_counts
-            ):
+            if refusal := exchange.check(self.link, {worker: each[worker] for worker in trainers}, True in have_counts):
                 return refusal
         return None
 

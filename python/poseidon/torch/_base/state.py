@@ -10,7 +10,7 @@ from torch import Tensor
 
 from poseidon._native import Error
 from poseidon._values import ADDABLE
-from poseidon.torch._tensors import as_bytes, packed, type_name
+from poseidon.torch._base.tensors import as_bytes, packed, type_name
 
 _MAPPINGS: dict[str, Any] = {"Counter": collections.Counter, "dict": dict}
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}

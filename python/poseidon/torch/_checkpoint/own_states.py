@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from poseidon._native import Error, Saved
 from poseidon._session import Place
-from poseidon.torch._state import decode
+from poseidon.torch._base.state import decode
 
 
 def path_of(number: int, owner: object) -> str:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from poseidon._prints import Prints, differing
 from poseidon._session import Link
-from poseidon.torch._tensors import as_bytes, checksums, export, packed, type_name
+from poseidon.torch._base.tensors import as_bytes, checksums, export, packed, type_name
 
 _SMALL_BYTES = 64 << 10
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from poseidon.torch._tensors import gradient_type
+from poseidon.torch._base.tensors import gradient_type
 
 
 class _WithValue(torch.autograd.Function):

@@ -13,17 +13,17 @@ from poseidon._drift import DriftCheck
 from poseidon._native import Error, FactorKind
 from poseidon._prints import Prints
 from poseidon._session import Link
-from poseidon.torch import _ddp, _engine, _gpu
-from poseidon.torch._buffers import SharedBuffers
-from poseidon.torch._capture import capture
-from poseidon.torch._copies import prints_of
-from poseidon.torch._lifetime import GraphHolds
-from poseidon.torch._members import check_supported, parameters_of, weights_of
-from poseidon.torch._parts import is_ordinary
-from poseidon.torch._slot import Slot, slot_of
-from poseidon.torch._sparse import Extent, extent_of
-from poseidon.torch._syncing import SyncRule
-from poseidon.torch._tensors import checksums, sample_of
+from poseidon.torch._base import cuda, ddp, engine
+from poseidon.torch._base.copies import prints_of
+from poseidon.torch._base.members import check_supported, parameters_of, weights_of
+from poseidon.torch._base.parts import is_ordinary
+from poseidon.torch._base.tensors import checksums, sample_of
+from poseidon.torch._gradients.capture import capture
+from poseidon.torch._gradients.slot import Slot, slot_of
+from poseidon.torch._gradients.sparse import Extent, extent_of
+from poseidon.torch._step.buffers import SharedBuffers
+from poseidon.torch._step.lifetime import GraphHolds
+from poseidon.torch._step.syncing import SyncRule
 
 _serials = itertools.count()
 
@@ -81,7 +81,7 @@ class Replica:
         self._planned: list[Slot] = []
         self._displaced: set[Slot] = set()  # Until backward: `functional_call` puts the parameters back before that.
         self._expects_sparse: set[int] = set()
-        _gpu.common_index({name: each for name, each in self.parameters().items() if each.requires_grad})
+        cuda.common_index({name: each for name, each in self.parameters().items() if each.requires_grad})
         self.refresh(takes_over=True)
 
     @property
@@ -94,30 +94,30 @@ class Replica:
 
     @property
     def is_under_ddp(self) -> bool:
-        return _ddp.is_in_use() and any(slot.is_under_ddp for slot in self.slots.values())
+        return ddp.is_in_use() and any(slot.is_under_ddp for slot in self.slots.values())
 
     def enter_forward(self) -> bool:
         """For one that has gradients enabled. Returns whether it must ask the chief for the buffers."""
-        with _engine.outside_torch_func():
+        with engine.outside_torch_func():
             self.refresh()
         self.went_forward = True
-        _ddp.notice_caller()
+        ddp.notice_caller()
         if self.is_under_ddp:
             self._check_ddp()
-        if _engine.is_in_backward():
+        if engine.is_in_backward():
             return False
         # Scripts evaluate without `no_grad` too, so eval mode counts as evaluation until a backward shows otherwise.
         evaluates = not (self.module.training or self._trains_in_eval_mode)
         follows_sync = self.rule.note_forward(evaluates)
-        if not _engine.is_plain_forward():
+        if not engine.is_plain_forward():
             return False
         prints = self.buffers.take_kept() if evaluates else {}
         self._assumed_buffers = prints if follows_sync else {}
         return follows_sync and not evaluates
 
     def _check_ddp(self) -> None:
-        if any(_ddp.is_joining(each) for slot in self.slots.values() for each in _ddp.wrappers_of(slot.parameter)):
-            raise Error(_ddp.CANNOT_JOIN)
+        if any(ddp.is_joining(each) for slot in self.slots.values() for each in ddp.wrappers_of(slot.parameter)):
+            raise Error(ddp.CANNOT_JOIN)
         if not self._has_noted_ddp:
             self._has_noted_ddp = True
             self._link.warn("DistributedDataParallel wraps this model too, so Poseidon cannot speed up its gradients")
@@ -160,7 +160,7 @@ class Replica:
                 slots[name] = slot
             elif slot is not None and slot.owner is not self and not takes_over:
                 slot.share_with(self)
-            elif _engine.is_real_leaf(parameter) and (parameter.is_floating_point() or parameter.is_complex()):
+            elif engine.is_real_leaf(parameter) and (parameter.is_floating_point() or parameter.is_complex()):
                 check_supported(name, parameter)
                 if is_ordinary(parameter):
                     kinds = self._survey() if kinds is None else kinds
@@ -180,7 +180,7 @@ class Replica:
                         "use `weight.data.renorm_(2, 0, max_norm)` after each step instead"
                     )
                 self._expects_sparse.update(id(weight) for weight in layer.parameters() if layer.sparse)
-            for weight, kind in capture(layer) if _engine.check(self._link.warn) else ():
+            for weight, kind in capture(layer) if engine.check(self._link.warn) else ():
                 kinds[id(weight)] = kind if kinds.get(id(weight), kind) == kind else FactorKind.none
         return kinds
 
@@ -216,13 +216,13 @@ class Replica:
 
     def _note_weights(self, slots: Collection[Slot]) -> Prints:
         weights = {name: slot.parameter for name, slot in self.slots.items() if slot in slots}
-        self._writes_at_update |= {name: _engine.count_writes(each) for name, each in weights.items()}
+        self._writes_at_update |= {name: engine.count_writes(each) for name, each in weights.items()}
         return prints_of(weights)
 
     def written_since_update(self) -> list[str]:
         """Their values cannot tell: an offset may be taken away after the update, and added again before the next."""
         noted = ((name, slot) for name, slot in self.slots.items() if name in self._writes_at_update)
-        return [name for name, slot in noted if _engine.count_writes(slot.parameter) != self._writes_at_update[name]]
+        return [name for name, slot in noted if engine.count_writes(slot.parameter) != self._writes_at_update[name]]
 
     def _needs_route(self, slot: Slot) -> bool:
         is_dense = slot.parameter.requires_grad and id(slot.parameter) not in self._expects_sparse
@@ -231,7 +231,7 @@ class Replica:
     def plan(self, added: Collection[str]) -> None:
         """A collective, between rounds. A parameter stays in the plan when it is frozen, as it may soon thaw."""
         members = {name: slot for name, slot in self.slots.items() if slot.route is not None or name in added}
-        gpu = _gpu.common_index({name: slot.parameter for name, slot in members.items()})
+        gpu = cuda.common_index({name: slot.parameter for name, slot in members.items()})
         model = self._link.native.add_model([slot.describe(name) for name, slot in members.items()], gpu)
         self._planned = list(members.values())
         for index, (slot, scheme) in enumerate(zip(self._planned, model.plan(), strict=True)):

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from poseidon._native import FactorKind
-from poseidon.torch import _engine
-from poseidon.torch._intercept import Intercept
-from poseidon.torch._slot import Slot, slot_of
+from poseidon.torch._base import engine
+from poseidon.torch._base.intercept import Intercept
+from poseidon.torch._gradients.slot import Slot, slot_of
 
 
 def _rows(values: Tensor) -> Tensor:
@@ -31,13 +31,13 @@ class _Linear(torch.autograd.Function):
         ctx.slot = slot
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight.detach() if x.requires_grad else None)  # See `Slot._recover`.
-        if not _engine.has_dispatch_mode():  # A selective checkpoint would miss an operator that only some runs have.
+        if not engine.has_dispatch_mode():  # A selective checkpoint would miss an operator that only some runs have.
             slot.offer_input(x)
         # Detached, the casts stay out of autocast's cache, where a later use would find them without a graph.
         return functional.linear(x, weight.detach(), None if bias is None else bias.detach())
 
     @staticmethod
-    @_engine.uncompiled
+    @engine.uncompiled
     def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if dy is None:
             return None, None, None, None
@@ -57,7 +57,7 @@ class _Embedding(torch.autograd.Function):
         return functional.embedding(indices, weight, padding).detach()
 
     @staticmethod
-    @_engine.uncompiled
+    @engine.uncompiled
     def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if dy is None:
             return None, None, None, None
@@ -75,7 +75,7 @@ def _needs_dense(ctx: Any, x: Tensor, dy: Tensor) -> bool:
     slot: Slot = ctx.slot
     if not (slot.is_attached and slot.parameter.requires_grad) or ctx.next_functions[0][0] is not slot.accumulator:
         return True
-    accumulates = _engine.will_accumulate(slot.accumulator)
+    accumulates = engine.will_accumulate(slot.accumulator)
     if not accumulates:
         return accumulates is None
     needs_graph = torch.is_grad_enabled()
@@ -130,7 +130,7 @@ def _capturing(forward: Callable[..., Any]) -> Callable[..., Any]:
     for name in ("multi_head_attention_forward", "_in_projection", "_in_projection_packed"):
         if getattr(names.get(name), "__globals__", None) is vars(functional):
             names[name] = _with_names(names[name], names)
-    return _engine.uncompiled(_with_names(forward, forward.__globals__ | {"F": types.SimpleNamespace(**names)}))
+    return engine.uncompiled(_with_names(forward, forward.__globals__ | {"F": types.SimpleNamespace(**names)}))
 
 
 _KINDS = {
@@ -150,7 +150,7 @@ _FUNCTIONS = functional.linear, functional.embedding
 
 def _may_compute_otherwise() -> bool:
     """Whether anything stands between a layer and the two functions whose gradients are known here."""
-    if torch.compiler.is_compiling() or _engine.is_transforming() or _engine.has_function_mode():
+    if torch.compiler.is_compiling() or engine.is_transforming() or engine.has_function_mode():
         return True
     return (functional.linear, functional.embedding) != _FUNCTIONS
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from poseidon._collectives import Allreduce, Collective
-from poseidon.torch import _engine
+from poseidon.torch._base import engine
 
 
 def weighted(gradient: Tensor, samples: int | None) -> Tensor:
@@ -35,7 +35,7 @@ class _Carried(torch.autograd.Function):
         ctx.number = ctx.collective.link.collectives_made
 
     @staticmethod
-    @_engine.uncompiled
+    @engine.uncompiled
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None]:  # type: ignore[override]
         link = ctx.collective.link
         samples, add = link.samples.use(), Allreduce(link, "sum")
@@ -50,7 +50,7 @@ class _Carried(torch.autograd.Function):
         return None if part is None else part.to(dy.dtype), None
 
 
-@_engine.uncompiled
+@engine.uncompiled
 def carry(collective: Collective, value: Tensor) -> Tensor:
     """A broadcast's placeholder gets no gradient, but its worker must take part in backward."""
     value = torch.as_tensor(value)

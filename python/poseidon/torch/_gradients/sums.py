@@ -5,8 +5,8 @@ from torch import Tensor
 
 from poseidon._lease import Reusable
 from poseidon._native import FactorKind
-from poseidon.torch import _gpu
-from poseidon.torch._tensors import gradient_type
+from poseidon.torch._base import cuda
+from poseidon.torch._base.tensors import gradient_type
 
 
 def plus(total: Tensor | None, more: Tensor) -> Tensor:
@@ -20,7 +20,7 @@ class DenseSums:
     def __init__(self, parameter: Tensor) -> None:
         self._shape, self._dtype, self._device = parameter.shape, gradient_type(parameter), parameter.device
         # PyTorch keeps a GPU's memory itself.
-        is_needed = _gpu.index_of(parameter) is None and parameter.numel() > 0
+        is_needed = cuda.index_of(parameter) is None and parameter.numel() > 0
         self._memory = Reusable(parameter.numel() * self._dtype.itemsize) if is_needed else None
 
     def lease(self) -> Tensor:

@@ -1,0 +1,1 @@
+"""Saves and resumes a training loop."""

@@ -1,0 +1,1 @@
+"""Follows forward, backward and the optimizers of the wrapped models, and hands each step to the runtime."""
