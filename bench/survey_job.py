@@ -5,9 +5,9 @@ import os
 import socket
 from pathlib import Path
 
-from poseidon._start import link
+from poseidon._start import communicator
 
 if __name__ == "__main__":
     machine = Path("/proc/sys/kernel/random/boot_id").read_text()
     mine = {"host": socket.gethostname(), "machine": machine, "cores": len(os.sched_getaffinity(0))}
-    print(json.dumps({"workers": link().share("the survey", mine)}))
+    print(json.dumps({"workers": communicator().allgather("the survey", mine)}))

@@ -7,14 +7,13 @@ the gradient of the mean of the losses. An adapter's `_collectives.carry` puts t
 
 import abc
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from poseidon import _native
+from poseidon._communicator import Communicator
 from poseidon._native import Error
+from poseidon._stores import together
 from poseidon._values import Copy, copy_of, exposed, for_adding
-
-if TYPE_CHECKING:
-    from poseidon._session import Link
 
 
 def _adapter_that_follows(value: object) -> str | None:
@@ -38,8 +37,8 @@ def _is_traced(value: object) -> bool:
 class Collective(abc.ABC):
     """One call, on one worker."""
 
-    def __init__(self, link: "Link") -> None:
-        self.link = link
+    def __init__(self, comm: Communicator) -> None:
+        self.comm = comm
 
     def __call__(self, value: object) -> Any:
         adapter = self._adapter_for(value)
@@ -55,7 +54,7 @@ class Collective(abc.ABC):
         """The result, with no gradient."""
         copy = copy_of(value)
         result = copy.restore(self._exchange(copy))
-        self.link.collectives_made += 1
+        self.comm.collectives_made += 1
         return result
 
     @abc.abstractmethod
@@ -67,10 +66,10 @@ class Collective(abc.ABC):
 
 
 class Allreduce(Collective):
-    def __init__(self, link: "Link", op: str) -> None:
+    def __init__(self, comm: Communicator, op: str) -> None:
         if op not in _native.Reduction.__members__:
             raise Error(f"op is {op!r}, but must be 'sum', 'mean', 'min' or 'max'")
-        super().__init__(link)
+        super().__init__(comm)
         self.op = op
 
     @property
@@ -80,39 +79,39 @@ class Allreduce(Collective):
 
     def _exchange(self, copy: Copy) -> Any:
         copy = for_adding(copy, self.op)
-        self.link.together().allreduce(exposed(copy, copy.values), _native.Reduction[self.op])
+        together(self.comm).allreduce(exposed(copy, copy.values), _native.Reduction[self.op])
         return copy.values
 
     def part_of(self, total: Any) -> Any:
-        return total / self.link.place.size if self.op == "mean" else total
+        return total / self.comm.size if self.op == "mean" else total
 
 
 class Broadcast(Collective):
-    def __init__(self, link: "Link", root: int) -> None:
-        super().__init__(link)
+    def __init__(self, comm: Communicator, root: int) -> None:
+        super().__init__(comm)
         self._root = root
 
     def _adapter_for(self, value: object) -> str | None:
         """The root's value counts, since the others' are only placeholders."""
         if _is_traced(value):
             return "tensorflow"
-        self.link.together()
-        adapters = self.link.share("broadcast()", _adapter_that_follows(value))
+        together(self.comm)
+        adapters = self.comm.allgather("broadcast()", _adapter_that_follows(value))
         return dict(enumerate(adapters)).get(self._root)
 
     def _exchange(self, copy: Copy) -> Any:
-        self.link.together().broadcast(exposed(copy, copy.values), self._root)
+        together(self.comm).broadcast(exposed(copy, copy.values), self._root)
         return copy.values
 
     def part_of(self, total: Any) -> Any:
-        return total if self.link.place.rank == self._root else None
+        return total if self.comm.rank == self._root else None
 
 
 class Allgather(Collective):
     def _exchange(self, copy: Copy) -> Any:
-        everyones = copy.library.stack([copy.values] * self.link.place.size)
-        self.link.together().allgather(exposed(copy, copy.values), exposed(copy, everyones))
+        everyones = copy.library.stack([copy.values] * self.comm.size)
+        together(self.comm).allgather(exposed(copy, copy.values), exposed(copy, everyones))
         return everyones
 
     def part_of(self, total: Any) -> Any:
-        return total[self.link.place.rank]
+        return total[self.comm.rank]

@@ -11,8 +11,8 @@ and the checks come after 1, 2, 4 ... steps until one finds none.
 
 from collections.abc import Callable, Sequence
 
-from poseidon._prints import Prints, differing
-from poseidon._session import Link
+from poseidon._communicator import Communicator
+from poseidon._fingerprints import Fingerprints, differing
 
 _PERIOD_STEPS = 100
 
@@ -23,19 +23,19 @@ class DriftCheck:
         self._next_step = 2
         self._retry_steps = 0
         """0 if the last check found no difference."""
-        self._updated: Prints = {}
+        self._updated: Fingerprints = {}
         self._repairs = 0
         self._has_reported = False
 
-    def note_update(self, prints: Callable[[], Prints]) -> None:
+    def note_update(self, fingerprints: Callable[[], Fingerprints]) -> None:
         """Right after an optimizer's update, with the weights that it has updated. It is no collective."""
         if self.step + 1 == self._next_step:
-            self._updated |= prints()
+            self._updated |= fingerprints()
 
     def run(
         self,
-        link: Link,
-        prints: Callable[[], Prints],
+        comm: Communicator,
+        fingerprints: Callable[[], Fingerprints],
         make_equal: Callable[[Sequence[str], str], object],
         samples: Sequence[int] = (),
         written: Callable[[], list[str]] = list,
@@ -50,7 +50,7 @@ class DriftCheck:
                 self._next_step = self.step + 1
             return
         call = f"the check of the weights in step {self.step}"
-        now, updated, touched = zip(*link.share(call, (prints(), self._updated, written())), strict=True)
+        now, updated, touched = zip(*comm.allgather(call, (fingerprints(), self._updated, written())), strict=True)
         self._updated = {}
         unequal = differing(now)
         self._retry_steps = min(2 * self._retry_steps or 1, _PERIOD_STEPS) if unequal else 0
@@ -66,18 +66,18 @@ class DriftCheck:
             make_equal(drifted, call)
             self._repairs += 1
             if self._repairs.bit_count() == 1:  # Ever more rarely.
-                link.warn(
-                    f"before step {self.step}, the replicas had diverged in {_where(link, drifted, now)}, and now take "
+                comm.warn(
+                    f"before step {self.step}, the replicas had diverged in {_where(comm, drifted, now)}, and now take "
                     "the chief's weights. See that every worker applies the same update, with the same learning rate"
                 )
         elif not self._has_reported and (left := [name for name in unequal if name not in were_equal]):
             self._has_reported = True
-            link.warn(
-                f"in step {self.step}, the replicas differ in {_where(link, left, now)}. They are left as they are, "
+            comm.warn(
+                f"in step {self.step}, the replicas differ in {_where(comm, left, now)}. They are left as they are, "
                 "since the script changes them outside an optimizer's step"
             )
 
 
-def _where(link: Link, names: Sequence[str], everyones: Sequence[Prints]) -> str:
+def _where(comm: Communicator, names: Sequence[str], everyones: Sequence[Fingerprints]) -> str:
     worker = next(k for k, theirs in enumerate(everyones) if theirs[names[0]] != everyones[0][names[0]])
-    return f"{len(names)} of {len(everyones[0])} parameters, first in '{names[0]}' on {link.native.worker_name(worker)}"
+    return f"{len(names)} of {len(everyones[0])} parameters, first in '{names[0]}' on {comm.native.worker_name(worker)}"

@@ -10,8 +10,9 @@ import threading
 from collections.abc import Iterator
 
 from poseidon import _native
+from poseidon._communicator import Communicator, describe
 from poseidon._native import Error
-from poseidon._session import Link, Place, Session, describe
+from poseidon._session import Session
 
 # A DataLoader's spawned processes run the script again, with all of mpirun's variables. This keeps them out of MPI.
 _PARENT_VARIABLE = "_POSEIDON_PARENT"
@@ -45,30 +46,31 @@ def offer_gpu() -> None:
         importlib.import_module("poseidon.torch._base.cuda").take(_session.local_rank)
 
 
-def link() -> Link:
+def communicator() -> Communicator:
     """For the adapters. It starts the session if nobody has."""
-    return init()._link
+    return init()._comm
 
 
 def _as_text(value: object) -> str:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
-def _join(settings: dict[str, str]) -> Link:
+def _join(settings: dict[str, str]) -> Communicator:
     if _PARENT_VARIABLE in os.environ and settings.get("distributed") != "False":
-        return Link(Place(*map(int, os.environ[_PARENT_VARIABLE].split())), None)
+        return Communicator(None, *map(int, os.environ[_PARENT_VARIABLE].split()))
     with _ended_by_ctrl_c():
         native = _native.open_session(settings)
     if native.is_server:
         native.close()
         sys.exit(0)
-    joined = Link(Place(native.rank, native.size, native.local_rank, native.local_size), native)
+    ranks = native.rank, native.size, native.local_rank, native.local_size
+    comm = Communicator(native, *ranks)
     if native.size + native.server_count > 1:
-        os.environ[_PARENT_VARIABLE] = " ".join(map(str, joined.place))
-        atexit.register(_leave, joined, os.getpid())
+        os.environ[_PARENT_VARIABLE] = " ".join(map(str, ranks))
+        atexit.register(_leave, comm, os.getpid())
     else:
         atexit.register(_native.stop_answering_signals)  # mpi4py closes the session once Python has ended.
-    return joined
+    return comm
 
 
 @contextlib.contextmanager
@@ -86,7 +88,7 @@ def _ended_by_ctrl_c() -> Iterator[None]:
             _native.watch_ctrl_c()
 
 
-def _leave(joined: Link, pid: int) -> None:
+def _leave(comm: Communicator, pid: int) -> None:
     """The extension closes the session later, when the exit status is known."""
     if os.getpid() != pid:
         return
@@ -94,9 +96,9 @@ def _leave(joined: Link, pid: int) -> None:
     try:
         # A prompt, or pytest, leaves behind exceptions that did not end the process. Those have no outermost frame.
         if uncaught and uncaught.__traceback__.tb_frame.f_back is None and not hasattr(sys, "ps1"):
-            joined.native.fail(describe(uncaught))
+            comm.native.fail(describe(uncaught))
         else:
-            joined.settled()
+            comm.settled()
     except Error:
         pass  # The job has failed, and its cause has been printed.
     finally:

@@ -5,16 +5,15 @@ workers are *level* from `finish` until their next update: they all have the sam
 """
 
 import abc
+import functools
 import itertools
 import weakref
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from poseidon import _native
+from poseidon._communicator import Communicator
 from poseidon._native import Error
-
-if TYPE_CHECKING:
-    from poseidon._session import Link
 
 Aim = Literal["wishes", "finishes", "pauses", "collects"]
 
@@ -60,7 +59,7 @@ class Stored(abc.ABC):
         """After an update. Both lists follow `names`."""
         assert self._store is not None
         self.is_level = False
-        with self._stores.link.all_or_nothing(_UNEVEN):
+        with self._stores.comm.all_or_nothing(_UNEVEN):
             self._store.exchange(updated, fresh)
 
     def read(self) -> list[Any]:
@@ -76,7 +75,7 @@ class Stored(abc.ABC):
         """A collective, while it is level."""
         self.names = [name for name in self.parameters() if name in names or name in self.names]
         values = self.read()
-        self._store = self._stores.link.native.add_store(list(zip(self.names, values, strict=True)))
+        self._store = self._stores.comm.native.add_store(list(zip(self.names, values, strict=True)))
         self.write(values)
         self._level_sums = self._sums()
 
@@ -103,8 +102,8 @@ class _Word(TypedDict):
 class Stores:
     """All of a worker's models, and the global step."""
 
-    def __init__(self, link: "Link") -> None:
-        self.link = link
+    def __init__(self, comm: Communicator) -> None:
+        self.comm = comm
         self.is_claiming = False
         """Whether a loop claims each step before it is taken. Otherwise the adapters count it afterwards."""
         self._models: weakref.WeakValueDictionary[int, Stored] = weakref.WeakValueDictionary()
@@ -120,22 +119,22 @@ class Stores:
 
     def start_at(self, step: int) -> None:
         """All workers come here together."""
-        self.link.global_step = self._level_step = step
+        self.comm.global_step = self._level_step = step
         self._counter, self._own_steps = self._counter + 1, 0
 
     def claim_step(self, last: int | None) -> int | None:
-        number = self.link.native.claim_step(self._counter, None if last is None else last - self._level_step)
+        number = self.comm.native.claim_step(self._counter, None if last is None else last - self._level_step)
         if number is None:
             return None
         self._own_steps += 1
-        self.link.global_step = self._level_step + number
-        return self.link.global_step
+        self.comm.global_step = self._level_step + number
+        return self.comm.global_step
 
     def count_step(self) -> None:
         """The steps that all workers have begun count too, so a loop that ends at a global step takes none too many."""
         if not self.is_claiming:
             self.claim_step(None)
-            self.link.global_step += self.link.place.size
+            self.comm.global_step += self.comm.size
 
     def _moved(self) -> list[Stored]:
         return [each for each in self._models.values() if not each.is_level]
@@ -152,7 +151,7 @@ class Stores:
 
     def finish(self) -> None:
         """A collective. Every worker gets the final parameters of every model. Without staleness, it has them."""
-        while self.link.is_asynchronous and self.meet("finishes") & {"wishes", "pauses"}:
+        while self.comm.is_asynchronous and self.meet("finishes") & {"wishes", "pauses"}:
             pass
 
     def pause(self) -> bool:
@@ -163,18 +162,18 @@ class Stores:
 
     def clear_the_way(self) -> None:
         """Before one of the user's collectives, for which others may come only after their first update."""
-        while self.link.is_asynchronous and self.meet("collects") & {"wishes", "pauses"}:
+        while self.comm.is_asynchronous and self.meet("collects") & {"wishes", "pauses"}:
             pass
 
     def meet(self, aim: Aim, wish: tuple[int, list[str]] | None = None) -> set[Aim]:
         """Returns what the workers have come for. It grants the first of their wishes."""
         moved = [each.number for each in self._moved()]
         mine: _Word = {"aim": aim, "wish": wish, "moved": moved, "steps": self._own_steps}
-        with self.link.all_or_nothing(_UNEVEN):
-            words = self.link.share("a meeting in asynchronous training", mine)
+        with self.comm.all_or_nothing(_UNEVEN):
+            words = self.comm.allgather("a meeting in asynchronous training", mine)
             aims: dict[Aim, int] = {word["aim"]: worker for worker, word in enumerate(words)}
             if aims.keys() == {"collects", "finishes"}:
-                caller, finisher = map(self.link.native.worker_name, (aims["collects"], aims["finishes"]))
+                caller, finisher = map(self.comm.native.worker_name, (aims["collects"], aims["finishes"]))
                 raise Error(
                     f"{caller} calls a collective, but {finisher} has ended its training. Under 'staleness', each "
                     "worker takes other steps, so a collective cannot depend on the step"
@@ -194,3 +193,12 @@ class Stores:
         self.start_at(self._level_step + sum(word["steps"] for word in words))
         for number in wanted:
             self._models[number].open({name for wished, names in wishes if wished == number for name in names})
+
+
+stores_of = functools.cache(Stores)
+
+
+def together(comm: Communicator) -> _native.Session:
+    """The session, made ready for one of the user's collectives."""
+    stores_of(comm).clear_the_way()
+    return comm.settled()

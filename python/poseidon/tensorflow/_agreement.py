@@ -6,8 +6,9 @@ from typing import Any, TypedDict
 import keras
 import numpy as np
 
-from poseidon._prints import check_alike
-from poseidon._start import init, link
+from poseidon._fingerprints import check_alike
+from poseidon._start import communicator, init
+from poseidon._stores import stores_of
 from poseidon.tensorflow import _batch, _first_call, _metrics, _preprocessing
 from poseidon.tensorflow._distribution import state_of
 from poseidon.tensorflow._exchange import Exchange
@@ -62,7 +63,7 @@ def catch_up(model: Any) -> None:
     """A collective. Workers that have missed steps get the state of one that has not."""
     leader, Exchange.last_trainer = Exchange.last_trainer, None
     if leader is not None:
-        Store(link()).make_equal(leader, state_of(model), "the end of an uneven epoch")
+        Store(communicator()).make_equal(leader, state_of(model), "the end of an uneven epoch")
 
 
 class SameLogs(keras.callbacks.Callback):  # type: ignore[misc]
@@ -82,9 +83,9 @@ class SameLogs(keras.callbacks.Callback):  # type: ignore[misc]
         self.tally = Tally(steps=self.tally["steps"] + steps, samples=samples, logs=numbers(logs))
 
     def of_batch(self, logs: Any) -> Any:
-        if link().is_asynchronous:
+        if communicator().is_asynchronous:
             return logs
-        means = _means(meet(link(), Stage.logs, self.tally).values())
+        means = _means(meet(communicator(), Stage.logs, self.tally).values())
         return _merged(logs, _with_arrays(means)) if isinstance(logs, dict) else logs
 
     def _results(self, sums: list[Any], parts: list[list[_batch.Packed]]) -> Logs:
@@ -95,26 +96,28 @@ class SameLogs(keras.callbacks.Callback):  # type: ignore[misc]
     def _agree(self, were_combined: bool) -> Logs:
         """The worker with the most steps has the whole metrics. It computes the logs, and all others take them."""
         sums = _metrics.sums_of(self.model, were_combined)
-        everyones = meet(link(), Stage.end_of_epoch, (self.tally, [_batch.packed(each.numpy()) for each in sums]))
+        everyones = meet(
+            communicator(), Stage.end_of_epoch, (self.tally, [_batch.packed(each.numpy()) for each in sums])
+        )
         tallies: list[Tally] = [tally for tally, _ in everyones.values()]
         leader = max(everyones, key=lambda worker: tallies[worker]["steps"])
         most, logs = tallies[leader]["steps"], {}
-        if most and leader == link().place.rank:
+        if most and leader == communicator().rank:
             logs = _means(each for each in tallies if each["steps"] == most or not were_combined)
             own = numbers(self.model.get_metrics_result())
             results = self._results(sums, [part for tally, part in everyones.values() if tally["steps"]])
             for key in logs.keys() & own.keys():  # A step of the user's may log something else under a metric's name.
                 if logs.keys() == own.keys() or np.allclose(own[key], self.tally["logs"][key], equal_nan=True):
                     logs[key] = results[key]
-        return _with_arrays(link().share("the logs of an epoch", logs)[leader])
+        return _with_arrays(communicator().allgather("the logs of an epoch", logs)[leader])
 
     def end_training(self) -> Logs:
         if self._agreed is None:
-            link().stores.finish()
-            self._agreed = self._agree(were_combined=not link().is_asynchronous)
+            stores_of(communicator()).finish()
+            self._agreed = self._agree(were_combined=not communicator().is_asynchronous)
             self.tally = Tally(steps=0, samples=0, logs={})
             catch_up(self.model)
-            Store(link()).make_equal(0, _shared_weights(self.model, trained=False), "the untrained weights")
+            Store(communicator()).make_equal(0, _shared_weights(self.model, trained=False), "the untrained weights")
         return self._agreed
 
     def _end_validation(self) -> Logs:
@@ -152,12 +155,12 @@ class SameWeights(keras.callbacks.Callback):  # type: ignore[misc]
     """The last callback. The others may have changed the weights or the rate, or stopped, on the chief alone."""
 
     def _take_chiefs(self, state: Named) -> None:
-        Store(link()).make_equal(0, state, "the chief's weights")
+        Store(communicator()).make_equal(0, state, "the chief's weights")
         _preprocessing.refresh(self.model)
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        link().settled()
-        check_alike(link(), link().share("fit()", [form_of(each) for each in self.model.weights]))
+        communicator().settled()
+        check_alike(communicator(), communicator().allgather("fit()", [form_of(each) for each in self.model.weights]))
         self._take_chiefs(state_of(self.model))
         _first_call.forget()
         _first_call.check_start([self.model])
@@ -167,14 +170,16 @@ class SameWeights(keras.callbacks.Callback):  # type: ignore[misc]
         """Under staleness, each worker's optimizer has a state of its own."""
         state = {name: each for name, each in state_of(self.model).items() if not name.startswith("weight")}
         rates = {name: each for name, each in state.items() if each.name == "learning_rate"}
-        self._take_chiefs({**_shared_weights(self.model), **(rates if link().is_asynchronous else state)})
+        self._take_chiefs({**_shared_weights(self.model), **(rates if communicator().is_asynchronous else state)})
 
     def on_test_begin(self, logs: Logs | None = None) -> None:
-        Store(link()).offer(_shared_weights(self.model))
+        Store(communicator()).offer(_shared_weights(self.model))
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         self.model.stop_training = any(init().allgather(bool(self.model.stop_training)))
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        self._take_chiefs(numbered("weight", self.model.weights) if link().is_asynchronous else state_of(self.model))
+        self._take_chiefs(
+            numbered("weight", self.model.weights) if communicator().is_asynchronous else state_of(self.model)
+        )
         self.model._initial_epoch = None

@@ -109,7 +109,7 @@ def _finish(
                 f"another worker's graph gives '{slot.name}' a kind of gradient that this one's does not; give all a "
                 "dense one, by the tape's unconnected_gradients='zero' and tf.convert_to_tensor"
             )
-            exchange.link.native.fail(str(error))
+            exchange.comm.native.fail(str(error))
             raise error
     return results
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from poseidon._arrays import Array, as_bytes
 from poseidon._native import Error
-from poseidon._start import link
+from poseidon._start import communicator
 from poseidon.tensorflow._meeting import Stage, meet
 from poseidon.tensorflow._terms import Tensor
 from poseidon.tensorflow._xla import leave_xla
@@ -57,7 +57,7 @@ def samples() -> int:
 
 def is_combined() -> bool:
     """Whether the caller is part of a step that the workers take together."""
-    return now.model is not None and not now.is_alone and link().place.size > 1
+    return now.model is not None and not now.is_alone and communicator().size > 1
 
 
 def packed(values: Any) -> Packed:
@@ -77,11 +77,13 @@ def unpacked(values: Packed) -> Array:
 
 def share(what: str, *arrays: Any) -> list[Part]:
     """The parts of the workers that have a batch in this step."""
-    link().settled()
-    words = meet(link(), Stage.batch, (what, samples(), [packed(each) for each in arrays]))
+    communicator().settled()
+    words = meet(communicator(), Stage.batch, (what, samples(), [packed(each) for each in arrays]))
     for worker, (theirs, _, _) in words.items():
         if theirs != what:
-            raise Error(f"this worker's step is at {what}, but {link().native.worker_name(worker)} is at {theirs}")
+            raise Error(
+                f"this worker's step is at {what}, but {communicator().native.worker_name(worker)} is at {theirs}"
+            )
     if now.step:
         now.step.all_samples = sum(count for _, count, _ in words.values())
     return [Part(count, [unpacked(each) for each in values]) for _, count, values in words.values()]
@@ -92,7 +94,7 @@ def in_python(function: Callable[..., Any], inputs: Sequence[Tensor], types: Any
     if tf.executing_eagerly():  # TensorFlow would turn an error into one of its own.
         results = function(*(each.numpy() for each in inputs))
     else:
-        leave_xla(link())
+        leave_xla(communicator())
         results = tf.numpy_function(function, list(map(tf.stop_gradient, inputs)), types, name="poseidon_share")
     pairs = zip(tf.nest.flatten(results), tf.nest.flatten(types), strict=True)
     return tf.nest.pack_sequence_as(types, [tf.convert_to_tensor(each, dtype) for each, dtype in pairs])

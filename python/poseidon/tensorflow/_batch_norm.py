@@ -5,14 +5,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from poseidon._start import link
+from poseidon._start import communicator
 from poseidon.tensorflow import _batch, _first_call, _lineage
 from poseidon.tensorflow._hooks import Function, around
 from poseidon.tensorflow._terms import Tensor
 
 
 def _is_trained_together(layer: Any) -> bool:
-    if _batch.now.is_alone or _first_call.is_building or link().is_asynchronous:
+    if _batch.now.is_alone or _first_call.is_building or communicator().is_asynchronous:
         return False
     if _batch.is_combined() or (_first_call.waiting and tf.compat.v1.executing_eagerly_outside_functions()):
         _lineage.mark(layer)

@@ -14,7 +14,8 @@ import numpy as np
 
 from poseidon._arrays import Array, as_bytes
 from poseidon._native import CheckpointFolder, Error, Saved, SaveFailed
-from poseidon._start import init, link
+from poseidon._start import communicator, init
+from poseidon._stores import stores_of
 from poseidon.tensorflow import _meeting, _preprocessing, _progress, _shuffling
 from poseidon.tensorflow._agreement import SameLogs, Tally, catch_up, numbers
 from poseidon.tensorflow._distribution import optimizers_of
@@ -32,7 +33,7 @@ _numbers = itertools.count()
 
 
 def _on_all(holds: bool) -> bool:
-    return all(link().share("Checkpoint", holds))
+    return all(communicator().allgather("Checkpoint", holds))
 
 
 def _drop(values: dict[str, Any], *prefixes: str) -> None:
@@ -49,7 +50,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
 
     def __init__(self, folder: str | os.PathLike[str], every_seconds: float = 60, keep: int = 2) -> None:
         super().__init__()
-        self._folder = CheckpointFolder(link().settled(), os.fspath(folder), {}, keep)
+        self._folder = CheckpointFolder(communicator().settled(), os.fspath(folder), {}, keep)
         self._every_seconds = every_seconds
         self._number = next(_numbers)
         self._fits = 0
@@ -115,7 +116,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         return self._saved is not None and self._notes["fit"] == self._fits
 
     def _steps_taken(self) -> int:
-        if link().is_asynchronous:
+        if communicator().is_asynchronous:
             return init().global_step
         inner = (getattr(each, "inner_optimizer", each) for each in optimizers_of(self.model))
         return max((int(each._iterations) for each in inner if isinstance(each, keras.Optimizer)), default=0)
@@ -143,7 +144,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         notes, epochs = self._notes, self.params["epochs"]
         values: dict[str, Any] = saved.model() | saved.state()
         self._step = saved.step
-        link().stores.start_at(self._step)
+        stores_of(communicator()).start_at(self._step)
         start: dict[str, Any] = {}
         if not self._is_resuming():  # A later fit has saved it.
             notes = {"epoch": epochs}
@@ -160,11 +161,11 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         self.model._initial_epoch, self._values = notes["epoch"], values
         if self._is_done:
             self._start = _progress.values_of(self._variables())
-            link().warn(f"the checkpoint has done all {epochs} epochs, so this fit trains nothing")
+            communicator().warn(f"the checkpoint has done all {epochs} epochs, so this fit trains nothing")
 
     def _choose_place(self, notes: dict[str, Any], values: dict[str, Any], start: dict[str, Any], is_own: bool) -> None:
         """Leaves in `notes` and `values` only what holds for this worker's data."""
-        size, mark = link().place.size, notes.get("mark")
+        size, mark = communicator().size, notes.get("mark")
         workers = notes.get("workers", size)
         is_alike = mark is not None and workers == size and (not is_own or mark["layout"] == self._place.mark["layout"])
         is_alike = _on_all(is_alike)
@@ -185,7 +186,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         notes["mark"] = self._place.mark_at_epoch(past_batches)
 
     def _go_back(self, values: dict[str, Any], start: dict[str, Any], cause: str) -> None:
-        link().warn(
+        communicator().warn(
             f"the checkpoint is from within epoch {self._notes['epoch'] + 1} {cause}, so training goes back to the "
             "weights of that epoch's start"
         )
@@ -212,13 +213,13 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             with contextlib.suppress(Exception):  # A step of the user's need not call the model as Keras would.
                 model._symbolic_build(data_batch=self._place.any_batch() if batch is None else batch)
         lacks = self._lacks(values, "optimizer") or self._lacks(values, "metric")
-        all_lack, all_empty = zip(*link().share("Checkpoint's resume", (lacks, batch is None)), strict=True)
+        all_lack, all_empty = zip(*communicator().allgather("Checkpoint's resume", (lacks, batch is None)), strict=True)
         # Otherwise a step makes them, and is undone. It also prepares a worker with no batch left to stand by.
         if any(all_lack) or len(set(all_empty)) > 1:
             own = _progress.values_of(_progress.seeds(model))
             model.train_function(iter([self._place.any_batch() if batch is None else batch]))
-            link().stores.finish()
-            link().stores.start_at(self._step)
+            stores_of(communicator()).finish()
+            stores_of(communicator()).start_at(self._step)
             model.reset_metrics()
             values = own | values
         _progress.assign(self._variables() | self._own_variables(), values | begun)
@@ -245,10 +246,10 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             reason = "callback"
         elif time.monotonic() - self._saved_at >= self._every_seconds and not self._place.has_ended_epoch():
             reason = "interval"
-        if link().is_asynchronous:
+        if communicator().is_asynchronous:
             self._save_alone(reason)
         else:
-            words = meet(link(), Stage.checkpoint, (self._number, reason))
+            words = meet(communicator(), Stage.checkpoint, (self._number, reason))
             self._save_in_epoch({reason for _, reason in words.values()})
 
     def _save_alone(self, reason: Reason | None) -> None:
@@ -271,11 +272,11 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         losses = [each for key, each in numbers(logs).items() if key in ("loss", "val_loss")]
         mine = (self._is_cut_short, init().should_stop, not np.isfinite(losses).all())
-        everyones = list(meet(link(), Stage.end_of_epoch, mine).values())
+        everyones = list(meet(communicator(), Stage.end_of_epoch, mine).values())
         self._is_cut_short, is_asked, self._has_diverged = np.any(everyones, axis=0).tolist()
         is_last, is_stopped = epoch + 1 == self.params["epochs"], self.model.stop_training
         if self._is_cut_short:
-            if link().is_asynchronous:
+            if communicator().is_asynchronous:
                 self.model.reset_metrics()  # They may be the validation's by now.
                 self._save(epoch, is_within=True, must=is_asked)
         elif not (is_stopped and self._has_diverged):
@@ -304,13 +305,13 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         others = _progress.values_of(_progress.other_optimizers(self.model))
         callbacks, state = _progress.state_of_callbacks(self._callbacks)
         state |= others | _progress.values_of(self._own_variables() if is_within else _progress.seeds(self.model))
-        notes = {"fit": self._fits, "workers": link().place.size, "mark": self._place.mark}
+        notes = {"fit": self._fits, "workers": communicator().size, "mark": self._place.mark}
         notes |= {"shuffling": self._shuffling, "callbacks": callbacks}
         if together and (snapshot := self._place.snapshot()) is not None:
             state[_SNAPSHOT] = snapshot
         if is_within:
             notes |= {"start": list(self._start), "logs": numbers(self._logs)}
-            if not link().is_asynchronous:
+            if not communicator().is_asynchronous:
                 notes["tally"] = self._agreement.tally if self._agreement else None
             state |= {_START + name: each for name, each in self._changed(model | others).items()}
         else:
@@ -321,5 +322,5 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         except SaveFailed as error:  # The disk may have room again next time, and a callback may restore good weights.
             if must:
                 raise
-            link().warn(str(error))
+            communicator().warn(str(error))
         self._saved_at = time.monotonic()

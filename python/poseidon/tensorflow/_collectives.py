@@ -19,14 +19,14 @@ def _result_of(collective: Collective, value: Tensor) -> Tensor:
     if isinstance(collective, Allreduce):
         dtype = tf.as_dtype(for_adding(copy_of(np.empty(0, dtype.as_numpy_dtype)), collective.op).values.dtype)
     elif isinstance(collective, Allgather):
-        shape = tf.TensorShape([collective.link.place.size]).concatenate(shape)
+        shape = tf.TensorShape([collective.comm.size]).concatenate(shape)
     return tf.ensure_shape(_batch.in_python(collective.run, [value], dtype), shape)
 
 
 def _total_of(collective: Collective, gradient: Tensor) -> Tensor:
     def add(own: Array) -> Any:
         wide = np.asarray(own, np.promote_types(own.dtype, np.float32)) * _batch.samples()
-        return (Allreduce(collective.link, "sum").run(wide) / (_batch.samples() or 1)).astype(own.dtype)
+        return (Allreduce(collective.comm, "sum").run(wide) / (_batch.samples() or 1)).astype(own.dtype)
 
     return tf.ensure_shape(_batch.in_python(add, [gradient], gradient.dtype), gradient.shape)
 
@@ -45,7 +45,7 @@ def carry(collective: Collective, value: Any) -> Tensor:
             part = collective.part_of(_total_of(collective, tf.convert_to_tensor(gradient)))
             if isinstance(collective, Allreduce) and collective.selects:
                 is_chosen = tf.cast(tf.equal(own, result), tf.float32)
-                part *= tf.cast(is_chosen / _result_of(Allreduce(collective.link, "sum"), is_chosen), own.dtype)
+                part *= tf.cast(is_chosen / _result_of(Allreduce(collective.comm, "sum"), is_chosen), own.dtype)
             return tf.zeros_like(own) if part is None else part
 
         return result, backward

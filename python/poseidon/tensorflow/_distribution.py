@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from poseidon._communicator import Communicator
 from poseidon._native import Error
-from poseidon._session import Link
 from poseidon.tensorflow import _batch, _first_call, _lineage, _sessions, _writes
 from poseidon.tensorflow._average import average_in_graph, average_now
 from poseidon.tensorflow._exchange import Exchange
@@ -31,8 +31,8 @@ def _coalesced(gradient: Any) -> Any:
 class Distribution:
     """It is set on the instance, so the optimizer keeps its class, and is saved as if Poseidon were not there."""
 
-    def __init__(self, optimizer: Any, link: Link) -> None:
-        self.link = link
+    def __init__(self, optimizer: Any, comm: Communicator) -> None:
+        self.comm = comm
         self.has_applied = False
         self.exchanges: dict[tuple[int, ...], Exchange] = {}
         self._stored: dict[tuple[int, ...], StoredVariables] = {}
@@ -52,7 +52,7 @@ class Distribution:
             if inner is not None:
                 _first_call.waiting.discard(inner)
                 del optimizer.inner_optimizer.apply
-                return found if isinstance(found, Distribution) else Distribution(optimizer, inner.link)
+                return found if isinstance(found, Distribution) else Distribution(optimizer, inner.comm)
         return found if isinstance(found, Distribution) else None
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[misc]
@@ -95,7 +95,7 @@ class Distribution:
         if in_session or numbers not in self.exchanges:
             untrained, statistics = ({}, _sessions.statistics()) if in_session else self._companions(variables)
             self.exchanges[numbers] = Exchange(
-                self.link,
+                self.comm,
                 list(zip(numbers, variables, strict=True)),
                 statistics,
                 lambda: untrained | numbered("state", variables_of(self._optimizer)),
@@ -119,7 +119,7 @@ class Distribution:
             raise Error("a tf.compat.v1 Session trains synchronously, so 'staleness' must be 0")
         key = tuple(id(plain(each)) for each in variables)
         if key not in self._stored:
-            self._stored[key] = StoredVariables(self.link, variables)
+            self._stored[key] = StoredVariables(self.comm, variables)
         return self._stored[key]
 
     def _step(
@@ -135,7 +135,7 @@ class Distribution:
             else tf.convert_to_tensor(each, plain(variable).dtype.base_dtype)
             for each, variable in zip(gradients, variables, strict=True)
         ]
-        if self.link.is_asynchronous:
+        if self.comm.is_asynchronous:
             return self._stored_for(variables).update(gradients, lambda: apply(gradients))
         if self._adds_repeated_rows():
             gradients = [_coalesced(each) for each in gradients]
@@ -143,16 +143,16 @@ class Distribution:
         exchange = self._exchange_for(variables, in_session)
         if tf.executing_eagerly():
             result = apply(average_now(exchange, gradients, _batch.samples()))
-            exchange.note_update(Store(self.link))
+            exchange.note_update(Store(self.comm))
             return result
 
-        leave_xla(self.link)
+        leave_xla(self.comm)
         if in_session:
             exchange.store = None
             before = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.UPDATE_OPS) if exchange.statistics else []
         else:
             if not exchange.has_equal_start:  # This is a trace, so the first forward is still to come.
-                exchange.has_equal_start = Store(self.link).offer(exchange.starting_state())
+                exchange.has_equal_start = Store(self.comm).offer(exchange.starting_state())
             updated = (each for each, gradient in zip(variables, gradients, strict=True) if gradient is not None)
             before = after_earlier_exchanges(plain(next(updated, variables[0])))
         scale = [plain(self._optimizer.dynamic_scale)] if hasattr(self._optimizer, "dynamic_scale") else []
@@ -162,7 +162,7 @@ class Distribution:
         with tf.control_dependencies(ends):
             result = apply(means)
         if not in_session:
-            call_between_writes(lambda: exchange.note_update(Store(self.link)), list(map(plain, variables)))
+            call_between_writes(lambda: exchange.note_update(Store(self.comm)), list(map(plain, variables)))
         return result
 
 

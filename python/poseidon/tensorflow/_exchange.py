@@ -12,11 +12,11 @@ from typing import ClassVar, NamedTuple, TypedDict
 import numpy as np
 
 from poseidon._arrays import Array, as_bytes
+from poseidon._communicator import Communicator
 from poseidon._drift import DriftCheck
+from poseidon._fingerprints import check_alike, differing
 from poseidon._gather import gather
 from poseidon._native import Error
-from poseidon._prints import check_alike, differing
-from poseidon._session import Link
 from poseidon.tensorflow import _first_call, _meeting, _writes
 from poseidon.tensorflow._slot import Slot
 from poseidon.tensorflow._variables import Named, Store, Variable, form_of, numbered, plain
@@ -60,18 +60,18 @@ class Exchange:
 
     def __init__(
         self,
-        link: Link,
+        comm: Communicator,
         trained: Sequence[tuple[int, Variable]],
         statistics: Sequence[Variable],
         others: Callable[[], Named],
         rate: Callable[[], Variable | None],
     ) -> None:
         """`trained` has each variable's number in its optimizer. `others` must start equal too, and do not travel."""
-        self.link = link
+        self.comm = comm
         self.trained = [variable for _, variable in trained]
         self.statistics = statistics
         self.slots = [Slot(variable) for variable in (*self.trained, *statistics)]
-        self.store: Store | None = Store(link)
+        self.store: Store | None = Store(comm)
         """None in a Session's graph, whose variables can be read only between runs."""
         self.has_equal_start = False
         self._forms = [f"variable {k} of its optimizer, {form_of(each)}" for k, each in trained]
@@ -88,8 +88,8 @@ class Exchange:
         return numbered("variable", self.trained) | dict(self._others())
 
     def begin(self, samples: int) -> None:
-        self.link.settled()
-        self.link.unfinished.append(self._give_up)
+        self.comm.settled()
+        self.comm.unfinished.append(self._give_up)
         self._set_samples(samples)
 
     def finish(self, rows: Mapping[int, Rows], common: Mapping[int, Common]) -> list[Array | Rows | None]:
@@ -97,7 +97,7 @@ class Exchange:
         words = self._meet(rows, common, raised=False)
         results = self._complete(words, rows, common)
         if raised := [worker for worker, word in words.items() if word["raised"]]:
-            raise Error(f"the step raised on {self.link.native.worker_name(raised[0])}, so this one has no result")
+            raise Error(f"the step raised on {self.comm.native.worker_name(raised[0])}, so this one has no result")
         return results
 
     def shadow(self, words: Mapping[int, Word]) -> None:
@@ -115,15 +115,15 @@ class Exchange:
     def note_update(self, store: Store) -> bool:
         """Right after the optimizer has applied the means."""
         untouched = {name: each for name, each in self._named().items() if not _writes.was_written(plain(each))}
-        self._drift.note_update(lambda: store.prints_of(untouched))
+        self._drift.note_update(lambda: store.fingerprints_of(untouched))
         return True
 
     def check_drift(self, store: Store) -> None:
         """A collective, once a step."""
         named = self._named()
         self._drift.run(
-            self.link,
-            lambda: store.prints_of(named),
+            self.comm,
+            lambda: store.fingerprints_of(named),
             lambda names, call: store.make_equal(0, {name: named[name] for name in names}, call),
         )
 
@@ -142,7 +142,7 @@ class Exchange:
             slot.receive()
 
     def _meet(self, rows: Mapping[int, Rows], common: Mapping[int, Common], raised: bool) -> dict[int, Word]:
-        self.link.unfinished.remove(self._give_up)
+        self.comm.unfinished.remove(self._give_up)
         described = [[slot.name, form] for slot, form in zip(self.slots, self._forms, strict=True)]
         rate = self._rate()
         mine: Word = {
@@ -157,9 +157,9 @@ class Exchange:
             "checks_weights": not self.has_equal_start,
             "rate": None if rate is None else float(rate.numpy()),
         }
-        with self.link.all_or_nothing(_UNEVEN):
+        with self.comm.all_or_nothing(_UNEVEN):
             self._send()
-            words: dict[int, Word] = _meeting.meet(self.link, _meeting.Stage.gradients, mine)
+            words: dict[int, Word] = _meeting.meet(self.comm, _meeting.Stage.gradients, mine)
             if len({word["number"] for word in words.values()}) > 1:
                 raise Error("the workers are at different optimizers, or apply one to different variables")
             if self._number is None:
@@ -169,7 +169,7 @@ class Exchange:
         return words
 
     def _enrol(self, everyones: Sequence[list[list[str]]]) -> None:
-        check_alike(self.link, [[form for _, form in theirs] for theirs in everyones])
+        check_alike(self.comm, [[form for _, form in theirs] for theirs in everyones])
         names = [name for name, _ in everyones[0]]
         self._names = [name if names.count(name) == 1 else f"{name} ({index})" for index, name in enumerate(names)]
         self._number = next(_numbers)
@@ -178,21 +178,21 @@ class Exchange:
     def _complete(
         self, words: Mapping[int, Word], rows: Mapping[int, Rows], common: Mapping[int, Common]
     ) -> list[Array | Rows | None]:
-        is_whole = len(words) == self.link.place.size
+        is_whole = len(words) == self.comm.size
         Exchange.last_trainer = Exchange.last_trainer if is_whole else next(iter(words))
         unlike = self._unlike_as_rows(words, common)
         has_raised = any(word["raised"] for word in words.values())
         try:
             if not has_raised and any(word["checks_weights"] for word in words.values()):
                 self._check_start()
-            with self.link.all_or_nothing(_UNEVEN):
+            with self.comm.all_or_nothing(_UNEVEN):
                 if has_raised:
                     self._receive()
                     return []
-                samples = [words[k]["samples"] if k in words else 0 for k in range(self.link.place.size)]
+                samples = [words[k]["samples"] if k in words else 0 for k in range(self.comm.size)]
                 sparse = self._gather(words, {**rows, **unlike}, samples)  # Meanwhile the first round travels too.
                 self._receive()
-                self._plan_and_send_rest(words, samples[self.link.place.rank])
+                self._plan_and_send_rest(words, samples[self.comm.rank])
                 if is_whole and self.store is not None:
                     self.check_drift(self.store)
             for index in common.keys() - unlike.keys():
@@ -214,14 +214,14 @@ class Exchange:
 
     def _check_start(self) -> None:
         """The first gradients are there already, and nothing has been sent. They must all be of the same weights."""
-        store = Store(self.link)
+        store = Store(self.comm)
         unseen = {name: each for name, each in self._named().items() if not _first_call.has_made_equal(each)}
-        share = functools.partial(self.link.share, "the first step")
-        everyones = share(store.prints_of(_first_call.without_passing_changes(unseen, share)))
+        share = functools.partial(self.comm.allgather, "the first step")
+        everyones = share(store.fingerprints_of(_first_call.without_passing_changes(unseen, share)))
         for name in differing(everyones)[:1]:
             worker = next(k for k, theirs in enumerate(everyones) if theirs[name] != everyones[0][name])
             raise Error(
-                f"'{name}' differs between the chief and {self.link.native.worker_name(worker)}, and their first "
+                f"'{name}' differs between the chief and {self.comm.native.worker_name(worker)}, and their first "
                 "gradients have been computed, so none is applied. Give the variables equal values before the first "
                 "step, by one seed or by `v.assign(session.broadcast(v))`, or put the step in a tf.function"
             )
@@ -233,7 +233,7 @@ class Exchange:
         unplanned = {index for word in words.values() for index in word["unplanned"]}
         if unplanned or any(word["rows_have_changed"] for word in words.values()):
             members = [index for index, slot in enumerate(self.slots) if slot.route or index in unplanned]
-            model = self.link.native.add_model([self.slots[k].describe(self._names[k]) for k in members], None)
+            model = self.comm.native.add_model([self.slots[k].describe(self._names[k]) for k in members], None)
             self._planned = [self.slots[index] for index in members]
             for place, slot in enumerate(self._planned):
                 slot.route = (model, place)
@@ -247,15 +247,15 @@ class Exchange:
         counts = [dict(words[k]["row_counts"]) if k in words else {} for k in range(len(samples))]
         results = {}
         for index in sorted({index for theirs in counts for index in theirs}):
-            slot, rank = self.slots[index], self.link.place.rank
+            slot, rank = self.slots[index], self.comm.rank
             sizes = [theirs.get(index, 0) if count else 0 for theirs, count in zip(counts, samples, strict=True)]
             values, indices = Rows(np.empty((0, *slot.shape[1:]), slot.dtype), np.empty(0, np.int64))
             if sizes[rank]:
                 values = (rows[index].values * (samples[rank] / sum(samples))).astype(slot.dtype, copy=False)
                 indices = rows[index].indices.astype(np.int64, copy=False)
             row_bytes = int(np.prod(slot.shape[1:])) * slot.dtype.itemsize
-            all_values = gather(self.link, as_bytes(values), [size * row_bytes for size in sizes]).view(slot.dtype)
-            all_indices = gather(self.link, as_bytes(indices), [size * 8 for size in sizes]).view(np.int64)
+            all_values = gather(self.comm, as_bytes(values), [size * row_bytes for size in sizes]).view(slot.dtype)
+            all_indices = gather(self.comm, as_bytes(indices), [size * 8 for size in sizes]).view(np.int64)
             results[index] = Rows(all_values.reshape(sum(sizes), *slot.shape[1:]), all_indices)
         return results
 

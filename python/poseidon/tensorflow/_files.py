@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from poseidon._start import link
+from poseidon._start import communicator
 from poseidon.tensorflow._hooks import replaced
 
 _PATHS = {
@@ -38,9 +38,9 @@ def _taken(paths: Sequence[str]) -> set[str]:
             with contextlib.suppress(OSError):  # The callback will say why it cannot write there.
                 folder = next(each for each in Path(path).parents if each.is_dir())
                 markers[path] = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, prefix=".poseidon")).name
-        earlier = link().share("the files of fit()", markers)[: link().place.rank]
+        earlier = communicator().allgather("the files of fit()", markers)[: communicator().rank]
         taken = {path for theirs in earlier for path, each in theirs.items() if each is None or Path(each).exists()}
-        link().share("the files of fit()", None)  # The markers stay until all have looked.
+        communicator().allgather("the files of fit()", None)  # The markers stay until all have looked.
     return taken
 
 

@@ -20,7 +20,7 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from poseidon._arrays import as_bytes
 from poseidon._native import Error, checksum
-from poseidon._start import link
+from poseidon._start import communicator
 from poseidon.tensorflow import _batch, _preprocessing, _writes
 from poseidon.tensorflow._hooks import Function, around
 from poseidon.tensorflow._meeting import Stage, meet
@@ -105,7 +105,7 @@ def _checksum_of_model(model: Any) -> int:
     norms = (each for each in model._flatten_layers() if isinstance(each, keras.layers.Normalization))
     adapted = {id(weight) for each in norms for weight in each.weights}
     weights = {name: each for name, each in _weights_of(model).items() if id(each) not in adapted}
-    return hash(tuple(value for _, value in Store(link()).prints_of(weights).values()))
+    return hash(tuple(value for _, value in Store(communicator()).fingerprints_of(weights).values()))
 
 
 def check_start(models: Iterable[Any]) -> Named:
@@ -121,15 +121,15 @@ def check_start(models: Iterable[Any]) -> Named:
         # Either will do: a call may have moved its statistics, and the script may have loaded it after a trial call.
         for name, (layer, before) in noted.items():
             mine[f"the model {name}"] = [before, _checksum_of_model(layer)], remedy
-    link().settled()
-    everyones = meet(link(), Stage.start, {name: value for name, (value, _) in mine.items()})
+    communicator().settled()
+    everyones = meet(communicator(), Stage.start, {name: value for name, (value, _) in mine.items()})
     (first, expected), *others = everyones.items()
     for name, (_, remedy) in mine.items():
         if all(name in theirs for theirs in everyones.values()):
             for worker in (
                 k for k, theirs in others if not any(map(_preprocessing.are_alike, expected[name], theirs[name]))
             ):
-                between = " and ".join(map(link().native.worker_name, (first, worker)))
+                between = " and ".join(map(communicator().native.worker_name, (first, worker)))
                 raise Error(f"{name} differs between {between}: {remedy}")
     weights = {f"{name}, {k}": each for name, (layer, _) in noted.items() for k, each in _weights_of(layer).items()}
     return {} if tf.executing_eagerly() else weights
@@ -155,9 +155,11 @@ def _before_call(call: Function, layer: Any, args: Any, kwargs: Any) -> None:
         _offered.update({id(weight): weight for weight in layer.weights})
         for noted in [each for each in _noted if all(id(weight) in _offered for weight in each.weights)]:
             del _noted[noted]
-        link().settled()
-        weights = without_passing_changes(_weights_of(layer), lambda word: meet(link(), Stage.changes, word).values())
-        Store(link()).offer(weights)
+        communicator().settled()
+        weights = without_passing_changes(
+            _weights_of(layer), lambda word: meet(communicator(), Stage.changes, word).values()
+        )
+        Store(communicator()).offer(weights)
         _preprocessing.refresh(layer)
     elif layer not in _noted and not (layer in own and tf.executing_eagerly()):
         if not any(map(keras.backend.is_keras_tensor, keras.tree.flatten((args, kwargs)))):

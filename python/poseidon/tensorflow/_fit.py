@@ -10,7 +10,8 @@ import keras
 import tensorflow as tf
 
 from poseidon._native import Error
-from poseidon._start import link
+from poseidon._start import communicator
+from poseidon._stores import stores_of
 from poseidon.tensorflow import _batch, _files, _first_call, _lineage, _metrics, _xla
 from poseidon.tensorflow._agreement import SameLogs, SameWeights
 from poseidon.tensorflow._checkpoint import Checkpoint
@@ -50,7 +51,7 @@ class _Steps:
         self.validation: _Steps | None = None
         self._model_id = id(model)
         self._is_training = kind == "train"
-        self._is_combined = not (self._is_training and link().is_asynchronous)
+        self._is_combined = not (self._is_training and communicator().is_asynchronous)
         self._count = self._samples = 0
         own_step = getattr(model, f"{kind}_step")
 
@@ -116,10 +117,10 @@ def _fit(fit: Function, model: Any, call: inspect.BoundArguments, is_distributed
     callbacks, agreement = [each for each in callbacks if each not in checkpoints], None
     with contextlib.ExitStack() as stack:
         if is_distributed:
-            link().stores.finish()
-            with link().all_or_nothing(_ON_SOME):
+            stores_of(communicator()).finish()
+            with communicator().all_or_nothing(_ON_SOME):
                 mine = (int(call.arguments.get("initial_epoch", 0)), len(checkpoints))
-                epochs, counts = zip(*link().share("the start of fit()", mine), strict=True)
+                epochs, counts = zip(*communicator().allgather("the start of fit()", mine), strict=True)
             if len(set(counts)) > 1:
                 raise Error("only some workers' fit has a Checkpoint; give it to all, and only the chief will write")
             call.arguments["initial_epoch"] = epochs[0]
@@ -164,7 +165,7 @@ def install() -> None:
         if not distributions or (getattr(model.train_function, "distributions", None) == distributions and not force):
             return make(model, force)
         if model.jit_compile:
-            _xla.note(link())
+            _xla.note(communicator())
         model.train_function = _Steps(model, "train", make, distributions)
         return model.train_function
 

@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+from poseidon._communicator import Communicator
 from poseidon._native import Error
-from poseidon._session import Link
 
 
 class Stage(enum.IntEnum):
@@ -34,10 +34,10 @@ savers: dict[int, Callable[[set[Any]], None]] = {}
 """Those of the checkpoints in use. Each takes the reasons that the workers give for a save."""
 
 
-def meet(link: Link, stage: Stage, word: Any) -> dict[int, Any]:
+def meet(comm: Communicator, stage: Stage, word: Any) -> dict[int, Any]:
     """Returns the words of the workers that are at this stage. Until then, it takes part in the others' steps."""
     while True:
-        everyones = link.share("a step of DistributedOptimizer", (int(stage), word))
+        everyones = comm.allgather("a step of DistributedOptimizer", (int(stage), word))
         earliest = min(theirs for theirs, _ in everyones)
         words = {worker: said for worker, (theirs, said) in enumerate(everyones) if theirs == earliest}
         if earliest == stage:
@@ -45,10 +45,10 @@ def meet(link: Link, stage: Stage, word: Any) -> dict[int, Any]:
         if earliest == Stage.gradients:
             trainer, said = next(iter(words.items()))
             if said["number"] not in exchanges:
-                raise Error(f"{link.native.worker_name(trainer)} trains, but this worker has not had a single batch")
+                raise Error(f"{comm.native.worker_name(trainer)} trains, but this worker has not had a single batch")
             exchanges[said["number"]].shadow(words)
         elif earliest == Stage.checkpoint:
             number, _ = next(iter(words.values()))
             if number not in savers:
-                raise Error(f"{link.native.worker_name(next(iter(words)))} has a Checkpoint, so every worker needs one")
+                raise Error(f"{comm.native.worker_name(next(iter(words)))} has a Checkpoint, so every worker needs one")
             savers[number]({reason for _, reason in words.values()})

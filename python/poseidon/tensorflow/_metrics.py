@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from poseidon._arrays import Array
-from poseidon._start import link
+from poseidon._start import communicator
 from poseidon.tensorflow import _batch
 from poseidon.tensorflow._hooks import Function, around, replaced
 from poseidon.tensorflow._terms import Tensor
@@ -49,7 +49,7 @@ def sums_of(model: Any, were_combined: bool) -> list[Variable]:
 
 @functools.cache
 def _note_size(name: str) -> None:
-    link().warn(
+    communicator().warn(
         f"the metric '{name}' needs the combined batch, so its large inputs travel in every step. They would not for "
         "one of Keras's metrics, or a function that gives a value for each sample"
     )

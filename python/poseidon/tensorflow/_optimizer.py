@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from poseidon._native import Error
-from poseidon._start import link
+from poseidon._start import communicator
 from poseidon.tensorflow import _batch_norm, _first_call, _losses, _metrics, _writes
 from poseidon.tensorflow._distribution import Distribution
 from poseidon.tensorflow._hooks import Function, around
@@ -23,7 +23,7 @@ def DistributedOptimizer(optimizer: Optimizer) -> Optimizer:
     """
     if not callable(getattr(optimizer, "apply_gradients", None)) or isinstance(optimizer, type):
         raise Error(f"DistributedOptimizer takes an optimizer, as in keras.optimizers.SGD(), but got {optimizer!r:.80}")
-    joined = link()
+    joined = communicator()
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     for each in (optimizer, inner):
         if isinstance(getattr(each, "apply", None), _FirstUse):

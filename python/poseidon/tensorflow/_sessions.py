@@ -89,8 +89,8 @@ def _install() -> None:
         steps = _graphs.get(session.graph)
         exchanges = steps.run_by(session.graph, fetches) if steps else []
         for exchange in exchanges:
-            store = Store(exchange.link, functools.partial(run, session))
-            exchange.link.settled()
+            store = Store(exchange.comm, functools.partial(run, session))
+            exchange.comm.settled()
             if steps and session not in steps.started:
                 steps.started.add(session)
                 variables = session.graph.get_collection(_v1.GraphKeys.GLOBAL_VARIABLES)
@@ -99,7 +99,7 @@ def _install() -> None:
             exchange.check_drift(store)
         results = run(session, fetches, *args, **kwargs)
         for exchange in exchanges:
-            exchange.note_update(Store(exchange.link, functools.partial(run, session)))
+            exchange.note_update(Store(exchange.comm, functools.partial(run, session)))
         return results
 
     base.run = run_with_equal_weights

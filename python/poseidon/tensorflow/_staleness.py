@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from poseidon._arrays import Array, export
-from poseidon._session import Link
-from poseidon._stores import Stored
+from poseidon._communicator import Communicator
+from poseidon._stores import Stored, stores_of
 from poseidon.tensorflow._order import after_earlier_exchanges
 from poseidon.tensorflow._variables import Store, Variable, companions_of, numbered, plain
 from poseidon.tensorflow._xla import leave_xla
@@ -19,9 +19,9 @@ def _numpy_type(variable: Variable) -> Any:
 
 
 class StoredVariables(Stored):
-    def __init__(self, link: Link, variables: Sequence[Variable]) -> None:
-        super().__init__(link.stores)
-        self._link = link
+    def __init__(self, comm: Communicator, variables: Sequence[Variable]) -> None:
+        super().__init__(stores_of(comm))
+        self._comm = comm
         self._variables = numbered("variable", map(plain, variables))
         self._untrained, _, _ = companions_of(variables)
         self._has_offered = False
@@ -37,7 +37,7 @@ class StoredVariables(Stored):
 
     def share_the_rest(self) -> None:
         weights = {name: each for name, each in self._untrained.items() if each.dtype != "uint32"}  # Not the seeds.
-        Store(self._link).make_equal(0, weights, "the untrained weights")
+        Store(self._comm).make_equal(0, weights, "the untrained weights")
 
     def update(self, gradients: Sequence[Any], apply: Callable[[], Any]) -> Any:
         variables = list(self._variables.values())
@@ -47,10 +47,10 @@ class StoredVariables(Stored):
             self.write(self._exchange(*(each.numpy() for each in variables)))
             return result
 
-        leave_xla(self._link)
+        leave_xla(self._comm)
         if not self._has_offered:  # This is a trace, so the first forward is still to come.
             self._has_offered = True
-            Store(self._link).offer(self._variables | self._untrained)
+            Store(self._comm).offer(self._variables | self._untrained)
         # The first call may write to the variables, so it follows all that reads them for this step.
         finished = [each for each in tf.nest.flatten(gradients, expand_composites=True) if each is not None]
         written = [each.is_initialized() for each in variables]
@@ -71,5 +71,5 @@ class StoredVariables(Stored):
     def _exchange(self, *updated: Array) -> list[Array]:
         fresh = [np.empty(np.shape(each), each.dtype) for each in updated]
         self.exchange([export(np.asarray(each)) for each in updated], [export(each) for each in fresh])
-        self._link.stores.count_step()
+        stores_of(self._comm).count_step()
         return fresh

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from poseidon import _native
 from poseidon._arrays import Array, as_bytes
-from poseidon._prints import Prints, differing
-from poseidon._session import Link
+from poseidon._communicator import Communicator
+from poseidon._fingerprints import Fingerprints, differing
 from poseidon.tensorflow import _writes
 from poseidon.tensorflow._meeting import Stage, meet
 
@@ -69,8 +69,8 @@ def companions_of(trained: Sequence[Variable]) -> tuple[dict[str, Variable], lis
 class Store:
     """Reads and writes variables: at once, or in a Session's graph by `run`."""
 
-    def __init__(self, link: Link, run: Any = None) -> None:
-        self._link = link
+    def __init__(self, comm: Communicator, run: Any = None) -> None:
+        self._comm = comm
         self._run = run
 
     def _read(self, variable: Variable) -> Array | None:
@@ -89,7 +89,7 @@ class Store:
         with tf.init_scope(), _writes.not_the_scripts():
             plain(variable).assign(values)
 
-    def prints_of(self, variables: Named) -> Prints:
+    def fingerprints_of(self, variables: Named) -> Fingerprints:
         found = ((name, self._read(variable)) for name, variable in variables.items())
         return {
             name: (form_of(variables[name]), _native.checksum(as_bytes(values)))
@@ -97,24 +97,24 @@ class Store:
             if values is not None
         }
 
-    def _copy_from(self, root: int, variables: Named, everyones: Sequence[Prints]) -> None:
+    def _copy_from(self, root: int, variables: Named, everyones: Sequence[Fingerprints]) -> None:
         for name in differing(everyones):
             values = np.array(self._read(variables[name]))
-            self._link.native.broadcast(as_bytes(values), root)
-            if self._link.place.rank != root:
+            self._comm.native.broadcast(as_bytes(values), root)
+            if self._comm.rank != root:
                 self._write(variables[name], values)
 
-    def make_equal(self, root: int, variables: Named, call: str) -> list[Prints]:
-        """A collective. Returns each worker's prints from before."""
-        everyones = self._link.share(call, self.prints_of(variables))
+    def make_equal(self, root: int, variables: Named, call: str) -> list[Fingerprints]:
+        """A collective. Returns each worker's fingerprints from before."""
+        everyones = self._comm.allgather(call, self.fingerprints_of(variables))
         self._copy_from(root, variables, everyones)
         return everyones
 
     def offer(self, variables: Named) -> bool:
         """All take the chief's values, if every worker has come here. Returns whether that left nothing out."""
-        self._link.settled()
-        words = meet(self._link, Stage.weights, (len(variables), self.prints_of(variables))).values()
-        if len(words) < self._link.place.size:
+        self._comm.settled()
+        words = meet(self._comm, Stage.weights, (len(variables), self.fingerprints_of(variables))).values()
+        if len(words) < self._comm.size:
             return False
-        self._copy_from(0, variables, [prints for _, prints in words])
-        return all(len(prints) == count for count, prints in words)
+        self._copy_from(0, variables, [fingerprints for _, fingerprints in words])
+        return all(len(fingerprints) == count for count, fingerprints in words)

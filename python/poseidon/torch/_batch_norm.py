@@ -40,7 +40,7 @@ class _Total(torch.autograd.Function):
     @staticmethod
     @engine.uncompiled
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        samples = team().link.samples.use()
+        samples = team().comm.samples.use()
         return unweighted(_Total.apply(weighted(dy, samples), None, *ctx.place), samples), None, None, None
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from poseidon._collectives import Allreduce, Collective
+from poseidon._stores import together
 from poseidon.torch._base import engine
 
 
@@ -32,16 +33,16 @@ class _Carried(torch.autograd.Function):
         value, ctx.collective = inputs
         selects = isinstance(ctx.collective, Allreduce) and ctx.collective.selects
         ctx.is_selected = value == output if selects else None
-        ctx.number = ctx.collective.link.collectives_made
+        ctx.number = ctx.collective.comm.collectives_made
 
     @staticmethod
     @engine.uncompiled
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None]:  # type: ignore[override]
-        link = ctx.collective.link
-        samples, add = link.samples.use(), Allreduce(link, "sum")
-        link.together()
+        comm = ctx.collective.comm
+        samples, add = comm.samples.use(), Allreduce(comm, "sum")
+        together(comm)
         # Gradients of one shape must not be taken for one another.
-        link.share(f"the backward of {type(ctx.collective).__name__.lower()}(), collective {ctx.number}", None)
+        comm.allgather(f"the backward of {type(ctx.collective).__name__.lower()}(), collective {ctx.number}", None)
         mine = weighted(dy.to(torch.promote_types(dy.dtype, torch.float32)), samples)
         total = torch.view_as_complex(add(torch.view_as_real(mine.resolve_conj()))) if dy.is_complex() else add(mine)
         part = ctx.collective.part_of(unweighted(total, samples))

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import distributed, nn
 
+from poseidon._fingerprints import check_alike, differing
 from poseidon._native import Error
-from poseidon._prints import check_alike, differing
 from poseidon._samples import SampleCount
 from poseidon.torch import _batch_norm, _join
 from poseidon.torch._base import cuda, ddp, engine
-from poseidon.torch._base.copies import copy_from, prints_of
+from poseidon.torch._base.copies import copy_from, fingerprints_of
 from poseidon.torch._base.members import buffers_of, parameters_of, weights_of
 from poseidon.torch._base.parts import numbers_of
 from poseidon.torch._staleness import StoredModule, step_counter
@@ -57,15 +57,15 @@ class DataParallel(nn.Module):
         self._syncs = True
         self._replica: Replica | None = None
         self._stored: StoredModule | None = None
-        link = team().link
-        _check_process_group(process_group, link.place.size)
-        if link.is_asynchronous:
-            self._stored = StoredModule(module, link, broadcast_buffers)
+        comm = team().comm
+        _check_process_group(process_group, comm.size)
+        if comm.is_asynchronous:
+            self._stored = StoredModule(module, comm, broadcast_buffers)
             self._start_from_chief(init_sync)
             return
-        step_counter(link)
-        if link.exchanges and link.can_talk:
-            link.settled()
+        step_counter(comm)
+        if comm.exchanges and comm.can_talk:
+            comm.settled()
             replica = self._attach()
             self._start_from_chief(init_sync)
             team().enrol(replica)
@@ -112,14 +112,14 @@ class DataParallel(nn.Module):
         of the worker's models until it is stated again. With 0, this worker's gradients are ignored, even if they are
         NaN. With None, as at the start, all workers weigh the same.
         """
-        link = team().link
+        comm = team().comm
         team().settle()
         slots = (slot for replica in team().replicas() for slot in replica.slots.values())
-        link.samples.state(
+        comm.samples.state(
             count, id(self), any(each.base_is_local and each.parameter.grad is not None for each in slots)
         )
-        if link.is_asynchronous or not link.exchanges:
-            link.samples = SampleCount()  # No mean is taken.
+        if comm.is_asynchronous or not comm.exchanges:
+            comm.samples = SampleCount()  # No mean is taken.
 
     def join(
         self,
@@ -137,7 +137,7 @@ class DataParallel(nn.Module):
         """
         if not all(hasattr(each, "load_state_dict") for each in states):
             raise TypeError("join takes objects that have a state_dict; give its options by name")
-        if not enable or team().link.place.size == 1:
+        if not enable or team().comm.size == 1:
             return contextlib.nullcontext()
         if self._stored is not None:
             return self._stored.join()
@@ -150,25 +150,25 @@ class DataParallel(nn.Module):
         return super().__getstate__() | {"_replica": None, "_stored": None, "_syncs": True}  # type: ignore[no-any-return, no-untyped-call]
 
     def _start_from_chief(self, copies: bool) -> None:
-        link = team().link
+        comm = team().comm
         parameters, buffers = weights_of(self.module), buffers_of(self.module) if self.broadcast_buffers else {}
         numbers = [f"'{name}' {each}" for name, each in numbers_of(parameters_of(self.module)).items()]
-        everyones = link.share("DataParallel()", (prints_of(parameters), prints_of(buffers), numbers))
+        everyones = comm.allgather("DataParallel()", (fingerprints_of(parameters), fingerprints_of(buffers), numbers))
         check_alike(
-            link, [[f"'{k}' {form}" for k, (form, _) in theirs.items()] + more for theirs, _, more in everyones]
+            comm, [[f"'{k}' {form}" for k, (form, _) in theirs.items()] + more for theirs, _, more in everyones]
         )
         if copies:
             tensors = parameters | buffers
             copy_from(
-                link, 0, [tensors[name] for name in differing([first | second for first, second, _ in everyones])]
+                comm, 0, [tensors[name] for name in differing([first | second for first, second, _ in everyones])]
             )
 
     def _attach(self) -> Replica:
         ddp.notice(self.module.modules())
-        if team().link.place.size > 1:
+        if team().comm.size > 1:
             _batch_norm.take_over()
             updates.watch()
-        self._replica = Replica(self.module, team().link, team().on_backward, self.broadcast_buffers)
+        self._replica = Replica(self.module, team().comm, team().on_backward, self.broadcast_buffers)
         self._replica.rule.is_enabled = self._syncs
         weakref.finalize(self, self._replica.detach).atexit = False
         return self._replica
@@ -177,12 +177,12 @@ class DataParallel(nn.Module):
     def _prepare(self) -> None:
         if engine.is_recording():
             return None
-        link = team().link
-        step_counter(link).went_forward = True
-        if link.is_asynchronous:
-            self._stored = self._stored or StoredModule(self.module, link, self.broadcast_buffers)
+        comm = team().comm
+        step_counter(comm).went_forward = True
+        if comm.is_asynchronous:
+            self._stored = self._stored or StoredModule(self.module, comm, self.broadcast_buffers)
             return self._stored.on_forward()
-        if link.exchanges:
+        if comm.exchanges:
             team().settle()
             with engine.outside_torch_func():
                 replica = self._replica or self._attach()

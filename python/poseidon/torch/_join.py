@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
+from poseidon._communicator import Communicator
 from poseidon._native import Error
-from poseidon._session import Link
 from poseidon.torch._base.copies import copy_from, make_equal
 from poseidon.torch._base.state import decode, encode
 from poseidon.torch._gradients.slot import slot_of
@@ -48,19 +48,19 @@ def join(team: Team, named: Sequence[Stateful], weight: int, refuses_uneven: boo
             pass
     if not behind:
         return
-    team.link.global_step = max(team.link.share("the steps at the end of join()", team.link.global_step))
+    team.comm.global_step = max(team.comm.allgather("the steps at the end of join()", team.comm.global_step))
     for replica in behind:
-        make_equal(team.link, leader, replica.weights() | replica.buffers.tensors(), "the end of join()")
-        _copy_gradients(team.link, leader, replica)
+        make_equal(team.comm, leader, replica.weights() | replica.buffers.tensors(), "the end of join()")
+        _copy_gradients(team.comm, leader, replica)
     found = [each for each in optimizers if each not in named and _first_shared(each) is not None]
-    _copy_states(team.link, leader, [*named, *sorted(found, key=lambda each: _first_shared(each) or ())])
+    _copy_states(team.comm, leader, [*named, *sorted(found, key=lambda each: _first_shared(each) or ())])
 
 
-def _copy_gradients(link: Link, leader: int, replica: Replica) -> None:
+def _copy_gradients(comm: Communicator, leader: int, replica: Replica) -> None:
     """For an update that follows the block. What a worker has accumulated under `no_sync` stays its own."""
     mine = {name: slot.parameter for name, slot in replica.slots.items() if not slot.base_is_local}
     layouts = {name: None if each.grad is None else each.grad.is_sparse for name, each in mine.items()}
-    leaders = link.share("the gradients at the end of join()", layouts)[leader]
+    leaders = comm.allgather("the gradients at the end of join()", layouts)[leader]
     dense = {}
     for name, is_sparse in leaders.items():
         parameter = replica.slots[name].parameter
@@ -70,7 +70,7 @@ def _copy_gradients(link: Link, leader: int, replica: Replica) -> None:
             if name in mine and layouts[name] is not False:
                 parameter.grad = torch.zeros_like(parameter)
             dense[name] = parameter.grad if name in mine and parameter.grad is not None else torch.zeros_like(parameter)
-    make_equal(link, leader, dense, "the gradients at the end of join()")
+    make_equal(comm, leader, dense, "the gradients at the end of join()")
 
 
 def _first_shared(optimizer: Optimizer) -> tuple[int, int] | None:
@@ -82,29 +82,29 @@ def _first_shared(optimizer: Optimizer) -> tuple[int, int] | None:
     return None
 
 
-def _copy_states(link: Link, leader: int, owners: Sequence[Stateful]) -> None:
+def _copy_states(comm: Communicator, leader: int, owners: Sequence[Stateful]) -> None:
     kinds = [type(owner).__name__ for owner in owners]
     tensors: dict[str, torch.Tensor] = {}
     trees, refusal = [], None
-    if link.place.rank == leader:
+    if comm.rank == leader:
         try:
             trees = [encode(owner.state_dict(), kind, tensors) for owner, kind in zip(owners, kinds, strict=True)]
         except Error as error:
             refusal = f"join() hands on what a checkpoint would: {error}"
     mine = (kinds, refusal, trees, {name: each.nbytes for name, each in tensors.items()})
-    everyones = link.share("the optimizers' states at the end of join()", mine)
+    everyones = comm.allgather("the optimizers' states at the end of join()", mine)
     kinds, refusal, trees, sizes_bytes = everyones[leader]
     if refusal is not None:
         raise Error(refusal)
     for worker, (theirs, *_) in enumerate(everyones):
         if theirs != kinds:
             raise Error(
-                f"{link.native.worker_name(worker)} must take the state of {kinds}, but has used {theirs}; "
+                f"{comm.native.worker_name(worker)} must take the state of {kinds}, but has used {theirs}; "
                 "name them, as in `model.join(optimizer)`"
             )
-    if link.place.rank == leader:
-        return copy_from(link, leader, [each for each in tensors.values() if each.nbytes])
+    if comm.rank == leader:
+        return copy_from(comm, leader, [each for each in tensors.values() if each.nbytes])
     memory = {name: bytearray(size_bytes) for name, size_bytes in sizes_bytes.items()}
-    copy_from(link, leader, [torch.frombuffer(each, dtype=torch.uint8) for each in memory.values() if each])
+    copy_from(comm, leader, [torch.frombuffer(each, dtype=torch.uint8) for each in memory.values() if each])
     for owner, tree in zip(owners, trees, strict=True):
         owner.load_state_dict(decode(tree, memory))

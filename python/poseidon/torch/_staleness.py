@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from poseidon._communicator import Communicator
 from poseidon._native import Error
-from poseidon._session import Link
-from poseidon._stores import Stored
+from poseidon._stores import Stored, stores_of
 from poseidon.torch._base import engine
 from poseidon.torch._base.copies import make_equal
 from poseidon.torch._base.members import buffers_of, check_supported, parameters_of
@@ -20,18 +20,18 @@ from poseidon.torch._base.tensors import packed, real, sample_of
 class StepCounter:
     """A step is an optimizer's first update after a forward."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, comm: Communicator) -> None:
         self.went_forward = False
-        self._link = link
-        if not link.is_asynchronous:
+        self._comm = comm
+        if not comm.is_asynchronous:
             register_optimizer_step_post_hook(self.count)
 
     @engine.uncompiled
     def count(self, *_: object) -> None:
-        if self.went_forward and self._link.is_asynchronous:
-            self._link.stores.count_step()
+        if self.went_forward and self._comm.is_asynchronous:
+            stores_of(self._comm).count_step()
         elif self.went_forward:
-            self._link.global_step += 1
+            self._comm.global_step += 1
         self.went_forward = False
 
 
@@ -41,10 +41,10 @@ step_counter = functools.cache(StepCounter)
 class StoredModule(Stored):
     """Backward is left alone. Each optimizer's step is followed by an exchange with the servers."""
 
-    def __init__(self, module: nn.Module, link: Link, shares_buffers: bool) -> None:
-        super().__init__(link.stores)
+    def __init__(self, module: nn.Module, comm: Communicator, shares_buffers: bool) -> None:
+        super().__init__(stores_of(comm))
         self._module = module
-        self._link = link
+        self._comm = comm
         self._shares_buffers = shares_buffers
         self._is_updating = False
         self._waits_for_backward: Callable[[], bool] = lambda: False
@@ -69,7 +69,7 @@ class StoredModule(Stored):
 
     def share_the_rest(self) -> None:
         if self._shares_buffers:
-            make_equal(self._link, 0, buffers_of(self._module), "the buffers")
+            make_equal(self._comm, 0, buffers_of(self._module), "the buffers")
 
     def on_forward(self) -> None:
         if self._samples is not None:
@@ -101,12 +101,12 @@ class StoredModule(Stored):
         values = self.read()
         self.exchange(values, values)
         self.write(values)
-        step_counter(self._link).count()
+        step_counter(self._comm).count()
 
     @contextlib.contextmanager
     def join(self) -> Iterator[None]:
         yield
-        self._link.stores.finish()
+        stores_of(self._comm).finish()
 
 
 _modules: weakref.WeakValueDictionary[int, StoredModule] = weakref.WeakValueDictionary()

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from poseidon import _native
-from poseidon._start import link
+from poseidon._start import communicator
 from poseidon.torch._base import cuda
 
 _SAMPLE_VALUES = 4096
@@ -51,7 +51,7 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
         else:
             on_gpus.setdefault(gpu, {})[place] = values
     for gpu, arrays in on_gpus.items():
-        found = link().native.gpu_checksums(list(arrays.values()), gpu, cuda.stream_handle(gpu))
+        found = communicator().native.gpu_checksums(list(arrays.values()), gpu, cuda.stream_handle(gpu))
         for place, value in zip(arrays, found, strict=True):
             results[place] = value
     return results

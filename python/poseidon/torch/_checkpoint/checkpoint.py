@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from poseidon._interval import Interval
 from poseidon._native import CheckpointFolder, Saved, SaveFailed
-from poseidon._start import init, link
+from poseidon._start import communicator, init
+from poseidon._stores import stores_of
 from poseidon.torch._base.parts import parts_of
 from poseidon.torch._base.state import encode, is_dense, is_wrapper, restored, storable
 from poseidon.torch._checkpoint.generators import random_state, set_random_state
@@ -42,13 +43,13 @@ class Checkpoint:
             raise TypeError("Checkpoint takes a folder, a model, and objects that have a state_dict")
         self.step = 0
         """The step that was resumed from, or saved last."""
-        self._link = link()
+        self._comm = communicator()
         self._model = _unwrapped(model)
-        self._link.stores.finish()
+        stores_of(self._comm).finish()
         self._states = states
         self._is_saved = False
         facts = {"the state beside the model": ", ".join(type(each).__name__ for each in states) or "nothing"}
-        self._folder = CheckpointFolder(self._link.settled(), os.fspath(folder), facts, keep)
+        self._folder = CheckpointFolder(self._comm.settled(), os.fspath(folder), facts, keep)
         self._never_finite = self._not_finite()
         weights, _, _ = self._gather()  # What cannot be saved is refused now, and not after an hour.
         # Some buffers grow in the first steps, as those of quantization do.
@@ -61,13 +62,13 @@ class Checkpoint:
 
         If the job is asked to stop, it saves, and ends the program.
         """
-        interval = Interval(self._link, self.step, every_steps, every_seconds)
+        interval = Interval(self._comm, self.step, every_steps, every_seconds)
         if self.step > last:
-            self._link.warn(
+            self._comm.warn(
                 f"the checkpoint is of step {self.step}, past the last, {last}, so this loop trains nothing"
             )
-        are_all_here = yield from (self._claim if self._link.is_asynchronous else self._count)(last, interval)
-        step = self._link.global_step
+        are_all_here = yield from (self._claim if self._comm.is_asynchronous else self._count)(last, interval)
+        step = self._comm.global_step
         if step != self.step or not self._is_saved:
             self._write(step, together=are_all_here)
         if step < last:
@@ -76,11 +77,11 @@ class Checkpoint:
     def _count(self, last: int, interval: Interval) -> Generator[int, None, bool]:
         step = self.step
         while step < last and not init().should_stop:
-            self._link.global_step = step
+            self._comm.global_step = step
             self._write_if_due(interval)
             yield step
             step += 1
-        self._link.global_step = step
+        self._comm.global_step = step
         return True
 
     def _claim(self, last: int, interval: Interval) -> Generator[int, None, bool]:
@@ -88,7 +89,7 @@ class Checkpoint:
 
         Returns whether all have stayed in the loop to its end.
         """
-        stores, workers = self._link.stores, self._link.place.size
+        stores, workers = stores_of(self._comm), self._comm.size
         stores.finish()
         stores.start_at(self.step)
         stores.is_claiming = True
@@ -100,7 +101,7 @@ class Checkpoint:
                 while not init().should_stop and (step := stores.claim_step(until)) is not None:
                     yield step
                 if are_all_here := stores.pause():
-                    until = self._link.global_step
+                    until = self._comm.global_step
                 if until >= last or init().should_stop:
                     break
                 if are_all_here:
@@ -112,39 +113,39 @@ class Checkpoint:
         return are_all_here
 
     def _write_if_due(self, interval: Interval) -> None:
-        step = self._link.global_step
+        step = self._comm.global_step
         if not interval.has_passed(step):
             return
         try:
             self._write(step)
         except SaveFailed as error:  # The disk may have room again next time, and a script may go back to good weights.
-            self._link.warn(str(error))
+            self._comm.warn(str(error))
         interval.restart(step)
 
     def save(self, step: int) -> None:
         """Every worker calls it, with the count of steps or epochs that are done."""
-        self._link.stores.finish()
+        stores_of(self._comm).finish()
         self._write(step)
 
     def _write(self, step: int, together: bool = True) -> None:
-        self._link.settled()
+        self._comm.settled()
         diverged = sorted(self._not_finite() - self._never_finite)[:1]
-        everyones = self._link.share(f"Checkpoint.save({step})", diverged) if together else [diverged]
+        everyones = self._comm.allgather(f"Checkpoint.save({step})", diverged) if together else [diverged]
         for worker, names in enumerate(everyones):
             if names:
                 raise SaveFailed(
                     f"cannot save step {step}: training has diverged, and '{names[0]}' is not finite on "
-                    f"{self._link.native.worker_name(worker)}; the earlier checkpoints are as they were"
+                    f"{self._comm.native.worker_name(worker)}; the earlier checkpoints are as they were"
                 )
         weights, tensors, tree = self._gather()
         notes: dict[str, Any] = {
-            "global_step": self._link.global_step,
+            "global_step": self._comm.global_step,
             "state": tree,
             "shapes": {name: each.shape for name, each in weights.items()},
             "factors": {name: slot.goes_by_factors for name, slot in self._slots().items()},
             "generators": random_state(),
         }
-        if self._link.is_asynchronous:
+        if self._comm.is_asynchronous:
             notes["asynchronous"] = True
         save = self._folder.save_together if together else self._folder.save
         save(step, _storable(weights), tensors, {key: json.dumps(each) for key, each in notes.items()})
@@ -174,14 +175,14 @@ class Checkpoint:
         return weights, tensors, tree
 
     def _restore(self, saved: Saved, may_restart: Collection[Stateful]) -> None:
-        notes, place = saved.notes, self._link.place
-        states = SavedStates(saved, place)
+        notes, comm = saved.notes, self._comm
+        states = SavedStates(saved, comm)
         rest, owned = states.of_model(self._model), states.of(self._states, may_restart)
         self._load_model(saved, rest)
         for owner, state in owned:
             owner.load_state_dict(state)
-            if place.size > 1 and not saved.differences and is_place_in_data(owner):
-                self._link.warn(
+            if comm.size > 1 and not saved.differences and is_place_in_data(owner):
+                self._comm.warn(
                     f"the checkpoint has only the chief's {type(owner).__name__}, so all go on from its place"
                 )
         # Evaluation sends nothing, and must have the chief's buffers as it would have had after the last step.
@@ -196,10 +197,10 @@ class Checkpoint:
                 slot.goes_by_factors = factors.get(name)
         if saved.is_own:
             set_random_state(json.loads(notes["generators"]))
-        elif len(everyones := json.loads(notes.get("random", "[]"))) == place.size:  # As format 1 has them.
-            set_random_state(everyones[place.rank])
+        elif len(everyones := json.loads(notes.get("random", "[]"))) == comm.size:  # As format 1 has them.
+            set_random_state(everyones[comm.rank])
         self.step, self._is_saved = saved.step, True
-        self._link.stores.start_at(int(notes["global_step"]))
+        stores_of(self._comm).start_at(int(notes["global_step"]))
 
     def _load_model(self, saved: Saved, rest: dict[str, Any]) -> None:
         whole, shapes = self._model.state_dict(), json.loads(saved.notes["shapes"])

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from poseidon._communicator import Communicator
 from poseidon._native import Error, Saved
-from poseidon._session import Place
 from poseidon.torch._base.state import decode
 
 
@@ -51,9 +51,9 @@ class _Part(NamedTuple):
 
 
 class SavedStates:
-    def __init__(self, saved: Saved, place: Place) -> None:
+    def __init__(self, saved: Saved, comm: Communicator) -> None:
         self._saved = saved
-        self._place = place
+        self._comm = comm
         self._mine = _Part(json.loads(saved.notes["state"]), saved.state())
         self._parts: list[_Part] = []
         for difference in () if saved.is_own else saved.differences:
@@ -78,8 +78,8 @@ class SavedStates:
                 found.append((owner, self._mine.state(number) | {"state": shards}))
             elif not self._parts or self._serves_all(number, owner):
                 found.append((owner, self._mine.state(number)))
-            elif len(self._parts) == self._place.size:
-                found.append((owner, self._parts[self._place.rank].state(number)))
+            elif len(self._parts) == self._comm.size:
+                found.append((owner, self._parts[self._comm.rank].state(number)))
             elif not any(owner is each for each in may_restart):
                 remedy = ", or name that object in `may_restart=[...]` to let it start anew"
                 raise self._refusal(f"each had its own state of the {type(owner).__name__}", remedy)
@@ -106,6 +106,6 @@ class SavedStates:
     def _refusal(self, cause: str, remedy: str) -> Error:
         workers = len(self._parts)
         return Error(
-            f"cannot resume step {self._saved.step} on {self._place.size} workers: {workers} saved it, and {cause}. "
+            f"cannot resume step {self._saved.step} on {self._comm.size} workers: {workers} saved it, and {cause}. "
             f"Resume on {workers}{remedy}"
         )

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from poseidon._prints import Prints, differing
-from poseidon._session import Link
+from poseidon._communicator import Communicator
+from poseidon._fingerprints import Fingerprints, differing
 from poseidon.torch._base import engine
-from poseidon.torch._base.copies import copy_from, overwrite, prints_of
+from poseidon.torch._base.copies import copy_from, fingerprints_of, overwrite
 from poseidon.torch._base.intercept import Intercept
 from poseidon.torch._base.members import buffers_of
 
@@ -25,10 +25,10 @@ class _Kept(NamedTuple):
 
 
 class SharedBuffers:
-    def __init__(self, module: nn.Module, link: Link, are_shared: bool) -> None:
+    def __init__(self, module: nn.Module, comm: Communicator, are_shared: bool) -> None:
         self.are_shared = are_shared
         self._module = module
-        self._link = link
+        self._comm = comm
         self._kept: dict[str, _Kept] = {}
         self._intercepts: list[Intercept] = []
 
@@ -39,17 +39,17 @@ class SharedBuffers:
     def tensors(self) -> dict[str, Tensor]:
         return buffers_of(self._module) if self.are_shared else {}
 
-    def prints(self) -> Prints:
-        return prints_of(self.tensors())
+    def fingerprints(self) -> Fingerprints:
+        return fingerprints_of(self.tensors())
 
-    def keep(self, root: int, everyones: Sequence[Prints]) -> None:
+    def keep(self, root: int, everyones: Sequence[Fingerprints]) -> None:
         """A collective. It brings those of `root`'s buffers that differ from this worker's."""
         self._forget()
         if not (names := differing(everyones)):
             return
-        tensors, rank = self.tensors(), self._link.place.rank
+        tensors, rank = self.tensors(), self._comm.rank
         copies = [tensors[name] if rank == root else tensors[name].new_empty(tensors[name].shape) for name in names]
-        copy_from(self._link, root, copies)
+        copy_from(self._comm, root, copies)
         found = (
             _Kept(each, everyones[root][k][1], everyones[rank][k][1]) for k, each in zip(names, copies, strict=True)
         )
@@ -57,18 +57,18 @@ class SharedBuffers:
         self._intercepts = [_TakesKept(each, self) for each in self._modules_above(self._kept)]
 
     @engine.uncompiled
-    def take_kept(self) -> Prints:
-        """A buffer that the script has changed meanwhile, as by loading a state, stays. Returns the new prints."""
+    def take_kept(self) -> Fingerprints:
+        """A buffer that the script has changed meanwhile, as by loading a state, stays. Returns what all are now."""
         tensors, kept = self.tensors(), self._kept
-        prints = prints_of(tensors)
+        fingerprints = fingerprints_of(tensors)
         self._forget()
         with torch.inference_mode():  # A buffer may have been made in it.
-            for name in kept.keys() & prints.keys():
-                form, checksum = prints[name]
+            for name in kept.keys() & fingerprints.keys():
+                form, checksum = fingerprints[name]
                 if checksum == kept[name].own_checksum and tensors[name].shape == kept[name].values.shape:
                     overwrite(tensors[name], kept[name].values)
-                    prints[name] = form, kept[name].checksum
-        return prints
+                    fingerprints[name] = form, kept[name].checksum
+        return fingerprints
 
     def _forget(self) -> None:
         self._kept = {}

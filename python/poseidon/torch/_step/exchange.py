@@ -6,22 +6,22 @@ the first plan, those of new parameters, parts that came after their parameter h
 
 from collections.abc import Callable, Mapping, Sequence
 
+from poseidon._communicator import Communicator
+from poseidon._fingerprints import differing
 from poseidon._native import Error
-from poseidon._prints import differing
-from poseidon._session import Link
-from poseidon.torch._base.copies import copy_from, prints_of
+from poseidon.torch._base.copies import copy_from, fingerprints_of
 from poseidon.torch._gradients.sparse import sparse_mean
 from poseidon.torch._step.replica import Replica, Report
 
 
-def check(link: Link, reports: Mapping[int, Report], has_counts: bool) -> Error | None:
+def check(comm: Communicator, reports: Mapping[int, Report], has_counts: bool) -> Error | None:
     """Takes the reports of the workers that still train. Returns why the mean of their gradients would be wrong."""
     # A backward that one worker takes alone, through `.module`, must not pass for its part in the others' step.
     workers = {report["went_forward"]: worker for worker, report in reports.items()}
     if True in workers and False in workers:
         return Error(
-            f"{link.native.worker_name(workers[True])} called the DataParallel model before this backward, but "
-            f"{link.native.worker_name(workers[False])} did not. Put a backward that one worker takes alone under "
+            f"{comm.native.worker_name(workers[True])} called the DataParallel model before this backward, but "
+            f"{comm.native.worker_name(workers[False])} did not. Put a backward that one worker takes alone under "
             "no_sync()"
         )
     if names := differing([report["assumed_buffers"] for report in reports.values()]):
@@ -35,11 +35,11 @@ def check(link: Link, reports: Mapping[int, Report], has_counts: bool) -> Error 
 
 
 def finish(
-    link: Link, replica: Replica, everyones: Sequence[Report], trainers: Sequence[int], weights: Sequence[int]
+    comm: Communicator, replica: Replica, everyones: Sequence[Report], trainers: Sequence[int], weights: Sequence[int]
 ) -> Sequence[Callable[[], object]]:
     """`trainers` are the workers that have not run out of data. Returns the hooks that are now due."""
     reports = {worker: everyones[worker] for worker in trainers}
-    takes_part = link.place.rank in reports
+    takes_part = comm.rank in reports
     names = {name for report in reports.values() for name in report["bases"]}
     own_bases = {name for name in names if len({report["bases"].get(name) for report in reports.values()}) > 1}
     unplanned = {name for report in reports.values() for name in report["unplanned"]}
@@ -48,14 +48,14 @@ def finish(
     # These go first, so that the link has the first round's traffic to carry while they are summed.
     sparse = {}
     for name in sorted({name for report in reports.values() for name in report["sparse"]}):
-        extents = [reports[k]["sparse"].get(name) if k in reports else None for k in range(link.place.size)]
+        extents = [reports[k]["sparse"].get(name) if k in reports else None for k in range(comm.size)]
         slot = replica.slots[name]
-        sparse[name] = sparse_mean(link, slot.parameter.detach(), slot.sparse, extents, weights)
+        sparse[name] = sparse_mean(comm, slot.parameter.detach(), slot.sparse, extents, weights)
     replica.receive()
     if unplanned or any(report["rows_have_changed"] for report in reports.values()):
         replica.plan(unplanned)
     if own_bases or any(report["has_unsent"] for report in reports.values()):
-        replica.set_weight(weights[link.place.rank])
+        replica.set_weight(weights[comm.rank])
         replica.send_rest({replica.slots[name] for name in own_bases if takes_part})
         replica.receive()
 
@@ -63,17 +63,19 @@ def finish(
     hooks = [hook for name, slot in slots.items() for hook in slot.deliver(sparse.get(name))]
 
     replica.buffers.keep(trainers[0], [report["buffers"] for report in everyones])
-    if len(reports) == link.place.size:
-        _check_drift(link, replica, list(reports.values()))
+    if len(reports) == comm.size:
+        _check_drift(comm, replica, list(reports.values()))
     return hooks
 
 
-def _check_drift(link: Link, replica: Replica, reports: Sequence[Report]) -> None:
+def _check_drift(comm: Communicator, replica: Replica, reports: Sequence[Report]) -> None:
     def make_equal(names: Sequence[str], _: str) -> None:
         weights = replica.weights()
-        copy_from(link, 0, [weights[name] for name in names])
+        copy_from(comm, 0, [weights[name] for name in names])
 
     if any(report["starts_step"] for report in reports):
         samples = [report["sample"] for report in reports]
-        replica.drift.run(link, lambda: prints_of(replica.weights()), make_equal, samples, replica.written_since_update)
+        replica.drift.run(
+            comm, lambda: fingerprints_of(replica.weights()), make_equal, samples, replica.written_since_update
+        )
     replica.was_updated = False

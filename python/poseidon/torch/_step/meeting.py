@@ -7,8 +7,8 @@ of data. So all meetings of a step are one collective, where whoever is further 
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict
 
+from poseidon._communicator import Communicator
 from poseidon._native import Error
-from poseidon._session import Link
 
 State = Literal["starts", "shares", "trains", "raised", "joined"]
 """A forward starts, a layer shares values, a backward has ended or has raised, or the worker has no data left."""
@@ -22,16 +22,16 @@ class Word(TypedDict):
 
 
 class Meetings:
-    def __init__(self, link: Link, on_start: Callable[[list[Word]], None]) -> None:
+    def __init__(self, comm: Communicator, on_start: Callable[[list[Word]], None]) -> None:
         """`on_start` is a collective that serves the workers whose forward starts."""
         self.count = 0
         self.step = 1
-        self._link = link
+        self._comm = comm
         self._on_start = on_start
 
     def meet(self, mine: Word) -> list[Word]:
         while True:
-            words = self._link.share(f"the gradients of step {self.step}", mine)
+            words = self._comm.allgather(f"the gradients of step {self.step}", mine)
             self.count += 1
             states = {word["state"] for word in words}
             if "starts" in states:
@@ -48,7 +48,7 @@ class Meetings:
     def _check_alike(self, words: list[Word]) -> None:
         places = {_place_of(word): worker for worker, word in enumerate(words) if word["state"] != "joined"}
         if len(places) > 1:
-            first, second, *_ = (f"{self._link.native.worker_name(k)} is {place}" for place, k in places.items())
+            first, second, *_ = (f"{self._comm.native.worker_name(k)} is {place}" for place, k in places.items())
             raise Error(f"{first}, but {second}. All workers must pass through such a layer together")
 
 

@@ -9,12 +9,12 @@ from typing import Any, TypedDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from poseidon._communicator import Communicator
 from poseidon._drift import DriftCheck
+from poseidon._fingerprints import Fingerprints
 from poseidon._native import Error, FactorKind
-from poseidon._prints import Prints
-from poseidon._session import Link
 from poseidon.torch._base import cuda, ddp, engine
-from poseidon.torch._base.copies import prints_of
+from poseidon.torch._base.copies import fingerprints_of
 from poseidon.torch._base.members import check_supported, parameters_of, weights_of
 from poseidon.torch._base.parts import is_ordinary
 from poseidon.torch._base.tensors import checksums, sample_of
@@ -38,8 +38,8 @@ class Report(TypedDict):
     bases: dict[str, int]
     sparse: dict[str, Extent]
     is_under_ddp: bool
-    buffers: Prints
-    assumed_buffers: Prints  # Those of a forward that was taken for an evaluation.
+    buffers: Fingerprints
+    assumed_buffers: Fingerprints  # Those of a forward that was taken for an evaluation.
     starts_step: bool  # False while gradients accumulate for an optimizer.
     sample: int
 
@@ -53,10 +53,14 @@ def _rate_of(group: dict[str, Any]) -> float:
 
 class Replica:
     def __init__(
-        self, module: nn.Module, link: Link, on_backward: Callable[["Replica", bool], None], shares_buffers: bool
+        self,
+        module: nn.Module,
+        comm: Communicator,
+        on_backward: Callable[["Replica", bool], None],
+        shares_buffers: bool,
     ):
         self.module = module
-        self.buffers = SharedBuffers(module, link, shares_buffers)
+        self.buffers = SharedBuffers(module, comm, shares_buffers)
         self.rule = SyncRule()
         self.holds = GraphHolds()
         self.is_attached = True
@@ -72,11 +76,11 @@ class Replica:
         """Since the last exchange."""
         self._writes_at_update: dict[str, int] = {}
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._link = link
+        self._comm = comm
         self._on_backward = on_backward
         self._is_in_backward = False
         self._trains_in_eval_mode = False
-        self._assumed_buffers: Prints = {}
+        self._assumed_buffers: Fingerprints = {}
         self._has_noted_ddp = False
         self._planned: list[Slot] = []
         self._displaced: set[Slot] = set()  # Until backward: `functional_call` puts the parameters back before that.
@@ -111,8 +115,8 @@ class Replica:
         follows_sync = self.rule.note_forward(evaluates)
         if not engine.is_plain_forward():
             return False
-        prints = self.buffers.take_kept() if evaluates else {}
-        self._assumed_buffers = prints if follows_sync else {}
+        fingerprints = self.buffers.take_kept() if evaluates else {}
+        self._assumed_buffers = fingerprints if follows_sync else {}
         return follows_sync and not evaluates
 
     def _check_ddp(self) -> None:
@@ -120,7 +124,7 @@ class Replica:
             raise Error(ddp.CANNOT_JOIN)
         if not self._has_noted_ddp:
             self._has_noted_ddp = True
-            self._link.warn("DistributedDataParallel wraps this model too, so Poseidon cannot speed up its gradients")
+            self._comm.warn("DistributedDataParallel wraps this model too, so Poseidon cannot speed up its gradients")
 
     def enter_backward(self, syncs: bool) -> None:
         if self._displaced or not (self.went_forward or self._is_in_backward):
@@ -180,7 +184,7 @@ class Replica:
                         "use `weight.data.renorm_(2, 0, max_norm)` after each step instead"
                     )
                 self._expects_sparse.update(id(weight) for weight in layer.parameters() if layer.sparse)
-            for weight, kind in capture(layer) if engine.check(self._link.warn) else ():
+            for weight, kind in capture(layer) if engine.check(self._comm.warn) else ():
                 kinds[id(weight)] = kind if kinds.get(id(weight), kind) == kind else FactorKind.none
         return kinds
 
@@ -197,7 +201,7 @@ class Replica:
             "bases": dict(zip(bases, checksums(list(bases.values())), strict=True)),
             "sparse": {name: extent_of(slot.sparse) for name, slot in slots.items() if slot.sparse is not None},
             "is_under_ddp": self.is_under_ddp,
-            "buffers": self.buffers.prints(),
+            "buffers": self.buffers.fingerprints(),
             "assumed_buffers": self._assumed_buffers,
             "starts_step": self.was_updated or not self._optimizers,
             "sample": self._sample(),
@@ -214,10 +218,10 @@ class Replica:
         self._optimizers.add(optimizer)
         self.drift.note_update(lambda: self._note_weights(updated))
 
-    def _note_weights(self, slots: Collection[Slot]) -> Prints:
+    def _note_weights(self, slots: Collection[Slot]) -> Fingerprints:
         weights = {name: slot.parameter for name, slot in self.slots.items() if slot in slots}
         self._writes_at_update |= {name: engine.count_writes(each) for name, each in weights.items()}
-        return prints_of(weights)
+        return fingerprints_of(weights)
 
     def written_since_update(self) -> list[str]:
         """Their values cannot tell: an offset may be taken away after the update, and added again before the next."""
@@ -232,7 +236,7 @@ class Replica:
         """A collective, between rounds. A parameter stays in the plan when it is frozen, as it may soon thaw."""
         members = {name: slot for name, slot in self.slots.items() if slot.route is not None or name in added}
         gpu = cuda.common_index({name: slot.parameter for name, slot in members.items()})
-        model = self._link.native.add_model([slot.describe(name) for name, slot in members.items()], gpu)
+        model = self._comm.native.add_model([slot.describe(name) for name, slot in members.items()], gpu)
         self._planned = list(members.values())
         for index, (slot, scheme) in enumerate(zip(self._planned, model.plan(), strict=True)):
             slot.follow(model, index, scheme)

@@ -11,9 +11,9 @@ from typing import NamedTuple, TypedDict, TypeVar
 
 import torch
 
+from poseidon._communicator import Communicator
 from poseidon._native import Error
-from poseidon._session import Link
-from poseidon._start import link
+from poseidon._start import communicator
 from poseidon.torch._base import ddp, engine
 from poseidon.torch._step import exchange
 from poseidon.torch._step.meeting import Meetings, State, Word
@@ -43,8 +43,8 @@ def _trainers(words: list[Word]) -> list[int]:
 
 
 class Team:
-    def __init__(self, joined: Link) -> None:
-        self.link = joined
+    def __init__(self, joined: Communicator) -> None:
+        self.comm = joined
         self.on_uneven_step: list[Callable[[Step], None]] = []
         self._replicas: weakref.WeakValueDictionary[int, Replica] = weakref.WeakValueDictionary()
         self._numbers = 0
@@ -75,11 +75,11 @@ class Team:
 
     def start_forward(self, replica: Replica) -> None:
         """Gives the model the chief's buffers."""
-        if prints := replica.buffers.take_kept():
+        if fingerprints := replica.buffers.take_kept():
             if replica.number is None:
                 self.enrol(replica)
-            with self.link.all_or_nothing(_UNEVEN):
-                self._meetings.meet({"state": "starts", "subject": replica.number, "content": prints})
+            with self.comm.all_or_nothing(_UNEVEN):
+                self._meetings.meet({"state": "starts", "subject": replica.number, "content": fingerprints})
             if replica.buffers.has_kept:
                 replica.buffers.take_kept()
 
@@ -93,12 +93,12 @@ class Team:
 
     def keep_buffers(self, replica: Replica, root: int = 0) -> None:
         """A collective. The model's next forward starts from `root`'s buffers, even if it sends nothing."""
-        replica.buffers.keep(root, self.link.share("the buffers", replica.buffers.prints()))
+        replica.buffers.keep(root, self.comm.allgather("the buffers", replica.buffers.fingerprints()))
 
     def share_within_step(self, call: str, mine: Value) -> list[Value]:
         """The values of the workers that have not run out of data."""
         self.settle()
-        with self.link.all_or_nothing(_UNEVEN):
+        with self.comm.all_or_nothing(_UNEVEN):
             words = self._meetings.meet({"state": "shares", "subject": call, "content": mine})
         return [words[worker]["content"] for worker in _trainers(words)]
 
@@ -109,7 +109,7 @@ class Team:
         if self._backward is None:
             self._backward = engine.at_end_of_backward(functools.partial(self._end, "trains"), ddp.is_in_use())
         if syncs and not self._reached.get(replica):
-            replica.set_weight(self.link.samples.weight)
+            replica.set_weight(self.comm.samples.weight)
         self._reached[replica] = syncs or self._reached.get(replica, False)
 
     def settle(self) -> None:
@@ -126,14 +126,14 @@ class Team:
         reached, self._reached, self._backward = self._reached, {}, None
         try:
             if synced := [replica for replica, syncs in reached.items() if syncs]:
-                self._exchange(state, synced, self.link.samples.weight)
+                self._exchange(state, synced, self.comm.samples.weight)
         finally:
             for replica in reached:
                 replica.forget_backward()
 
     def _exchange(self, state: State, reached: list[Replica], weight: int) -> Step:
         hooks: list[Callable[[], object]] = []
-        with self.link.all_or_nothing(_UNEVEN), torch.no_grad():
+        with self.comm.all_or_nothing(_UNEVEN), torch.no_grad():
             replicas, words = self._agree(state, reached, weight)
             step = Step(_trainers(words), replicas)
             weights = [word["content"]["weight"] for word in words]
@@ -141,11 +141,11 @@ class Team:
             refusal = self._refusal(words, reports)
             for replica, its_reports in zip(replicas, reports, strict=True):
                 if refusal is None:
-                    hooks += exchange.finish(self.link, replica, its_reports, step.trainers, weights)
+                    hooks += exchange.finish(self.comm, replica, its_reports, step.trainers, weights)
                 replica.receive()
                 replica.end_step()
             self._meetings.step += 1
-            self.link.samples.end_step()
+            self.comm.samples.end_step()
         if 0 < len(step.trainers) < len(words):
             for notify in self.on_uneven_step:
                 notify(step)
@@ -158,7 +158,7 @@ class Team:
 
     def _agree(self, state: State, reached: list[Replica], weight: int) -> tuple[list[Replica], list[Word]]:
         """Completes the first round of every model that any worker has reached. Returns those, and each one's word."""
-        mine: _Part = {"samples": self.link.samples.count, "weight": weight, "reports": {}}
+        mine: _Part = {"samples": self.comm.samples.count, "weight": weight, "reports": {}}
         for replica in sorted(reached, key=lambda each: each.serial):
             if replica.number is None:
                 self.enrol(replica)
@@ -184,7 +184,7 @@ class Team:
         return replica.report(was_reached, takes_part=state == "trains")
 
     def _refusal(self, words: list[Word], reports: list[list[Report]]) -> Error | None:
-        name_of = self.link.native.worker_name
+        name_of = self.comm.native.worker_name
         for worker, word in enumerate(words):
             if word["state"] == "raised":
                 return Error(f"backward raised on {name_of(worker)}, so this one has no result")
@@ -196,11 +196,11 @@ class Team:
                 "has not. Call set_samples on every worker, or on none"
             )
         for each in reports:
-            if refusal := exchange.check(self.link, {worker: each[worker] for worker in trainers}, True in have_counts):
+            if refusal := exchange.check(self.comm, {worker: each[worker] for worker in trainers}, True in have_counts):
                 return refusal
         return None
 
 
 @functools.cache
 def team() -> Team:
-    return Team(link())
+    return Team(communicator())

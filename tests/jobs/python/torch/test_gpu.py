@@ -42,7 +42,7 @@ import poseidon, pathlib
 session = poseidon.init()
 import torch
 try:
-    session._link.native.add_model([], 0)
+    session._comm.native.add_model([], 0)
 except poseidon.Error as error:
     print(error)
 print(pathlib.Path("/proc/self/maps").read_text())

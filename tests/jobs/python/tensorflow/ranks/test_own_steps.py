@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras import layers
 from tf_reference import BATCH, WORKERS, assert_equal_on_all_workers, assert_same, examples, made, mine, sgd
 
-from poseidon._start import link
+from poseidon._start import communicator
 from poseidon.tensorflow import DistributedOptimizer
 
 
@@ -95,7 +95,7 @@ def test_a_layer_that_a_callback_freezes_stays_frozen_in_the_next_fit(session):
 
 def test_of_callbacks_with_one_path_only_one_writes(session, tmp_path):
     """The chief has none with the shared path."""
-    shared = Path(link().share("a folder", str(tmp_path))[0])
+    shared = Path(communicator().allgather("a folder", str(tmp_path))[0])
     model, saves = made(linear, True), []
     model.compile(DistributedOptimizer(sgd()), "mse", run_eagerly=True)
     model.save_weights = lambda path, **_: saves.append(Path(path).name)

@@ -38,14 +38,14 @@ def pytest_collection_modifyitems(items):
 def session():
     session = poseidon.init()
     assert session.size == 3
-    session._link.samples = SampleCount()
+    session._comm.samples = SampleCount()
     return session
 
 
 @pytest.fixture(scope="module")
 def process_group(tmp_path_factory):
     session = poseidon.init()
-    store = session._link.share("the store", str(tmp_path_factory.mktemp("store") / "file"))[0]
+    store = session._comm.allgather("the store", str(tmp_path_factory.mktemp("store") / "file"))[0]
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=session.rank, world_size=session.size)
     yield

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
+from poseidon._communicator import Communicator
 from poseidon._native import Error
-from poseidon._session import Link
 
-Prints = dict[str, tuple[str, int]]
+Fingerprints = dict[str, tuple[str, int]]
 """For each name, the tensor's form, as in "float32 [3, 4]", and its checksum."""
 
 
-def differing(everyones: Sequence[Prints]) -> list[str]:
+def differing(everyones: Sequence[Fingerprints]) -> list[str]:
     """Leaves out what differs in form too, such as a cache that grows with a worker's longest input."""
     return [
         name
@@ -19,12 +19,12 @@ def differing(everyones: Sequence[Prints]) -> list[str]:
     ]
 
 
-def check_alike(link: Link, everyones: Sequence[Sequence[str]]) -> None:
+def check_alike(comm: Communicator, everyones: Sequence[Sequence[str]]) -> None:
     """Takes each worker's description of each of its parameters."""
     for worker, theirs in enumerate(everyones):
         for index, (expected, found) in enumerate(zip([*everyones[0], "missing"], [*theirs, "missing"], strict=False)):
             if found != expected:
                 raise Error(
-                    f"the workers' models differ: parameter {index} is {expected} for {link.native.worker_name(0)}, "
-                    f"and {found} for {link.native.worker_name(worker)}"
+                    f"the workers' models differ: parameter {index} is {expected} for {comm.native.worker_name(0)}, "
+                    f"and {found} for {comm.native.worker_name(worker)}"
                 )
