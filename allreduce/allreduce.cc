@@ -1,7 +1,7 @@
 #include "allreduce/allreduce.h"
 
 #include "allreduce/algorithms.h"
-#include "core/gpu/fabric.h"
+#include "core/gpu/nccl_group.h"
 #include "core/math/tensor_view.h"
 
 namespace poseidon {

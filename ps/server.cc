@@ -3,8 +3,8 @@
 #include <map>
 
 #include "core/scheme/block_sum.h"
-#include "ps/order.h"
 #include "ps/ps.h"
+#include "ps/reduce_request.h"
 #include "ps/relays.h"
 
 namespace poseidon {

@@ -10,8 +10,8 @@
 #include <algorithm>
 
 #include "core/math/tensor_view.h"
-#include "sfb/parcel.h"
-#include "sfb/post.h"
+#include "sfb/allgather.h"
+#include "sfb/tensor_pack.h"
 
 namespace poseidon {
 namespace {

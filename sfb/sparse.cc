@@ -1,5 +1,5 @@
 // A sparse gradient's rows go to every worker as they were pushed, and are neither summed nor made dense.
-#include "sfb/post.h"
+#include "sfb/allgather.h"
 #include "sfb/sfb.h"
 
 namespace poseidon {

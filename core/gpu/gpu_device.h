@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "core/device/device.h"
-#include "core/gpu/fabric.h"
 #include "core/gpu/memory.h"
+#include "core/gpu/nccl_group.h"
 #include "core/gpu/thread.h"
 
 namespace poseidon {

@@ -16,7 +16,7 @@
 
 #include "core/base/task.h"
 #include "core/device/driver.h"
-#include "core/transport/peripheral.h"
+#include "core/transport/completion_queue.h"
 
 namespace poseidon {
 

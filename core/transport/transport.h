@@ -9,10 +9,10 @@
 #include <vector>
 
 #include "core/base/task.h"
-#include "core/transport/inbox.h"
+#include "core/transport/completion_queue.h"
 #include "core/transport/message.h"
-#include "core/transport/outbox.h"
-#include "core/transport/peripheral.h"
+#include "core/transport/receive_queue.h"
+#include "core/transport/send_queue.h"
 #include "core/transport/wire.h"
 
 namespace poseidon {

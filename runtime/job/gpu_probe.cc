@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <array>
 
-#include "core/gpu/fabric.h"
+#include "core/gpu/nccl_group.h"
 #include "runtime/job/gpus.h"
 #include "runtime/job/probe.h"
 #include "runtime/job/schemes.h"

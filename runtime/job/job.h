@@ -10,9 +10,9 @@
 #include "core/settings/config.h"
 #include "core/settings/roles.h"
 #include "core/transport/communicator.h"
-#include "runtime/job/logbook.h"
+#include "runtime/job/recorder.h"
 #include "runtime/job/worker_clock.h"
-#include "runtime/plan/plan_memory.h"
+#include "runtime/plan/plan_cache.h"
 #include "runtime/progress/engine.h"
 
 namespace poseidon {

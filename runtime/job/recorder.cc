@@ -1,4 +1,4 @@
-#include "runtime/job/logbook.h"
+#include "runtime/job/recorder.h"
 
 #include <fmt/core.h>
 

@@ -4,7 +4,7 @@
 
 #include "core/device/device.h"
 #include "core/transport/communicator.h"
-#include "sfb/parcel.h"
+#include "sfb/tensor_pack.h"
 
 namespace poseidon {
 

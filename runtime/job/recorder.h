@@ -10,9 +10,9 @@
 #include <vector>
 
 #include "runtime/progress/engine.h"
-#include "runtime/trace/account.h"
 #include "runtime/trace/profile.h"
 #include "runtime/trace/trace_target.h"
+#include "runtime/trace/worker_stats.h"
 
 namespace poseidon {
 

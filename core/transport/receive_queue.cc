@@ -1,4 +1,4 @@
-#include "core/transport/inbox.h"
+#include "core/transport/receive_queue.h"
 
 #include <algorithm>
 

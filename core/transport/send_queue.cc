@@ -1,4 +1,4 @@
-#include "core/transport/outbox.h"
+#include "core/transport/send_queue.h"
 
 #include <fmt/core.h>
 

@@ -1,6 +1,6 @@
-#include "sfb/post.h"
+#include "sfb/allgather.h"
 
-#include "core/gpu/fabric.h"
+#include "core/gpu/nccl_group.h"
 
 namespace poseidon {
 namespace {

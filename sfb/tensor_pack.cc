@@ -1,4 +1,4 @@
-#include "sfb/parcel.h"
+#include "sfb/tensor_pack.h"
 
 #include <utility>
 

@@ -1,4 +1,4 @@
-#include "runtime/trace/account.h"
+#include "runtime/trace/worker_stats.h"
 
 #include <fmt/core.h>
 

@@ -1,4 +1,4 @@
-#include "runtime/plan/plan_memory.h"
+#include "runtime/plan/plan_cache.h"
 
 #include <fmt/core.h>
 #include <zlib.h>

@@ -1,4 +1,4 @@
-#include "core/gpu/fabric.h"
+#include "core/gpu/nccl_group.h"
 
 #include <algorithm>
 
