@@ -18,7 +18,7 @@ class AllreduceScheme final : public Scheme {
     has_values_ = gradient.has_dense || !gradient.factors.empty();
   }
 
-  Note note() override {
+  ByteString metadata() override {
     if (!rides_in_roll_call() || !has_values_) return {};
     const Bytes bytes = bytes_of(values_);
     bytes_sent_ += bytes.size() * (workers_.size() - 1);
@@ -28,9 +28,9 @@ class AllreduceScheme final : public Scheme {
   Task exchange(const Round& round) override {
     if (!round.anyone_contributes() || workers_.size() == 1) co_return;
     if (rides_in_roll_call()) {
-      sum_notes(round);
-    } else if (Fabric* fabric = device_.fabric()) {
-      Task over_nccl = fabric->allreduce(round, values_, bytes_sent_);
+      sum_roll_call(round);
+    } else if (NcclGroup* nccl_group = device_.nccl_group()) {
+      Task over_nccl = nccl_group->allreduce(round, values_, bytes_sent_);
       co_await over_nccl;
     } else {
       const Access access = round.weights[workers_.me()] != 0 ? Access::update : Access::write;
@@ -56,11 +56,11 @@ class AllreduceScheme final : public Scheme {
     return !device_.is_gpu() && workers_.size() > 1 && values_.size_bytes() * (workers_.size() - 1) <= roll_call_bytes;
   }
 
-  void sum_notes(const Round& round) const {
-    std::vector<Note> aligned;
+  void sum_roll_call(const Round& round) const {
+    std::vector<ByteString> aligned;
     std::vector<Term> terms;
     for (int worker = 0; worker < workers_.size(); ++worker) {
-      const Note& values = aligned.emplace_back(round.notes[worker].begin(), round.notes[worker].end());
+      const ByteString& values = aligned.emplace_back(round.metadata[worker].begin(), round.metadata[worker].end());
       terms.push_back({values.data(), round.weights[worker]});
     }
     combine(round.operation, values_.dtype, terms, round.divisor, bytes_of(values_));

@@ -1,3 +1,4 @@
+// The scheme `allreduce`.
 #pragma once
 
 #include <memory>

@@ -1,3 +1,4 @@
+// Reads a profile, or the one in a trace. Throws Error with the file, the place and the cause.
 #pragma once
 
 #include <string>
@@ -6,7 +7,6 @@
 
 namespace poseidon {
 
-/// Reads a profile, or the one in a trace. Throws Error with the file, the place and the cause.
 Profile read_profile(const std::string& path);
 
 }  // namespace poseidon

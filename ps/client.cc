@@ -21,10 +21,10 @@ class PsScheme final : public Scheme {
         kind_(kind),
         pooled_(pools_workers({workers.hosts(), servers.hosts()})),
         shares_(shard_shares({workers.hosts(), servers.hosts()})) {
-    for (Party& party : form_parties(workers, pooled_)) {
-      if (std::ranges::count(party, workers.me()) > 0) party_ = std::move(party);
+    for (HostGroup& group : form_host_groups(workers, pooled_)) {
+      if (std::ranges::count(group, workers.me()) > 0) group_ = std::move(group);
     }
-    for (const int worker : party_) party_ranks_.push_back(workers.peer(worker));
+    for (const int worker : group_) group_ranks_.push_back(workers.peer(worker));
   }
 
   void stage(const Gradient& gradient) override {
@@ -39,17 +39,17 @@ class PsScheme final : public Scheme {
     Latch done;
     for (int server = 0; server < servers_.size(); ++server) {
       // A relay's sum must not be rounded to 16 bits.
-      Order order{round, pooled_ ? sum_type(values_.dtype) : values_.dtype, ranges[server], pooled_,
-                  round.id.channel + server};
-      order.round.id = round.id.plus(static_cast<std::uint64_t>(server) << 32);
-      const std::size_t blocks = order.shard(config_).block_count();
+      ReduceRequest request{round, pooled_ ? sum_type(values_.dtype) : values_.dtype, ranges[server], pooled_,
+                            round.id.channel + server};
+      request.round.id = round.id.plus(static_cast<std::uint64_t>(server) << 32);
+      const std::size_t blocks = request.shard(config_).block_count();
       if (blocks > 0 && server % workers_.size() == workers_.me()) {
-        workers_.transport().post(servers_.peer(server), {order_channel}, encode(order));
+        workers_.transport().send_control(servers_.peer(server), {reduce_channel}, encode(request));
       }
       // The server decides which blocks travel. This side only has to offer as many as it may ask for. On a GPU the
       // lanes are the pipeline too: while one's block travels, the others' are copied.
       for (std::size_t lane = 0; lane < std::min<std::size_t>(blocks, config_.num_pull_threads); ++lane) {
-        workers_.transport().executor().spawn(offer_blocks(order, servers_.peer(server), next_blocks[server]), done);
+        workers_.transport().executor().spawn(offer_blocks(request, servers_.peer(server), next_blocks[server]), done);
       }
     }
     co_await done;
@@ -58,48 +58,51 @@ class PsScheme final : public Scheme {
   [[nodiscard]] std::uint64_t bytes_sent() const override { return bytes_sent_; }
 
  private:
-  [[nodiscard]] bool contributes(const Order& order) const { return order.round.weights[workers_.me()] != 0; }
+  [[nodiscard]] bool contributes(const ReduceRequest& request) const {
+    return request.round.weights[workers_.me()] != 0;
+  }
 
-  Task offer_blocks(Order order, int server, std::size_t& next_block) {
-    const Shard shard = order.shard(config_);
+  Task offer_blocks(ReduceRequest request, int server, std::size_t& next_block) {
+    const Shard shard = request.shard(config_);
     while (next_block < shard.block_count()) {
       const std::size_t index = next_block++;
       const auto offer = [&](Bytes block) {
-        return order.dtype == values_.dtype ? trade(order, server, index, block) : widen(order, server, index, block);
+        return request.dtype == values_.dtype ? average_block(request, server, index, block)
+                                              : widen(request, server, index, block);
       };
-      const Access access = contributes(order) ? Access::update : Access::write;
+      const Access access = contributes(request) ? Access::update : Access::write;
       Task loan = device_.on_host(bytes_of(values_, shard.block(index)), access, offer);
       co_await loan;
     }
   }
 
-  Task widen(const Order& order, int server, std::size_t index, Bytes block) {
+  Task widen(const ReduceRequest& request, int server, std::size_t index, Bytes block) {
     const std::size_t count = block.size() / size_of(values_.dtype);
-    Buffer buffer = workers_.transport().spare_buffers().take(count * size_of(order.dtype));
-    const Bytes wide = buffer.bytes().first(count * size_of(order.dtype));
-    if (contributes(order)) convert(values_.dtype, block.data(), order.dtype, wide.data(), count);
-    co_await trade(order, server, index, wide);
-    convert(order.dtype, wide.data(), values_.dtype, block.data(), count);
+    Buffer buffer = workers_.transport().spare_buffers().take(count * size_of(request.dtype));
+    const Bytes wide = buffer.bytes().first(count * size_of(request.dtype));
+    if (contributes(request)) convert(values_.dtype, block.data(), request.dtype, wide.data(), count);
+    co_await average_block(request, server, index, wide);
+    convert(request.dtype, wide.data(), values_.dtype, block.data(), count);
     workers_.transport().spare_buffers().give_back(std::move(buffer));
   }
 
   /// Replaces this worker's values with the mean.
-  Task trade(const Order& order, int server, std::size_t index, Bytes block) {
+  Task average_block(const ReduceRequest& request, int server, std::size_t index, Bytes block) {
     Transport& transport = workers_.transport();
-    const MessageId id = order.round.id.plus(index);
-    const int relay = relay_of(party_, order.first_turn + index);
-    if (party_.size() == 1 || relay != workers_.me()) {
+    const MessageId id = request.round.id.plus(index);
+    const int relay = relay_of(group_, request.first_turn + index);
+    if (group_.size() == 1 || relay != workers_.me()) {
       Latch done;
-      const int peer = party_.size() == 1 ? server : workers_.peer(relay);
-      exchange_block(transport, peer, id, order.round.priority, block, contributes(order), done);
-      bytes_sent_ += contributes(order) ? block.size() : 0;
+      const int peer = group_.size() == 1 ? server : workers_.peer(relay);
+      exchange_block(transport, peer, id, request.round.priority, block, contributes(request), done);
+      bytes_sent_ += contributes(request) ? block.size() : 0;
       co_await done;
       co_return;
     }
-    Round local{id, order.round.priority, {}};
-    for (const int worker : party_) local.weights.push_back(order.round.weights[worker]);
-    bytes_sent_ += block.size() * (party_.size() - (local.anyone_contributes() ? 0 : 1));
-    Task sum = sum_block(transport, party_ranks_, local, {id, order.dtype, block.size(), block.data(), server},
+    Round local{id, request.round.priority, {}};
+    for (const int worker : group_) local.weights.push_back(request.round.weights[worker]);
+    bytes_sent_ += block.size() * (group_.size() - (local.anyone_contributes() ? 0 : 1));
+    Task sum = sum_block(transport, group_ranks_, local, {id, request.dtype, block.size(), block.data(), server},
                          transport.spare_buffers());
     co_await sum;
   }
@@ -111,8 +114,8 @@ class PsScheme final : public Scheme {
   FactorKind kind_;
   bool pooled_;
   std::vector<double> shares_;
-  Party party_;
-  std::vector<int> party_ranks_;
+  HostGroup group_;
+  std::vector<int> group_ranks_;
   Tensor values_;
   std::uint64_t bytes_sent_ = 0;
 };

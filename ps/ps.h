@@ -1,3 +1,4 @@
+// The scheme `ps`, and the parameter servers for it and for asynchronous training.
 #pragma once
 
 #include <memory>

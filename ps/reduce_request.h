@@ -8,7 +8,7 @@
 
 namespace poseidon {
 
-struct Order {
+struct ReduceRequest {
   Round round;
   DType dtype = DType::float32;
   Range values;  ///< The server's.
@@ -19,31 +19,31 @@ struct Order {
   [[nodiscard]] Shard shard(const Config& config) const { return {values, size_of(dtype), config.block_size}; }
 };
 
-inline Note encode(const Order& order) {
-  Note note;
-  write(note, order.round.id);
-  write(note, order.round.priority);
-  write(note, order.round.divisor);
-  write(note, order.dtype);
-  write(note, order.values);
-  write(note, order.pooled);
-  write(note, order.first_turn);
-  for (const double weight : order.round.weights) write(note, weight);
-  return note;
+inline ByteString encode(const ReduceRequest& request) {
+  ByteString payload;
+  write(payload, request.round.id);
+  write(payload, request.round.priority);
+  write(payload, request.round.divisor);
+  write(payload, request.dtype);
+  write(payload, request.values);
+  write(payload, request.pooled);
+  write(payload, request.first_turn);
+  for (const double weight : request.round.weights) write(payload, weight);
+  return payload;
 }
 
-inline Order decode_order(ConstBytes note) {
-  NoteReader reader(note);
-  Order order;
-  order.round.id = reader.read<MessageId>();
-  order.round.priority = reader.read<Priority>();
-  order.round.divisor = reader.read<double>();
-  order.dtype = reader.read<DType>();
-  order.values = reader.read<Range>();
-  order.pooled = reader.read<bool>();
-  order.first_turn = reader.read<std::uint64_t>();
-  while (!reader.empty()) order.round.weights.push_back(reader.read<double>());
-  return order;
+inline ReduceRequest decode_request(ConstBytes payload) {
+  ByteReader reader(payload);
+  ReduceRequest request;
+  request.round.id = reader.read<MessageId>();
+  request.round.priority = reader.read<Priority>();
+  request.round.divisor = reader.read<double>();
+  request.dtype = reader.read<DType>();
+  request.values = reader.read<Range>();
+  request.pooled = reader.read<bool>();
+  request.first_turn = reader.read<std::uint64_t>();
+  while (!reader.empty()) request.round.weights.push_back(reader.read<double>());
+  return request;
 }
 
 }  // namespace poseidon

@@ -1,4 +1,4 @@
-// An order comes only after the roll call, when every worker has the tensor ready. So the server alone chooses which
+// A request comes only after the roll call, when every worker has the tensor ready. So the server alone chooses which
 // blocks travel, and any choice completes: it takes the most urgent, as many as its limits allow.
 #include <map>
 
@@ -14,17 +14,17 @@ class Server {
  public:
   Server(const Communicator& workers, const Config& config) : workers_(workers), config_(config) {}
 
-  void take(Order order) {
-    const Priority priority = order.round.priority;
-    const Shard shard = order.shard(config_);
-    if (parties_.empty()) parties_ = form_parties(workers_, order.pooled);
-    waiting_.emplace(priority, Job{std::make_shared<const Order>(std::move(order)), shard});
+  void take(ReduceRequest request) {
+    const Priority priority = request.round.priority;
+    const Shard shard = request.shard(config_);
+    if (groups_.empty()) groups_ = form_host_groups(workers_, request.pooled);
+    waiting_.emplace(priority, Pending{std::make_shared<const ReduceRequest>(std::move(request)), shard});
     admit();
   }
 
  private:
-  struct Job {
-    std::shared_ptr<const Order> order;
+  struct Pending {
+    std::shared_ptr<const ReduceRequest> request;
     Shard shard;
     std::size_t next_block = 0;
   };
@@ -32,26 +32,26 @@ class Server {
   /// A block's result starts back while its end is still coming in, so it counts against both limits from the start.
   void admit() {
     while (!waiting_.empty() && pushing_ < config_.num_push_threads && pulling_ < config_.num_pull_threads) {
-      Job& job = waiting_.begin()->second;
-      const std::size_t index = job.next_block++;
+      Pending& pending = waiting_.begin()->second;
+      const std::size_t index = pending.next_block++;
       ++pushing_;
       ++pulling_;
-      workers_.transport().executor().spawn(serve(job.order, index, job.shard.block(index)));
-      if (job.next_block == job.shard.block_count()) waiting_.erase(waiting_.begin());
+      workers_.transport().executor().spawn(serve(pending.request, index, pending.shard.block(index)));
+      if (pending.next_block == pending.shard.block_count()) waiting_.erase(waiting_.begin());
     }
   }
 
-  Task serve(std::shared_ptr<const Order> order, std::size_t index, Range values) {
-    OwnedBlock block{order->round.id.plus(index), order->dtype, values.size() * size_of(order->dtype)};
+  Task serve(std::shared_ptr<const ReduceRequest> request, std::size_t index, Range values) {
+    OwnedBlock block{request->round.id.plus(index), request->dtype, values.size() * size_of(request->dtype)};
     block.on_summed = [this] {
       --pushing_;
       admit();
     };
-    Round round{block.id, order->round.priority, {}, order->round.divisor};
+    Round round{block.id, request->round.priority, {}, request->round.divisor};
     std::vector<int> relays;
-    for (const Party& party : parties_) {
-      relays.push_back(workers_.peer(relay_of(party, order->first_turn + index)));
-      round.weights.push_back(weight_of(party, order->round.weights));
+    for (const HostGroup& group : groups_) {
+      relays.push_back(workers_.peer(relay_of(group, request->first_turn + index)));
+      round.weights.push_back(weight_of(group, request->round.weights));
     }
     Task sum = sum_block(workers_.transport(), relays, round, std::move(block), workers_.transport().spare_buffers());
     co_await sum;
@@ -61,8 +61,8 @@ class Server {
 
   const Communicator& workers_;
   const Config& config_;
-  std::vector<Party> parties_;
-  std::multimap<Priority, Job> waiting_;
+  std::vector<HostGroup> groups_;
+  std::multimap<Priority, Pending> waiting_;
   int pushing_ = 0;
   int pulling_ = 0;
 };
@@ -70,8 +70,10 @@ class Server {
 }  // namespace
 
 void start_server(const Communicator& workers, const Config& config) {
-  workers.transport().listen(order_channel, [server = std::make_shared<Server>(workers, config)](
-                                                int /*peer*/, ConstBytes note) { server->take(decode_order(note)); });
+  workers.transport().listen(reduce_channel,
+                             [server = std::make_shared<Server>(workers, config)](int /*peer*/, ConstBytes payload) {
+                               server->take(decode_request(payload));
+                             });
 }
 
 }  // namespace poseidon

@@ -18,19 +18,19 @@ class ShardedStore final : public StoreClient {
     const std::vector<Range> ranges = shard_ranges(values.count(), shares_);
     const MessageId first = id.plus(number << 40);
     const auto priority = static_cast<Priority>(number);
-    Note receipt;
+    ByteString receipt;
     Latch done;
     for (int server = 0; server < servers_.size(); ++server) {
       if (ranges[server].size() == 0) continue;
       const int peer = servers_.peer(server);
       const StoreRequest request{action, first, clock, values.dtype, ranges[server], priority};
-      transport_.post(peer, {store_channel}, note_of(request));
+      transport_.send_control(peer, {store_channel}, bytes_of_value(request));
       const Shard shard = request.shard(config_);
       for (std::size_t index = 0; index < shard.block_count(); ++index) {
         const Bytes block = bytes_of(values, shard.block(index));
         if (action == StoreAction::seed) {
           transport_.send({peer, first.plus(index), block, priority}, done);
-          transport_.expect(peer, first.plus(index), receipt, done);
+          transport_.receive_control(peer, first.plus(index), receipt, done);
         } else {
           exchange_block(transport_, peer, first.plus(index), priority, block, action == StoreAction::update, done);
         }
@@ -41,17 +41,17 @@ class ShardedStore final : public StoreClient {
 
   Task claim(Claim claim, Ticket& ticket) override {
     const StoreRequest request{.action = StoreAction::claim, .id = {ticket_channel, claims_++}, .claim = claim};
-    transport_.post(servers_.peer(0), {store_channel}, note_of(request));
-    Note answer;
+    transport_.send_control(servers_.peer(0), {store_channel}, bytes_of_value(request));
+    ByteString answer;
     Latch done;
-    transport_.expect(servers_.peer(0), request.id, answer, done);
+    transport_.receive_control(servers_.peer(0), request.id, answer, done);
     co_await done;
-    ticket = NoteReader(answer).read<Ticket>();
+    ticket = ByteReader(answer).read<Ticket>();
   }
 
   void announce(StoreAction action, std::int64_t clock, Channel store) override {
     const StoreRequest request{action, {store}, clock};
-    for (const int peer : servers_.peers()) transport_.post(peer, {store_channel}, note_of(request));
+    for (const int peer : servers_.peers()) transport_.send_control(peer, {store_channel}, bytes_of_value(request));
   }
 
  private:

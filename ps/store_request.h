@@ -1,3 +1,4 @@
+// What a worker asks of a server in asynchronous training: a control message on `store_channel`.
 #pragma once
 
 #include "core/math/tensor_view.h"
@@ -8,7 +9,6 @@
 
 namespace poseidon {
 
-/// A worker's note on `store_channel`.
 struct StoreRequest {
   StoreAction action = StoreAction::rest;
   /// The store's channel, the round, and the part of the first block. A block keeps its part, which so names it.

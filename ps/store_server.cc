@@ -60,7 +60,7 @@ class StoreServer {
     int receiving = 0;
     int sending = 0;
     std::set<std::pair<Priority, MessageId>> due;
-    int told_laggard = -1;
+    int told_straggler = -1;
 
     [[nodiscard]] bool is_beyond(const Client& other) const { return lap + (has_left ? 1 : 0) > other.lap; }
   };
@@ -90,7 +90,7 @@ class StoreServer {
     std::int64_t& counter = counters_[claim.counter];
     Ticket ticket{std::nullopt, stops_};
     if (!claim.limit || (counter < *claim.limit && !stops_)) ticket.number = counter++;
-    transport_.post(workers_.peer(worker), request.id, note_of(ticket));
+    transport_.send_control(workers_.peer(worker), request.id, bytes_of_value(ticket));
   }
 
   void tell_those_who_rest(const Client& trainer) {
@@ -101,15 +101,15 @@ class StoreServer {
     }
   }
 
-  void tell(int worker, const StoreNews& news) {
-    transport_.post(workers_.peer(worker), {store_channel}, note_of(news));
+  void tell(int worker, const StoreStatus& news) {
+    transport_.send_control(workers_.peer(worker), {store_channel}, bytes_of_value(news));
   }
 
   Task seed(int worker, MessageId id) {
     Latch done;
     transport_.receive({workers_.peer(worker), id, block_of(id).size(), block_of(id).data()}, done);
     co_await done;
-    transport_.post(workers_.peer(worker), id, {});
+    transport_.send_control(workers_.peer(worker), id, {});
   }
 
   Task add(int worker, MessageId id, DType dtype, Priority priority) {
@@ -122,7 +122,11 @@ class StoreServer {
     transport_.receive({workers_.peer(worker), id, values.size(), nullptr, on_fragment}, done);
     co_await done;
     clients_[worker].due.emplace(priority, id);
-    --clients_[worker].receiving == 0 ? advance(worker) : answer(worker);
+    if (--clients_[worker].receiving == 0) {
+      advance(worker);
+    } else {
+      answer(worker);
+    }
   }
 
   void advance(int worker) {
@@ -131,7 +135,7 @@ class StoreServer {
   }
 
   /// A worker whose updates this one must see before it goes on, or -1.
-  [[nodiscard]] int laggard_of(int worker) const {
+  [[nodiscard]] int straggler_of(int worker) const {
     const Client& me = clients_[worker];
     const std::int64_t steps = me.step - me.lap_start;
     const std::int64_t needed = steps - std::min(steps, config_.staleness.value_or(steps));
@@ -147,9 +151,9 @@ class StoreServer {
   void answer(int worker) {
     Client& client = clients_[worker];
     if (client.due.empty() || client.sending == config_.num_pull_threads) return;
-    const int laggard = laggard_of(worker);
-    if (std::exchange(client.told_laggard, laggard) != laggard && laggard >= 0) tell(worker, {laggard});
-    while (laggard < 0 && !client.due.empty() && client.sending < config_.num_pull_threads) {
+    const int straggler = straggler_of(worker);
+    if (std::exchange(client.told_straggler, straggler) != straggler && straggler >= 0) tell(worker, {straggler});
+    while (straggler < 0 && !client.due.empty() && client.sending < config_.num_pull_threads) {
       const auto [priority, id] = client.due.extract(client.due.begin()).value();
       ++client.sending;
       transport_.executor().spawn(send(worker, id, priority));
@@ -183,10 +187,10 @@ class StoreServer {
 
 void start_store_server(const Communicator& workers, const Config& config) {
   const auto server = std::make_shared<StoreServer>(workers, config);
-  workers.transport().listen(store_channel, [&workers, server](int peer, ConstBytes note) {
+  workers.transport().listen(store_channel, [&workers, server](int peer, ConstBytes payload) {
     if (workers.transport().is_cancelled()) return;
     const auto worker = static_cast<int>(std::ranges::find(workers.peers(), peer) - workers.peers().begin());
-    server->take(worker, NoteReader(note).read<StoreRequest>());
+    server->take(worker, ByteReader(payload).read<StoreRequest>());
   });
 }
 

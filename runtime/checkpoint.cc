@@ -51,11 +51,11 @@ class __attribute__((visibility("hidden"))) CheckpointFolder::State {
   std::optional<Checkpoint> resume(const NamedTensors& model, const std::set<std::string>& buffers) {
     const auto memory = std::make_shared<Buffer>();
     std::optional<DivergenceCheck> divergence;
-    const Note found = together("the resume from a checkpoint", [&] {
+    const ByteString found = together("the resume from a checkpoint", [&] {
       divergence.emplace(model, buffers);
-      return is_chief() ? read(*memory) : Note();
+      return is_chief() ? read(*memory) : ByteString();
     });
-    NoteReader chiefs(found);
+    ByteReader chiefs(found);
     const auto newest_step = chiefs.read<std::int64_t>();
     const auto size_bytes = chiefs.read<std::size_t>();
     const std::string path(text_of(chiefs.read_bytes()));
@@ -66,7 +66,7 @@ class __attribute__((visibility("hidden"))) CheckpointFolder::State {
     together("the check of the checkpoint", [&] {
       check_none_is_newer(newest_step);
       if (!path.empty()) file = own_part(path, memory->bytes(), model, buffers);
-      return Note();
+      return ByteString();
     });
     divergence_ = std::move(divergence);
     if (!file) return std::nullopt;
@@ -90,26 +90,26 @@ class __attribute__((visibility("hidden"))) CheckpointFolder::State {
 
   void save_together(const Checkpoint& mine) {
     const std::string call = fmt::format("the save of step {}", mine.step);
-    Note summary;
-    const Note chiefs_summary = together(call, [&] {
+    ByteString summary;
+    const ByteString chiefs_summary = together(call, [&] {
       check_step(mine);
       check_finite(mine);
       if (job_->workers().size() > 1) summary = summary_of(mine);
       return summary;
     });
-    Note own;
+    ByteString own;
     together(call, [&] {
       if (!is_chief())
         own = encode_checkpoint({{.differences = {difference_of(mine, summary, chiefs_summary)}}}).joined();
-      return Note();
+      return ByteString();
     });
-    const std::vector<Buffer> others = collectives_->collect(own, call);
+    const std::vector<Buffer> others = collectives_->gather_bytes(own, call);
     together(call, [&] {
       std::vector<Checkpoint::Difference> differences(1);
       for (const Buffer& each : others)
         differences.push_back(decode_checkpoint(each.bytes()).checkpoint.differences.at(0));
       if (is_chief()) write_file(mine, std::move(differences));
-      return Note();
+      return ByteString();
     });
   }
 
@@ -119,31 +119,31 @@ class __attribute__((visibility("hidden"))) CheckpointFolder::State {
   [[nodiscard]] bool is_chief() const { return job_->workers().me() == 0; }
 
   /// Every worker does its `work`. All get the chief's result, or all throw the first worker's error.
-  Note together(const std::string& call, const std::function<Note()>& work) {
-    Note mine;
+  ByteString together(const std::string& call, const std::function<ByteString()>& work) {
+    ByteString mine;
     try {
-      const Note result = work();
+      const ByteString result = work();
       write(mine, Outcome::done);
       write_bytes(mine, is_chief() ? result : ConstBytes());
     } catch (const Error& error) {
       write(mine, dynamic_cast<const SaveFailed*>(&error) != nullptr ? Outcome::not_saved : Outcome::refused);
       write_bytes(mine, bytes_of(error.what()));
     }
-    const std::vector<Note> everyones = collectives_->share(call, mine);
-    Note result;
-    for (const Note& note : everyones) {
-      NoteReader reader(note);
+    const std::vector<ByteString> everyones = collectives_->allgather_bytes(call, mine);
+    ByteString result;
+    for (const ByteString& payload : everyones) {
+      ByteReader reader(payload);
       const auto outcome = reader.read<Outcome>();
       const ConstBytes rest = reader.read_bytes();
       if (outcome == Outcome::not_saved) throw SaveFailed(std::string(text_of(rest)));
       if (outcome == Outcome::refused) throw Error(std::string(text_of(rest)));
-      if (&note == &everyones.front()) result.assign(rest.begin(), rest.end());
+      if (&payload == &everyones.front()) result.assign(rest.begin(), rest.end());
     }
     return result;
   }
 
   /// On the chief. Returns the newest step that has a file, and the size and path of the one that was read.
-  Note read(Buffer& bytes) {
+  ByteString read(Buffer& bytes) {
     const std::int64_t expected_step = own_status_page().step_saved_elsewhere.exchange(0);
     const std::chrono::seconds timeout(static_cast<std::int64_t>(job_->config().timeout_s));
     files_.take(expected_step > 0 ? timeout + lost_chiefs_lease : lock_patience);
@@ -154,7 +154,7 @@ class __attribute__((visibility("hidden"))) CheckpointFolder::State {
                       "without the chief's host, keep the checkpoints on shared storage",
                       files_.folder(), expected_step));
     }
-    Note found;
+    ByteString found;
     write(found, files_.newest_step().value_or(-1));
     write(found, bytes.bytes().size());
     write_bytes(found, bytes_of(path.value_or("")));

@@ -44,7 +44,7 @@ Session::State::~State() {
 
 void Session::State::close(Job& job) {
   if (WorkerClock* clock = job.clock()) clock->leave();
-  job.logbook().close();
+  job.recorder().close();
 }
 
 int Session::State::neighbours_among(int members) const {
@@ -61,8 +61,8 @@ Model Session::State::add_model(Device& device, std::vector<Parameter> parameter
   if (!rates) rates = measure_rates(*job, *collectives);
   if (device.is_gpu() && !gpu_rates) gpu_rates = measure_gpu_rates(*job, *collectives, device);
   const CostModel costs(job->placement(), *rates, device.is_gpu() ? gpu_rates : std::nullopt);
-  const PlanMemory::Plan plan = job->plans().choose(layers, costs, job->config());
-  if (plan.is_news) print_on_chief(*job, format_plan(layers, plan.choices, costs));
+  const PlanCache::Plan plan = job->plans().choose(layers, costs, job->config());
+  if (plan.is_new) print_on_chief(*job, format_plan(layers, plan.choices, costs));
 
   std::vector<Bytes> weights;
   for (const Parameter& parameter : parameters) {
@@ -181,7 +181,8 @@ void Session::broadcast(const Tensor& values, int root) { state_->collectives->b
 void Session::allgather(const ConstTensor& mine, const Tensor& all) {
   const Clock::time_point now = Clock::now();
   state_->collectives->allgather(mine, all);
-  state_->job->timeline().add({.kind = Span::Kind::gather, .begin = now, .end = now, .sent_bytes = mine.size_bytes()});
+  state_->job->timeline().add(
+      {.kind = Span::Kind::allgather, .begin = now, .end = now, .sent_bytes = mine.size_bytes()});
 }
 void Session::barrier() { state_->collectives->barrier(); }
 void Session::require_equal(const std::string& subject, const NamedValues& mine) {
@@ -191,7 +192,8 @@ void Session::close() { state_->close(); }
 
 std::vector<std::string> Adapter::share(Session& session, const std::string& call, std::string_view mine) {
   std::vector<std::string> texts;
-  for (const Note& note : session.state_->collectives->share(call, bytes_of(mine))) texts.emplace_back(text_of(note));
+  for (const ByteString& payload : session.state_->collectives->allgather_bytes(call, bytes_of(mine)))
+    texts.emplace_back(text_of(payload));
   return texts;
 }
 

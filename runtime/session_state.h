@@ -1,3 +1,4 @@
+// The inside of a `Session`.
 #pragma once
 
 #include <poseidon/session.h>

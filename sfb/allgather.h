@@ -1,3 +1,4 @@
+// An allgather of unequal parts: worker k's `packs[k]`, which `layouts[k]` describes, goes to all the other workers.
 #pragma once
 
 #include <vector>
@@ -8,8 +9,7 @@
 
 namespace poseidon {
 
-/// Worker k's `parcels[k]`, which `labels[k]` describes, goes to all the others: over NCCL, or else straight to each.
-Task send_to_all(const Communicator& workers, Device& device, MessageId id, Priority priority,
-                 std::vector<Parcel>& parcels, std::vector<ConstBytes> labels, std::uint64_t& bytes_sent);
+Task allgather_packs(const Communicator& workers, Device& device, MessageId id, Priority priority,
+                     std::vector<TensorPack>& packs, std::vector<ConstBytes> layouts, std::uint64_t& bytes_sent);
 
 }  // namespace poseidon

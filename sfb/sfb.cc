@@ -1,10 +1,10 @@
-// In a step each worker sends two parcels to every other. The *early* one leaves during forward with an input factor,
+// In a step each worker sends two packs to every other. The *early* one leaves during forward with an input factor,
 // or is empty. The *late* one leaves after the roll call with all the pairs, less the input that went early.
 // A GPU learns only later whether that input has changed, so it packs a *spare* copy last, and mostly drops it again.
 // The rebuild takes the pairs in the order of the workers and of their pushes, however they travelled.
 //
 // Under a limit, a worker with too much multiplies its factors out at once, and says so in the roll call. The step is
-// then a *dense step*: no parcel travels, and the other workers multiply theirs out after the roll call.
+// then a *dense step*: no pack travels, and the other workers multiply theirs out after the roll call.
 #include "sfb/sfb.h"
 
 #include <algorithm>
@@ -19,7 +19,7 @@ namespace {
 /// The parts of a round.
 enum Part : std::uint8_t { early_part, late_part, second_roll_call_part, dense_part };
 
-/// After an early parcel has travelled in vain, so many steps send none.
+/// After an early pack has travelled in vain, so many steps send none.
 constexpr int steps_without_early_input = 16;
 
 /// What a worker says in the roll call.
@@ -28,23 +28,23 @@ struct Manifest {
 
   bool has_dense = false;
   bool forbids_tf32 = false;
-  /// The pair whose input is the spare, or without one is in the early parcel.
+  /// The pair whose input is the spare, or without one is in the early pack.
   std::int64_t early_pair = no_pair;
-  ConstBytes late_label;
-  ConstBytes dense_note;
+  ConstBytes late_layout;
+  ConstBytes dense_metadata;
 
-  [[nodiscard]] Note encode() const {
-    Note note;
-    write(note, has_dense);
-    write(note, forbids_tf32);
-    write(note, early_pair);
-    write_bytes(note, late_label);
-    write_bytes(note, dense_note);
-    return note;
+  [[nodiscard]] ByteString encode() const {
+    ByteString payload;
+    write(payload, has_dense);
+    write(payload, forbids_tf32);
+    write(payload, early_pair);
+    write_bytes(payload, late_layout);
+    write_bytes(payload, dense_metadata);
+    return payload;
   }
 
-  static Manifest decode(ConstBytes note) {
-    NoteReader reader(note);
+  static Manifest decode(ConstBytes payload) {
+    ByteReader reader(payload);
     return {reader.read<bool>(), reader.read<bool>(), reader.read<std::int64_t>(), reader.read_bytes(),
             reader.read_bytes()};
   }
@@ -91,23 +91,23 @@ class SfbScheme final : public Scheme {
     dense_->stage({gradient.buffer, gradient.has_dense});
   }
 
-  Note note() override {
-    Parcel& late = late_[workers_.me()];
+  ByteString metadata() override {
+    TensorPack& late = late_[workers_.me()];
     if (early_pair_ != Manifest::no_pair && has_spare(late) && *input_differs_ == 0) late.drop_last();
-    const Note late_label = late.label();
-    const Note dense_note = dense_->note();
-    return Manifest{has_dense_, forbids_tf32_, early_pair_, late_label, dense_note}.encode();
+    const ByteString late_layout = late.layout();
+    const ByteString dense_metadata = dense_->metadata();
+    return Manifest{has_dense_, forbids_tf32_, early_pair_, late_layout, dense_metadata}.encode();
   }
 
   Task exchange(const Round& round) override {
-    std::vector<ConstBytes> late_labels;
+    std::vector<ConstBytes> late_layouts;
     dense_round_ = round;
     dense_round_.id = round.id.plus(dense_part);
     for (int worker = 0; worker < workers_.size(); ++worker) {
-      const Manifest manifest = Manifest::decode(round.notes[worker]);
+      const Manifest manifest = Manifest::decode(round.metadata[worker]);
       if (!manifest.has_dense) dense_round_.weights[worker] = 0;
-      dense_round_.notes[worker] = manifest.dense_note;
-      late_labels.push_back(manifest.late_label);
+      dense_round_.metadata[worker] = manifest.dense_metadata;
+      late_layouts.push_back(manifest.late_layout);
     }
     is_dense_step_ = most_bytes_ && dense_round_.anyone_contributes();
 
@@ -115,9 +115,9 @@ class SfbScheme final : public Scheme {
     Latch done;
     if (!has_early_input_) executor.spawn(exchange_early(round.id, round.priority, !is_dense_step_), done);
     if (!is_dense_step_) {
-      executor.spawn(
-          send_to_all(workers_, device_, round.id.plus(late_part), round.priority, late_, late_labels, bytes_sent_),
-          done);
+      executor.spawn(allgather_packs(workers_, device_, round.id.plus(late_part), round.priority, late_, late_layouts,
+                                     bytes_sent_),
+                     done);
     } else if (dense_round_.weights != round.weights) {
       co_await multiply_out(round);
     }
@@ -134,7 +134,7 @@ class SfbScheme final : public Scheme {
     std::vector<ScaledFactors> pairs;
     bool allow_tf32 = true;
     for (int worker = 0; worker < workers_.size(); ++worker) {
-      const Manifest manifest = Manifest::decode(round.notes[worker]);
+      const Manifest manifest = Manifest::decode(round.metadata[worker]);
       allow_tf32 &= !manifest.forbids_tf32;
       add_pairs(worker, manifest.early_pair, round.weights[worker] / round.divisor, pairs);
     }
@@ -144,8 +144,8 @@ class SfbScheme final : public Scheme {
   [[nodiscard]] std::uint64_t bytes_sent() const override { return bytes_sent_ + dense_->bytes_sent(); }
 
  private:
-  /// Of a parcel that has an early pair.
-  static bool has_spare(const Parcel& late) { return late.tensors().size() % 2 == 0; }
+  /// Of a pack that has an early pair.
+  static bool has_spare(const TensorPack& late) { return late.tensors().size() % 2 == 0; }
 
   [[nodiscard]] bool exceeds_limit(std::size_t size_bytes) const {
     return most_bytes_ && static_cast<double>(size_bytes) > *most_bytes_;
@@ -177,7 +177,7 @@ class SfbScheme final : public Scheme {
   /// In a dense step for which some worker has packed factors. A second roll call says that their products are there.
   Task multiply_out(const Round& round) {
     const int me = workers_.me();
-    Note mine;
+    ByteString mine;
     if (dense_round_.weights[me] != round.weights[me]) {
       std::vector<ScaledFactors> pairs;
       add_pairs(me, early_pair_, 1, pairs);
@@ -185,12 +185,13 @@ class SfbScheme final : public Scheme {
           device_.rebuild_aside(workers_.transport().executor(), kind_, std::move(pairs), buffer_, !forbids_tf32_);
       co_await product;
       dense_->stage({buffer_});
-      mine = dense_->note();
+      mine = dense_->metadata();
     }
-    Task roll_call = workers_.share(round.id.plus(second_roll_call_part), std::move(mine), second_notes_);
+    Task roll_call = workers_.allgather(round.id.plus(second_roll_call_part), std::move(mine), second_metadata_);
     co_await roll_call;
     for (int worker = 0; worker < workers_.size(); ++worker) {
-      if (dense_round_.weights[worker] != round.weights[worker]) dense_round_.notes[worker] = second_notes_[worker];
+      if (dense_round_.weights[worker] != round.weights[worker])
+        dense_round_.metadata[worker] = second_metadata_[worker];
     }
     dense_round_.weights = round.weights;
   }
@@ -210,23 +211,23 @@ class SfbScheme final : public Scheme {
   /// Runs once a step, from `stage_input` or else from `exchange`. Nothing travels if a worker knows by then that
   /// nothing is needed.
   Task exchange_early(MessageId id, Priority priority, bool is_needed) {
-    Note mine;
+    ByteString mine;
     write(mine, is_needed);
-    write_bytes(mine, early_[workers_.me()].label());
-    std::vector<Note> notes;
-    Task roll_call = workers_.share(id.plus(early_part), std::move(mine), notes);
+    write_bytes(mine, early_[workers_.me()].layout());
+    std::vector<ByteString> payloads;
+    Task roll_call = workers_.allgather(id.plus(early_part), std::move(mine), payloads);
     co_await roll_call;
-    std::vector<ConstBytes> labels;
-    for (const Note& note : notes) {
-      NoteReader reader(note);
+    std::vector<ConstBytes> layouts;
+    for (const ByteString& payload : payloads) {
+      ByteReader reader(payload);
       is_needed &= reader.read<bool>();
-      labels.push_back(reader.read_bytes());
+      layouts.push_back(reader.read_bytes());
     }
     early_has_left_ = is_needed && has_early_input_;
     if (!is_needed) co_return;
-    Task parcels =
-        send_to_all(workers_, device_, id.plus(early_part), priority, early_, std::move(labels), bytes_sent_);
-    co_await parcels;
+    Task traffic =
+        allgather_packs(workers_, device_, id.plus(early_part), priority, early_, std::move(layouts), bytes_sent_);
+    co_await traffic;
   }
 
   const Communicator& workers_;
@@ -235,7 +236,7 @@ class SfbScheme final : public Scheme {
   std::optional<double> most_bytes_;
   std::unique_ptr<Scheme> dense_;
   Round dense_round_;
-  std::vector<Note> second_notes_;
+  std::vector<ByteString> second_metadata_;
   bool is_dense_step_ = false;
   bool early_has_left_ = false;
   int early_pause_steps_ = 0;
@@ -247,8 +248,8 @@ class SfbScheme final : public Scheme {
   std::int64_t early_pair_ = Manifest::no_pair;
   Buffer verdict_;
   std::uint64_t* input_differs_ = verdict_.resize_for<std::uint64_t>(1);
-  std::vector<Parcel> early_;  ///< One a worker.
-  std::vector<Parcel> late_;
+  std::vector<TensorPack> early_;  ///< One a worker.
+  std::vector<TensorPack> late_;
   std::uint64_t bytes_sent_ = 0;
 };
 

@@ -1,3 +1,4 @@
+// The scheme `sfb`: sufficient factor broadcasting.
 #pragma once
 
 #include <memory>

@@ -8,25 +8,25 @@ namespace {
 class SparseScheme final : public Scheme {
  public:
   SparseScheme(const Communicator& workers, Device& device) : workers_(workers), device_(device) {
-    for (int worker = 0; worker < workers.size(); ++worker) parcels_.emplace_back(device);
+    for (int worker = 0; worker < workers.size(); ++worker) packs_.emplace_back(device);
   }
 
   void stage(const Gradient& gradient) override {
     std::vector<ConstTensor> tensors;
     for (const auto& [indices, values] : gradient.factors) tensors.insert(tensors.end(), {indices, values});
-    parcels_[workers_.me()].pack(tensors);
+    packs_[workers_.me()].pack(tensors);
   }
 
-  Note note() override { return parcels_[workers_.me()].label(); }
+  ByteString metadata() override { return packs_[workers_.me()].layout(); }
 
   Task exchange(const Round& round) override {
-    return send_to_all(workers_, device_, round.id, round.priority, parcels_, round.notes, bytes_sent_);
+    return allgather_packs(workers_, device_, round.id, round.priority, packs_, round.metadata, bytes_sent_);
   }
 
   void finish(const Round& round) override {
     rows_.clear();
     for (int worker = 0; worker < workers_.size(); ++worker) {
-      const std::vector<Tensor>& tensors = parcels_[worker].tensors();
+      const std::vector<Tensor>& tensors = packs_[worker].tensors();
       for (std::size_t next = 0; next < tensors.size(); next += 2) {
         rows_.push_back({{tensors[next], tensors[next + 1]}, round.weights[worker] / round.divisor});
       }
@@ -39,7 +39,7 @@ class SparseScheme final : public Scheme {
  private:
   const Communicator& workers_;
   Device& device_;
-  std::vector<Parcel> parcels_;  ///< One a worker.
+  std::vector<TensorPack> packs_;  ///< One a worker.
   std::vector<ScaledFactors> rows_;
   std::uint64_t bytes_sent_ = 0;
 };

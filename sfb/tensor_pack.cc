@@ -12,7 +12,7 @@ std::size_t padded_bytes(const Tensor& tensor) { return (tensor.size_bytes() + 7
 
 }  // namespace
 
-void Parcel::pack(std::span<const ConstTensor> tensors) {
+void TensorPack::pack(std::span<const ConstTensor> tensors) {
   tensors_.clear();
   for (const ConstTensor& tensor : tensors) tensors_.emplace_back(nullptr, tensor.dtype, tensor.shape);
   memory_.resize(size_bytes());
@@ -24,19 +24,19 @@ void Parcel::pack(std::span<const ConstTensor> tensors) {
   }
 }
 
-Note Parcel::label() const {
-  Note label;
+ByteString TensorPack::layout() const {
+  ByteString layout;
   for (const Tensor& tensor : tensors_) {
-    write(label, tensor.dtype);
-    write(label, tensor.shape.size());
-    for (const std::int64_t extent : tensor.shape) write(label, extent);
+    write(layout, tensor.dtype);
+    write(layout, tensor.shape.size());
+    for (const std::int64_t extent : tensor.shape) write(layout, extent);
   }
-  return label;
+  return layout;
 }
 
-Task Parcel::prepare(ConstBytes label) {
+Task TensorPack::allocate(ConstBytes layout) {
   tensors_.clear();
-  for (NoteReader reader(label); !reader.empty();) {
+  for (ByteReader reader(layout); !reader.empty();) {
     Tensor& tensor = tensors_.emplace_back();
     tensor.dtype = reader.read<DType>();
     tensor.shape.resize(reader.read<std::size_t>());
@@ -46,13 +46,13 @@ Task Parcel::prepare(ConstBytes label) {
   lay_out();
 }
 
-std::size_t Parcel::size_bytes() const {
+std::size_t TensorPack::size_bytes() const {
   std::size_t sum_bytes = 0;
   for (const Tensor& tensor : tensors_) sum_bytes += padded_bytes(tensor);
   return sum_bytes;
 }
 
-void Parcel::lay_out() {
+void TensorPack::lay_out() {
   std::byte* next = memory_.bytes().data();
   for (Tensor& tensor : tensors_) tensor.data = std::exchange(next, next + padded_bytes(tensor));
 }

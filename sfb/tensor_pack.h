@@ -1,3 +1,4 @@
+// Some tensors side by side in one buffer on a device, so that they travel as one message.
 #pragma once
 
 #include <poseidon/tensor.h>
@@ -10,18 +11,17 @@
 
 namespace poseidon {
 
-/// Some tensors side by side in one buffer on a device, so that they travel as one message.
-class Parcel {
+class TensorPack {
  public:
-  explicit Parcel(Device& device) : device_(&device), memory_(device.memory()) {}
+  explicit TensorPack(Device& device) : device_(&device), memory_(device.memory()) {}
 
   /// The sender's side: copies the tensors.
   void pack(std::span<const ConstTensor> tensors);
   void drop_last() { tensors_.pop_back(); }
   /// The tensors' types and shapes.
-  [[nodiscard]] Note label() const;
-  /// The receiver's side: makes room for what the label describes.
-  Task prepare(ConstBytes label);
+  [[nodiscard]] ByteString layout() const;
+  /// The receiver's side: makes room for what the layout describes.
+  Task allocate(ConstBytes layout);
 
   [[nodiscard]] Bytes bytes() const { return memory_.bytes().first(size_bytes()); }
   [[nodiscard]] const std::vector<Tensor>& tensors() const { return tensors_; }

@@ -44,7 +44,7 @@ class GpuValues {
   /// One plain ncclAllReduce, with this thread spinning until it is over.
   void nccl_allreduce() {
     if (!nccl_) {
-      poseidon::Note id = driver_->new_nccl_id();
+      poseidon::ByteString id = driver_->new_nccl_id();
       session_.broadcast({id.data(), poseidon::DType::uint8, {std::ssize(id)}});
       nccl_ = driver_->connect(id, session_.rank(), session_.size());
       await_nccl();
@@ -62,7 +62,7 @@ class GpuValues {
   }
 
   void finish(poseidon::Queue which) {
-    for (poseidon::Driver::Mark mark = driver_->mark(which); !driver_->has_passed(mark);) {
+    for (poseidon::Driver::Event mark = driver_->mark(which); !driver_->has_passed(mark);) {
       if (nccl_) nccl_->is_ready();
     }
   }

@@ -1,4 +1,4 @@
-// Views of raw memory, and the encoding of the small notes that ranks send each other.
+// Views of raw memory, and the encoding of the small messages that ranks send each other.
 #pragma once
 
 #include <poseidon/error.h>
@@ -15,7 +15,7 @@ namespace poseidon {
 
 using Bytes = std::span<std::byte>;
 using ConstBytes = std::span<const std::byte>;
-using Note = std::vector<std::byte>;
+using ByteString = std::vector<std::byte>;
 
 constexpr std::size_t kibibyte = std::size_t{1} << 10;
 constexpr std::size_t mebibyte = std::size_t{1} << 20;
@@ -27,30 +27,30 @@ inline std::string_view text_of(ConstBytes bytes) {
 
 /// Appends a value as it lies in memory: the ranks of a job run one version, on hosts of one byte order.
 template <class T>
-void write(Note& note, const T& value) {
+void write(ByteString& out, const T& value) {
   static_assert(std::is_trivially_copyable_v<T>);
-  const std::size_t offset = note.size();
-  note.resize(offset + sizeof(T));
-  std::memcpy(note.data() + offset, &value, sizeof(T));
+  const std::size_t offset = out.size();
+  out.resize(offset + sizeof(T));
+  std::memcpy(out.data() + offset, &value, sizeof(T));
 }
 
-/// A note of one value.
+/// A value as it lies in memory, which `ByteReader::read` takes back.
 template <class T>
-ConstBytes note_of(const T& value) {
+ConstBytes bytes_of_value(const T& value) {
   static_assert(std::is_trivially_copyable_v<T>);
   return std::as_bytes(std::span(&value, 1));
 }
 
 /// Appends bytes behind their count.
-inline void write_bytes(Note& note, ConstBytes bytes) {
-  write<std::uint64_t>(note, bytes.size());
-  note.insert(note.end(), bytes.begin(), bytes.end());
+inline void write_bytes(ByteString& out, ConstBytes bytes) {
+  write<std::uint64_t>(out, bytes.size());
+  out.insert(out.end(), bytes.begin(), bytes.end());
 }
 
-/// Takes from the front of a note what `write` and `write_bytes` put there.
-class NoteReader {
+/// Takes from the front of some bytes what `write` and `write_bytes` put there.
+class ByteReader {
  public:
-  explicit NoteReader(ConstBytes note) : rest_(note) {}
+  explicit ByteReader(ConstBytes bytes) : rest_(bytes) {}
 
   template <class T>
   T read() {
@@ -63,7 +63,8 @@ class NoteReader {
 
  private:
   ConstBytes take(std::size_t size_bytes) {
-    if (size_bytes > rest_.size()) throw Error("a note from another rank is cut short; do all ranks run one version?");
+    if (size_bytes > rest_.size())
+      throw Error("a message from another rank is cut short; do all ranks run one version?");
     const ConstBytes front = rest_.first(size_bytes);
     rest_ = rest_.subspan(size_bytes);
     return front;

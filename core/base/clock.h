@@ -1,3 +1,4 @@
+// The one clock for timeouts and measurements.
 #pragma once
 
 #include <chrono>

@@ -1,3 +1,4 @@
+// Logs a line to standard error in one write, so that the lines of several ranks do not mix.
 #pragma once
 
 #include <cstdio>
@@ -6,7 +7,6 @@
 
 namespace poseidon {
 
-/// One line on standard error, in one write, so that the lines of several ranks do not mix.
 inline void log_line(std::string_view text) {
   const std::string line = "poseidon: " + std::string(text) + "\n";
   static_cast<void>(std::fputs(line.c_str(), stderr));

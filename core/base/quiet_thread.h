@@ -1,3 +1,4 @@
+// Keeps signals away from Poseidon's threads, and from code that a handler would disturb.
 #pragma once
 
 #include <pthread.h>

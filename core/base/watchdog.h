@@ -1,3 +1,4 @@
+// A timer that ends the process unless destroyed in time, for calls that may never return and cannot be interrupted.
 #pragma once
 
 #include <chrono>
@@ -10,7 +11,6 @@
 
 namespace poseidon {
 
-/// Ends the process unless it is destroyed in time. It is for calls that may never return and cannot be interrupted.
 class Watchdog {
  public:
   Watchdog(double patience_s, std::string complaint)

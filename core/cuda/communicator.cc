@@ -25,7 +25,7 @@ class NcclCommunicator final : public Nccl {
   NcclCommunicator(ConstBytes id, int worker, int workers, cudaStream_t stream)
       : worker_(worker), workers_(workers), stream_(stream) {
     config_.blocking = 0;
-    check_nccl(ncclCommInitRankConfig(&comm_, workers, NoteReader(id).read<ncclUniqueId>(), worker, &config_), call_);
+    check_nccl(ncclCommInitRankConfig(&comm_, workers, ByteReader(id).read<ncclUniqueId>(), worker, &config_), call_);
   }
   NcclCommunicator(const NcclCommunicator&) = delete;
   NcclCommunicator& operator=(const NcclCommunicator&) = delete;
@@ -86,12 +86,12 @@ class NcclCommunicator final : public Nccl {
 
 }  // namespace
 
-Note new_nccl_id() {
+ByteString new_nccl_id() {
   ncclUniqueId id;
   check_nccl(ncclGetUniqueId(&id), "ncclGetUniqueId");
-  Note note;
-  write(note, id);
-  return note;
+  ByteString payload;
+  write(payload, id);
+  return payload;
 }
 
 std::unique_ptr<Nccl> connect(ConstBytes id, int worker, int workers, Stream stream) {

@@ -1,3 +1,4 @@
+// Opens an NCCL communicator.
 #pragma once
 
 #include <memory>
@@ -6,7 +7,7 @@
 
 namespace poseidon::cuda {
 
-Note new_nccl_id();
+ByteString new_nccl_id();
 
 /// On the calling thread's current device. The calls go to `stream`.
 std::unique_ptr<Nccl> connect(ConstBytes id, int worker, int workers, Stream stream);

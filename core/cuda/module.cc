@@ -90,17 +90,17 @@ class CudaDriver final : public Driver {
   void follow(Stream caller) override { order(caller, caller, stream(Queue::work)); }
   void lead(Stream caller) override { order(caller, stream(Queue::work), caller); }
 
-  Mark mark(Queue queue) override {
+  Event record_event(Queue queue) override {
     make_current();
     return record(stream(queue));
   }
 
-  bool has_passed(Mark mark) override {
+  bool has_passed(Event event) override {
     make_current();
-    const cudaError_t result = cudaEventQuery(mark);
+    const cudaError_t result = cudaEventQuery(event);
     if (result == cudaErrorNotReady) return false;
     check(result, "work that was queued earlier");
-    recycle(mark);
+    recycle(event);
     if (const std::int64_t index = *static_cast<volatile std::int64_t*>(bad_index_); index != 0) {
       throw DriverError("an embedding's input factor holds the index " + std::to_string(index) +
                         ", which is not a row of its table");
@@ -150,7 +150,7 @@ class CudaDriver final : public Driver {
     products_->embedding(pairs, gradient, add);
   }
 
-  Note new_nccl_id() override {
+  ByteString new_nccl_id() override {
     make_current();
     return cuda::new_nccl_id();
   }

@@ -19,7 +19,7 @@
 
 namespace poseidon {
 
-class Fabric;
+class NcclGroup;
 
 enum class Access : std::uint8_t { read, write, update };
 
@@ -31,7 +31,7 @@ class Device {
   /// Names all that decides how `rebuild` rounds a linear layer's products, as far as that is known.
   [[nodiscard]] virtual std::string kind() = 0;
   /// NCCL among the workers, or null if their traffic goes through the host.
-  [[nodiscard]] virtual Fabric* fabric() = 0;
+  [[nodiscard]] virtual NcclGroup* nccl_group() = 0;
   [[nodiscard]] virtual Memory& memory() = 0;
   /// Host memory that the device can write.
   [[nodiscard]] virtual Memory& pinned_memory() = 0;

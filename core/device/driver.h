@@ -44,7 +44,7 @@ class Nccl {
 /// `Queue::work` unless they take another.
 class Driver {
  public:
-  using Mark = CUevent_st*;
+  using Event = CUevent_st*;
 
   virtual ~Driver() = default;
 
@@ -69,9 +69,9 @@ class Driver {
   virtual void follow(Stream caller) = 0;
   /// The caller's stream waits for the work so far.
   virtual void lead(Stream caller) = 0;
-  [[nodiscard]] virtual Mark mark(Queue queue) = 0;
-  /// Whether the queue has come to the mark, which is spent then. Throws if any work has gone wrong.
-  [[nodiscard]] virtual bool has_passed(Mark mark) = 0;
+  [[nodiscard]] virtual Event record_event(Queue queue) = 0;
+  /// Whether the queue has come to the event, which is spent then. Throws if any work has gone wrong.
+  [[nodiscard]] virtual bool has_passed(Event event) = 0;
 
   /// Either side may be pinned memory.
   virtual void copy(ConstBytes from, Bytes to, Queue queue) = 0;
@@ -88,7 +88,7 @@ class Driver {
                        bool allow_tf32) = 0;
 
   /// One worker makes an id, and all connect with it.
-  [[nodiscard]] virtual Note new_nccl_id() = 0;
+  [[nodiscard]] virtual ByteString new_nccl_id() = 0;
   [[nodiscard]] virtual std::unique_ptr<Nccl> connect(ConstBytes id, int worker, int workers) = 0;
 };
 

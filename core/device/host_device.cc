@@ -29,7 +29,7 @@ class HostDevice final : public Device {
                        version.major, version.minor);
   }
 
-  Fabric* fabric() override { return nullptr; }
+  NcclGroup* nccl_group() override { return nullptr; }
   Memory& memory() override { return host_memory(); }
   Memory& pinned_memory() override { return host_memory(); }
   void check_holds(const ConstTensor& /*tensor*/, std::string_view /*what*/) override {}

@@ -1,3 +1,4 @@
+// A worker's GPU, and all that Poseidon keeps on it. It must outlive every buffer of its memory.
 #pragma once
 
 #include <memory>
@@ -10,7 +11,6 @@
 
 namespace poseidon {
 
-/// A worker's GPU, and all that Poseidon keeps on it. It must outlive every buffer of its memory.
 class GpuDevice final : public Device {
  public:
   /// The last two are `GpuThread`'s.
@@ -21,11 +21,11 @@ class GpuDevice final : public Device {
   Driver& driver() { return *driver_; }
   GpuThread& thread() { return thread_; }
   /// From now on the workers' traffic goes over NCCL. For the transport's thread.
-  Fabric& add_fabric(const Communicator& workers) { return fabric_.emplace(workers, *driver_, thread_); }
+  NcclGroup& add_nccl_group(const Communicator& workers) { return nccl_group_.emplace(workers, *driver_, thread_); }
 
   [[nodiscard]] bool is_gpu() const override { return true; }
   std::string kind() override { return driver_->kind(); }
-  Fabric* fabric() override { return fabric_ ? &*fabric_ : nullptr; }
+  NcclGroup* nccl_group() override { return nccl_group_ ? &*nccl_group_ : nullptr; }
   Memory& memory() override { return work_memory_; }
   Memory& pinned_memory() override { return pinned_memory_; }
   void check_holds(const ConstTensor& tensor, std::string_view what) override;
@@ -50,7 +50,7 @@ class GpuDevice final : public Device {
     driver_->rebuild(kind, pairs, gradient, add, allow_tf32);
   }
 
-  Task caught_up() override { return thread_.pass(driver_->mark(Queue::work)); }
+  Task caught_up() override { return thread_.pass(driver_->record_event(Queue::work)); }
   Task rebuild_aside(Executor& executor, FactorKind kind, std::vector<ScaledFactors> pairs, Tensor gradient,
                      bool allow_tf32) override;
   Task reserve(Buffer& buffer, std::size_t size_bytes) override;
@@ -64,7 +64,7 @@ class GpuDevice final : public Device {
   GpuMemory task_memory_{*driver_, Queue::upload};
   PinnedMemory pinned_memory_{*driver_};
   GpuThread thread_;
-  std::optional<Fabric> fabric_;
+  std::optional<NcclGroup> nccl_group_;
 };
 
 }  // namespace poseidon

@@ -1,3 +1,4 @@
+// Where a GPU's buffers come from: the GPU's own memory, or pinned memory on the host.
 #pragma once
 
 #include <algorithm>

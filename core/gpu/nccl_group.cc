@@ -20,20 +20,20 @@ Tensor run_of(const Tensor& values, Range range) {
 
 }  // namespace
 
-Fabric::Fabric(const Communicator& workers, Driver& driver, GpuThread& thread)
+NcclGroup::NcclGroup(const Communicator& workers, Driver& driver, GpuThread& thread)
     : workers_(workers), driver_(driver), thread_(thread), slice_bytes_(slice_bytes_for(workers)) {
-  workers.transport().listen(turn_channel, [this](int /*peer*/, ConstBytes note) {
-    turns_.push_back(NoteReader(note).read<MessageId>());
+  workers.transport().listen(turn_channel, [this](int /*peer*/, ConstBytes payload) {
+    turns_.push_back(ByteReader(payload).read<MessageId>());
     advance();
   });
 }
 
-Task Fabric::connect(Note id) {
+Task NcclGroup::connect(ByteString id) {
   return thread_.run(Queue::traffic,
                      [this, id = std::move(id)] { thread_.connect(id, workers_.me(), workers_.size()); });
 }
 
-Task Fabric::take_turn(MessageId id, Priority priority, Slice slice) {
+Task NcclGroup::take_turn(MessageId id, Priority priority, Slice slice) {
   const std::size_t size_bytes = slice.size_bytes;
   Latch done;
   done.add();
@@ -46,7 +46,7 @@ Task Fabric::take_turn(MessageId id, Priority priority, Slice slice) {
   advance();
 }
 
-void Fabric::advance() {
+void NcclGroup::advance() {
   // As in the transport. One more slice is always queued behind the one that travels, so that the link never idles.
   constexpr double window_s = 0.016;
   const std::size_t window_bytes = std::max(slice_bytes_, static_cast<std::size_t>(link_bytes_per_s_ * window_s));
@@ -54,7 +54,7 @@ void Fabric::advance() {
     if (!without_turn_.empty() && launched_bytes_ <= window_bytes) {
       const MessageId& next = turns_.emplace_back(without_turn_.extract(without_turn_.begin()).value().second);
       for (int worker = 1; worker < workers_.size(); ++worker) {
-        workers_.transport().post(workers_.peer(worker), {turn_channel}, std::as_bytes(std::span(&next, 1)));
+        workers_.transport().send_control(workers_.peer(worker), {turn_channel}, std::as_bytes(std::span(&next, 1)));
       }
     }
     if (turns_.empty() || !slices_.contains(turns_.front())) return;
@@ -66,19 +66,19 @@ void Fabric::advance() {
   }
 }
 
-void Fabric::weigh(const Tensor& values, const Tensor& weighted, double weight) {
+void NcclGroup::weigh(const Tensor& values, const Tensor& weighted, double weight) {
   if (weight == 0) return driver_.zero(bytes_of(weighted), Queue::traffic);
   if (weight != 1 || values.data != weighted.data) driver_.scale(values, weighted, weight, 1, Queue::traffic);
 }
 
-void Fabric::average(const Tensor& values, double weight, double divisor) {
+void NcclGroup::average(const Tensor& values, double weight, double divisor) {
   weigh(values, values, weight);
   thread_.call_nccl([&](Nccl& nccl) { nccl.allreduce(values); });
   if (divisor != 1) driver_.scale(values, values, 1, divisor, Queue::traffic);
 }
 
 /// NCCL would round a 16-bit sum at every hop. So the sums travel as float32, and only their result in 16 bits.
-void Fabric::average_halves(const Tensor& values, double weight, double divisor) {
+void NcclGroup::average_halves(const Tensor& values, double weight, double divisor) {
   const std::size_t count = values.count();
   const std::size_t share = (count + workers_.size() - 1) / workers_.size();
   const std::size_t padded = share * workers_.size();
@@ -96,14 +96,18 @@ void Fabric::average_halves(const Tensor& values, double weight, double divisor)
   driver_.copy(bytes_of(means, {0, count}), bytes_of(values), Queue::traffic);
 }
 
-Task Fabric::allreduce(const Round& round, Tensor values, std::uint64_t& bytes_sent) {
+Task NcclGroup::allreduce(const Round& round, Tensor values, std::uint64_t& bytes_sent) {
   const std::size_t sum_bytes = size_of(sum_type(values.dtype));
   const std::size_t slice_values = slice_bytes_ / sum_bytes;
   Latch done;
   for (std::size_t first = 0; first < values.count(); first += slice_values) {
     const Tensor run = run_of(values, {first, std::min(first + slice_values, values.count())});
     const auto launch = [this, run, weight = round.weights[workers_.me()], divisor = round.divisor] {
-      is_half(run.dtype) ? average_halves(run, weight, divisor) : average(run, weight, divisor);
+      if (is_half(run.dtype)) {
+        average_halves(run, weight, divisor);
+      } else {
+        average(run, weight, divisor);
+      }
     };
     const MessageId id = round.id.plus(first / slice_values << 32);
     workers_.transport().executor().spawn(take_turn(id, round.priority, {run.count() * sum_bytes, launch}), done);
@@ -112,7 +116,7 @@ Task Fabric::allreduce(const Round& round, Tensor values, std::uint64_t& bytes_s
   co_await done;
 }
 
-Task Fabric::broadcast_each(MessageId id, Priority priority, std::vector<Bytes> parts) {
+Task NcclGroup::broadcast_each(MessageId id, Priority priority, std::vector<Bytes> parts) {
   const std::size_t share_bytes = std::max(slice_bytes_ / parts.size() / mebibyte, std::size_t{1}) * mebibyte;
   Latch done;
   for (std::uint64_t number = 0; !std::ranges::all_of(parts, &Bytes::empty); ++number) {

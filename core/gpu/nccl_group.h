@@ -19,13 +19,13 @@
 
 namespace poseidon {
 
-/// For the transport's thread. Every worker starts each task, and makes its fabric before the chief starts any.
-class Fabric {
+/// For the transport's thread. Every worker starts each task, and makes its group before the chief starts any.
+class NcclGroup {
  public:
-  Fabric(const Communicator& workers, Driver& driver, GpuThread& thread);
+  NcclGroup(const Communicator& workers, Driver& driver, GpuThread& thread);
 
   /// With the id that the chief's driver has made.
-  Task connect(Note id);
+  Task connect(ByteString id);
   /// Sizes the window.
   void set_link_rate(double bytes_per_s) { link_bytes_per_s_ = bytes_per_s; }
 

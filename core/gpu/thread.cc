@@ -27,11 +27,11 @@ GpuThread::GpuThread(Driver& driver, std::function<void()> wake, double patience
       patience_s_(patience_s),
       thread_(start_quiet_thread("psd-gpu", [this] { live(); })) {}
 
-void GpuThread::add(Errand errand) {
-  errand.done->add();
-  ++open_errands_[number_of(errand.queue)];
+void GpuThread::add(Command command) {
+  command.done->add();
+  ++open_commands_[number_of(command.queue)];
   const std::lock_guard lock(mutex_);
-  new_.push_back(std::move(errand));
+  new_.push_back(std::move(command));
   changed_.notify_one();
 }
 
@@ -45,9 +45,9 @@ Task GpuThread::run(Queue queue, std::function<void()> action) {
   co_await done;
 }
 
-Task GpuThread::pass(Driver::Mark mark) {
+Task GpuThread::pass(Driver::Event event) {
   Latch done;
-  add({Queue::work, nullptr, mark, &done});
+  add({Queue::work, nullptr, event, &done});
   co_await done;
 }
 
@@ -56,15 +56,15 @@ bool GpuThread::poll() {
   if (fault_) throw DriverError(*fault_);
   const bool any = !finished_.empty();
   for (const auto& [queue, done] : std::exchange(finished_, {})) {
-    --open_errands_[number_of(queue)];
+    --open_commands_[number_of(queue)];
     done->count_down();
   }
   return any;
 }
 
 std::string_view GpuThread::awaited() const {
-  if (open_errands_[number_of(Queue::traffic)] > 0) return "NCCL";
-  return std::ranges::max(open_errands_) > 0 ? "the GPU" : "";
+  if (open_commands_[number_of(Queue::traffic)] > 0) return "NCCL";
+  return std::ranges::max(open_commands_) > 0 ? "the GPU" : "";
 }
 
 void GpuThread::cancel() {
@@ -105,12 +105,12 @@ void GpuThread::call_nccl(const std::function<void(Nccl&)>& call) {
   for (const auto start = Clock::now(); !is_nccl_ready();) nap(nap_since(start));
 }
 
-/// A queue keeps its order, so only its first mark needs asking.
+/// A queue keeps its order, so only its first event needs asking.
 bool GpuThread::collect() {
   std::vector<std::pair<Queue, Latch*>> finished;
-  for (std::deque<Errand>& errands : queued_) {
-    for (; !errands.empty() && driver_.has_passed(errands.front().mark); errands.pop_front()) {
-      finished.emplace_back(errands.front().queue, errands.front().done);
+  for (std::deque<Command>& commands : queued_) {
+    for (; !commands.empty() && driver_.has_passed(commands.front().event); commands.pop_front()) {
+      finished.emplace_back(commands.front().queue, commands.front().done);
     }
   }
   // After the marks, since a kernel that has met an error may end as if it had not.
@@ -129,7 +129,7 @@ bool GpuThread::collect() {
 void GpuThread::serve() {
   driver_.adopt_thread();
   for (auto last_change = Clock::now();;) {
-    std::deque<Errand> errands;
+    std::deque<Command> commands;
     {
       std::unique_lock lock(mutex_);
       const auto has_news = [&] { return cancelled_ || !new_.empty(); };
@@ -139,16 +139,16 @@ void GpuThread::serve() {
         changed_.wait_for(lock, nap_since(last_change), has_news);
       }
       if (cancelled_) return;
-      errands.swap(new_);
+      commands.swap(new_);
     }
-    for (Errand& errand : errands) {
-      if (errand.action) {
-        errand.action();
-        errand.mark = driver_.mark(errand.queue);
+    for (Command& command : commands) {
+      if (command.action) {
+        command.action();
+        command.event = driver_.record_event(command.queue);
       }
-      queued_[number_of(errand.queue)].push_back(std::move(errand));
+      queued_[number_of(command.queue)].push_back(std::move(command));
     }
-    if (collect() || !errands.empty()) last_change = Clock::now();
+    if (collect() || !commands.empty()) last_change = Clock::now();
   }
 }
 
@@ -158,7 +158,8 @@ void GpuThread::drain() {
   const auto start = Clock::now();
   for (const Queue queue : {Queue::traffic, Queue::upload, Queue::download, Queue::work}) {
     try {
-      for (Driver::Mark mark = driver_.mark(queue); !driver_.has_passed(mark) && seconds_since(start) < longest_s;) {
+      for (Driver::Event event = driver_.record_event(queue);
+           !driver_.has_passed(event) && seconds_since(start) < longest_s;) {
         std::this_thread::sleep_for(nap_since(start));
       }
     } catch (const DriverError&) {

@@ -20,7 +20,7 @@
 
 namespace poseidon {
 
-class GpuThread final : public Peripheral {
+class GpuThread final : public CompletionQueue {
  public:
   /// `wake` asks for a poll. If the driver does not let go within `patience_s` of the end, the process is ended.
   GpuThread(Driver& driver, std::function<void()> wake, double patience_s);
@@ -30,8 +30,8 @@ class GpuThread final : public Peripheral {
   /// An action may outlive a task that is given up, so it owns what it uses.
   void start(Queue queue, std::function<void()> action, Latch& done);
   Task run(Queue queue, std::function<void()> action);
-  /// Waits for a mark on `Queue::work`.
-  Task pass(Driver::Mark mark);
+  /// Waits for an event on `Queue::work`.
+  Task pass(Driver::Event event);
 
   /// For actions. Each returns once NCCL is ready for the next call.
   void connect(ConstBytes id, int worker, int workers);
@@ -46,14 +46,14 @@ class GpuThread final : public Peripheral {
   [[nodiscard]] bool has_stopped() const override { return stopped_; }
 
  private:
-  struct Errand {
+  struct Command {
     Queue queue = Queue::work;
     std::function<void()> action;
-    Driver::Mark mark = nullptr;
+    Driver::Event event = nullptr;
     Latch* done = nullptr;
   };
 
-  void add(Errand errand);
+  void add(Command command);
   void live();
   void serve();
   bool collect();
@@ -67,17 +67,17 @@ class GpuThread final : public Peripheral {
   double patience_s_;
 
   /// The transport's thread has this.
-  std::array<std::size_t, queue_count> open_errands_{};
+  std::array<std::size_t, queue_count> open_commands_{};
 
   std::mutex mutex_;  ///< Guards this group.
   std::condition_variable changed_;
-  std::deque<Errand> new_;
+  std::deque<Command> new_;
   std::vector<std::pair<Queue, Latch*>> finished_;
   std::optional<std::string> fault_;
   bool cancelled_ = false;
 
   /// The thread itself has these.
-  std::array<std::deque<Errand>, queue_count> queued_;
+  std::array<std::deque<Command>, queue_count> queued_;
   std::unique_ptr<Nccl> nccl_;
 
   std::atomic<bool> stopped_ = false;

@@ -115,7 +115,8 @@ void fold_pair(const Term& first, const Term& second, double divisor, T* out, st
 #pragma omp simd
     for (std::size_t i = 0; i < count; ++i) out[i] = finish(fold(a_weight * a[i], b_weight * b[i]));
   };
-  divisor == 1 ? pass([](T sum) { return sum; }) : pass([by = static_cast<T>(divisor)](T sum) { return sum / by; });
+  if (divisor == 1) return pass([](T sum) { return sum; });
+  pass([by = static_cast<T>(divisor)](T sum) { return sum / by; });
 }
 
 }  // namespace
@@ -162,7 +163,8 @@ void add_scaled(DType from_dtype, const void* from, DType to_dtype, void* to, st
       const auto factor = static_cast<To>(scale);
       for (std::size_t i = 0; i < count; ++i) target[i] += factor * static_cast<To>(Wide<From>(source[i]));
     };
-    to_dtype == DType::float64 ? add_to(static_cast<double*>(to)) : add_to(static_cast<float*>(to));
+    if (to_dtype == DType::float64) return add_to(static_cast<double*>(to));
+    add_to(static_cast<float*>(to));
   });
 }
 

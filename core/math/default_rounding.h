@@ -1,11 +1,11 @@
+// Holds a thread to IEEE's defaults. Frameworks flush subnormal numbers to zero on some threads, and which thread
+// computes a sum depends on timing, so without this, replicas could differ.
 #pragma once
 
 #include <cfenv>
 
 namespace poseidon {
 
-/// Holds this thread to IEEE's defaults. Frameworks flush subnormal numbers to zero on some threads, and which thread
-/// computes a sum depends on timing, so without this, replicas could differ.
 class DefaultRounding {
  public:
   DefaultRounding() {

@@ -244,7 +244,8 @@ void check_factors(FactorKind kind, const Shape& weight, const Factors& factors,
 
 void rebuild(FactorKind kind, std::span<const ScaledFactors> pairs, const Tensor& gradient, bool add) {
   if (gradient.count() == 0) return;
-  kind == FactorKind::linear ? rebuild_linear(pairs, gradient, add) : rebuild_embedding(pairs, gradient, add);
+  if (kind == FactorKind::linear) return rebuild_linear(pairs, gradient, add);
+  rebuild_embedding(pairs, gradient, add);
 }
 
 }  // namespace poseidon

@@ -30,7 +30,8 @@ Task sum_block(Transport& transport, const std::vector<int>& workers, const Roun
     combine(round.operation, block.dtype, terms, round.divisor, {result + summed_bytes, common_bytes - summed_bytes});
     for (Term& term : terms) term.values += common_bytes - summed_bytes;
     summed_bytes = common_bytes;
-    block.upstream ? transport.release(*block.upstream, block.id, summed_bytes) : release_result(summed_bytes);
+    if (block.upstream) return transport.release(*block.upstream, block.id, summed_bytes);
+    release_result(summed_bytes);
   };
 
   Latch received;

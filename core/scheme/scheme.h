@@ -29,8 +29,8 @@ struct Round {
   /// One a worker. 0 for a worker that has nothing, and whose buffer must not be read.
   std::vector<double> weights;
   double divisor = 1;
-  /// What each worker's `note` returned.
-  std::vector<ConstBytes> notes = {};
+  /// What each worker's `Scheme::metadata` returned.
+  std::vector<ConstBytes> metadata = {};
   Operation operation = Operation::sum;
 
   [[nodiscard]] bool anyone_contributes() const {
@@ -56,7 +56,7 @@ class Scheme {
   /// Takes this worker's part, which may be any number of factor pairs, a dense part, both, or nothing.
   virtual void stage(const Gradient& gradient) = 0;
   /// What the other workers must know of that part. Asked once, when the device has caught up.
-  virtual Note note() { return {}; }
+  virtual ByteString metadata() { return {}; }
 
   /// Runs in every step, even if nobody contributes. The buffer is then left as it is.
   virtual Task exchange(const Round& round) = 0;

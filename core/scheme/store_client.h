@@ -39,10 +39,10 @@ struct Ticket {
   bool stops = false;  ///< Whether any worker has.
 };
 
-/// A server's note on `store_channel`, to a worker that has to wait.
-struct StoreNews {
+/// A server's control message on `store_channel`, to a worker that has to wait.
+struct StoreStatus {
   /// The worker that holds it back. -1 tells one that rests that the others still train.
-  int laggard = -1;
+  int straggler = -1;
 };
 
 /// A worker's line to the servers. All calls belong to whoever is making progress.

@@ -19,13 +19,13 @@ int Communicator::ring_position(int member) const {
   return static_cast<int>(std::ranges::find(ring_, member) - ring_.begin());
 }
 
-Task Communicator::share(MessageId id, Note mine, std::vector<Note>& all) const {
+Task Communicator::allgather(MessageId id, ByteString mine, std::vector<ByteString>& all) const {
   all.resize(ranks_.size());
   Latch done;
   for (int member = 0; member < size(); ++member) {
     if (member == me_) continue;
-    transport_->post(peer(member), id, mine);
-    transport_->expect(peer(member), id, all[member], done);
+    transport_->send_control(peer(member), id, mine);
+    transport_->receive_control(peer(member), id, all[member], done);
   }
   all[me_] = std::move(mine);
   co_await done;

@@ -1,3 +1,5 @@
+// Some of the job's ranks, such as the workers or the servers, numbered from 0. All communicators share one
+// transport, so that one order of priority governs the link.
 #pragma once
 
 #include <vector>
@@ -6,8 +8,6 @@
 
 namespace poseidon {
 
-/// Some of the job's ranks, such as the workers or the servers, numbered from 0. All communicators share one
-/// transport, so that one order of priority governs the link.
 class Communicator {
  public:
   /// `ranks` are the members' ranks in the job, and `hosts` numbers the host of every rank in the job.
@@ -26,8 +26,8 @@ class Communicator {
   /// Any position will do: it wraps around.
   [[nodiscard]] int ring_member(int position) const { return ring_[(position % size() + size()) % size()]; }
 
-  /// Sends `mine` to every member, and fills `all` with every member's note, in their order.
-  Task share(MessageId id, Note mine, std::vector<Note>& all) const;
+  /// Sends `mine` to every member, and fills `all` with every member's bytes, in their order.
+  Task allgather(MessageId id, ByteString mine, std::vector<ByteString>& all) const;
 
  private:
   Transport* transport_;

@@ -1,13 +1,13 @@
+// Work beside the wire that tasks wait for, such as a GPU's. The transport's thread polls for it, and no call blocks.
 #pragma once
 
 #include <string_view>
 
 namespace poseidon {
 
-/// Something beside the wire that tasks wait for, such as a GPU. The transport's thread calls, and no call blocks.
-class Peripheral {
+class CompletionQueue {
  public:
-  virtual ~Peripheral() = default;
+  virtual ~CompletionQueue() = default;
 
   /// Counts down the latches of what has finished, and returns whether there were any. Throws if it has had a fault.
   virtual bool poll() = 0;

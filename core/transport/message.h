@@ -3,7 +3,7 @@
 // A *message* is a run of bytes of any size from one rank to another, known to both by its id. It leaves only after
 // the receiver has sent a *grant*, so a peer that is not ready holds neither the link nor any memory. It crosses the
 // wire in *fragments*, and may be *released* bit by bit, so a rank can pass on the start of what it is still receiving.
-// A *note* is small, needs no grant, and goes ahead of all fragments that are not yet on the wire.
+// A *control message* is small and eager: it needs no grant, and goes ahead of all fragments not yet on the wire.
 #pragma once
 
 #include <compare>
@@ -22,14 +22,14 @@ using Channel = std::uint64_t;
 constexpr Channel grant_channel = 0;
 constexpr Channel link_rate_channel = 1;
 constexpr Channel liveness_channel = 2;
-constexpr Channel order_channel = 3;
+constexpr Channel reduce_channel = 3;
 constexpr Channel join_channel = 4;
 constexpr Channel collective_channel = 5;
 constexpr Channel turn_channel = 6;
 constexpr Channel store_channel = 7;
 constexpr Channel ticket_channel = 8;
 constexpr Channel clock_channel = 9;
-constexpr Channel logbook_channel = 10;
+constexpr Channel recreduce_channel = 10;
 constexpr Channel first_model_channel = 11;
 
 struct MessageId {

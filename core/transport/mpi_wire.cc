@@ -155,7 +155,8 @@ class MpiWire final : public Wire {
     check(MPI_Imrecv(into.data(), mpi_count(into.size()), MPI_BYTE, &probed_, &request), "MPI_Imrecv");
     int finished = 0;
     check(MPI_Test(&request, &finished, MPI_STATUS_IGNORE), "MPI_Test");
-    finished != 0 ? done() : track(request, std::move(done));
+    if (finished != 0) return done();
+    track(request, std::move(done));
   }
 
   void complete() override {

@@ -4,10 +4,10 @@
 
 namespace poseidon {
 
-Inbox::Inbox(Wire& wire, Timeline& timeline, NotesHandler on_notes)
-    : wire_(wire), timeline_(timeline), on_notes_(std::move(on_notes)), peers_(wire.size()) {}
+ReceiveQueue::ReceiveQueue(Wire& wire, Timeline& timeline, ControlHandler on_control)
+    : wire_(wire), timeline_(timeline), on_control_(std::move(on_control)), peers_(wire.size()) {}
 
-int Inbox::add(Incoming message, Latch& done) {
+int ReceiveQueue::add(Incoming message, Latch& done) {
   Peer& peer = peers_[message.peer];
   if (peer.free_tags.empty()) {
     peer.slots.emplace_back();
@@ -22,12 +22,12 @@ int Inbox::add(Incoming message, Latch& done) {
   return tag;
 }
 
-void Inbox::accept(const Wire::Packet& packet) {
+void ReceiveQueue::accept(const Wire::Packet& packet) {
   Peer& peer = peers_[packet.peer];
   ++peer.packets;
   Arrival& arrival = peer.arrivals.emplace_back();
   arrival.tag = packet.tag;
-  if (packet.tag != notes_tag && !cancelled_) {
+  if (packet.tag != control_tag && !cancelled_) {
     Slot& slot = peer.slots.at(packet.tag - 1);
     timeline_.move_fragment(slot.message.id, /*sent_bytes=*/0);
     arrival.offset = slot.accepted_bytes;
@@ -45,13 +45,13 @@ void Inbox::accept(const Wire::Packet& packet) {
   });
 }
 
-void Inbox::deliver_complete(int rank) {
+void ReceiveQueue::deliver_complete(int rank) {
   Peer& peer = peers_[rank];
   while (!peer.arrivals.empty() && peer.arrivals.front().complete) {
     Arrival arrival = std::move(peer.arrivals.front());
     peer.arrivals.pop_front();
-    if (arrival.tag == notes_tag) {
-      on_notes_(rank, arrival.bytes);
+    if (arrival.tag == control_tag) {
+      on_control_(rank, arrival.bytes);
     } else if (!cancelled_) {
       deliver_fragment(peer, arrival);
     }
@@ -59,7 +59,7 @@ void Inbox::deliver_complete(int rank) {
   }
 }
 
-void Inbox::deliver_fragment(Peer& peer, const Arrival& arrival) {
+void ReceiveQueue::deliver_fragment(Peer& peer, const Arrival& arrival) {
   Slot& slot = peer.slots[arrival.tag - 1];
   if (slot.message.on_fragment) slot.message.on_fragment(arrival.offset, arrival.bytes);
   if (arrival.offset + arrival.bytes.size() < slot.message.size_bytes) return;
@@ -69,7 +69,7 @@ void Inbox::deliver_fragment(Peer& peer, const Arrival& arrival) {
   peer.free_tags.push_back(arrival.tag);
 }
 
-bool Inbox::has_message(int peer, Channel channel) const {
+bool ReceiveQueue::has_message(int peer, Channel channel) const {
   return std::ranges::any_of(
       peers_[peer].slots, [&](const Slot& slot) { return slot.done != nullptr && slot.message.id.channel == channel; });
 }

@@ -13,14 +13,14 @@
 
 namespace poseidon {
 
-/// The tag of a packet of notes. Any other tag is one that the receiver has granted to a message.
-constexpr int notes_tag = 0;
+/// The tag of a packet of control messages. Any other tag is one that the receiver has granted to a message.
+constexpr int control_tag = 0;
 
-class Inbox {
+class ReceiveQueue {
  public:
-  using NotesHandler = std::function<void(int peer, ConstBytes packet)>;
+  using ControlHandler = std::function<void(int peer, ConstBytes packet)>;
 
-  Inbox(Wire& wire, Timeline& timeline, NotesHandler on_notes);
+  ReceiveQueue(Wire& wire, Timeline& timeline, ControlHandler on_control);
 
   void set_local(int peer) { peers_[peer].is_local = true; }
   [[nodiscard]] bool is_local(int peer) const { return peers_[peer].is_local; }
@@ -36,7 +36,7 @@ class Inbox {
   /// What has been granted to other hosts and has not come yet.
   [[nodiscard]] std::size_t due_network_bytes() const { return due_network_bytes_; }
   [[nodiscard]] bool has_message(int peer, Channel channel) const;
-  /// From now on fragments are dropped, without telling those who wait. Notes still come through.
+  /// From now on fragments are dropped, without telling those who wait. Control messages still come through.
   void cancel() { cancelled_ = true; }
 
  private:
@@ -47,7 +47,7 @@ class Inbox {
   };
 
   struct Arrival {
-    int tag = notes_tag;
+    int tag = control_tag;
     std::size_t offset = 0;
     Bytes bytes;
     Buffer scratch;
@@ -67,7 +67,7 @@ class Inbox {
 
   Wire& wire_;
   Timeline& timeline_;
-  NotesHandler on_notes_;
+  ControlHandler on_control_;
   std::vector<Peer> peers_;
   BufferPool scratch_;
   std::size_t due_network_bytes_ = 0;

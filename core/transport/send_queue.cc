@@ -6,12 +6,12 @@
 
 namespace poseidon {
 
-Outbox::Outbox(Wire& wire, Timeline& timeline, const Pacing& network, const Pacing& memory)
+SendQueue::SendQueue(Wire& wire, Timeline& timeline, const Pacing& network, const Pacing& memory)
     : wire_(wire), timeline_(timeline), network_{network}, memory_{memory}, peers_(wire.size()) {
   for (Peer& peer : peers_) peer.link = &network_;
 }
 
-void Outbox::add(const Outgoing& message, Latch& done) {
+void SendQueue::add(const Outgoing& message, Latch& done) {
   if (message.bytes.empty()) return;
   done.add();
   timeline_.open_message(message.id);
@@ -23,13 +23,13 @@ void Outbox::add(const Outgoing& message, Latch& done) {
   queue_if_sendable(entry);
 }
 
-void Outbox::release(int peer, const MessageId& id, std::size_t released_bytes) {
+void SendQueue::release(int peer, const MessageId& id, std::size_t released_bytes) {
   Entry& entry = peers_[peer].entries.at(id);
   entry.message.released_bytes = released_bytes;
   queue_if_sendable(entry);
 }
 
-void Outbox::grant(int peer, const MessageId& id, int tag, std::size_t size_bytes) {
+void SendQueue::grant(int peer, const MessageId& id, int tag, std::size_t size_bytes) {
   if (cancelled_) return;
   Entry& entry = peers_[peer].entries[id];
   entry.tag = tag;
@@ -37,7 +37,7 @@ void Outbox::grant(int peer, const MessageId& id, int tag, std::size_t size_byte
   queue_if_sendable(entry);
 }
 
-void Outbox::queue_if_sendable(Entry& entry) {
+void SendQueue::queue_if_sendable(Entry& entry) {
   if (entry.done == nullptr || !entry.tag) return;
   const Outgoing& message = entry.message;
   if (entry.granted_bytes != message.bytes.size()) {
@@ -49,7 +49,7 @@ void Outbox::queue_if_sendable(Entry& entry) {
   sendable_peers_.insert(message.peer);
 }
 
-Outbox::Peer* Outbox::next_peer() {
+SendQueue::Peer* SendQueue::next_peer() {
   const auto order = [](const Peer& peer) {
     return std::tuple(peer.sendable.begin()->first.first, peer.unconfirmed_bytes, peer.last_turn);
   };
@@ -62,7 +62,7 @@ Outbox::Peer* Outbox::next_peer() {
   return best;
 }
 
-void Outbox::send_fragment(Peer& peer) {
+void SendQueue::send_fragment(Peer& peer) {
   Entry& entry = *peer.sendable.begin()->second;
   const Outgoing& message = entry.message;
   const Pacing& pacing = peer.link->pacing;
@@ -90,7 +90,7 @@ void Outbox::send_fragment(Peer& peer) {
   });
 }
 
-bool Outbox::pump() {
+bool SendQueue::pump() {
   bool any = false;
   for (Peer* peer = next_peer(); peer != nullptr; peer = next_peer()) {
     send_fragment(*peer);
@@ -99,13 +99,13 @@ bool Outbox::pump() {
   return any;
 }
 
-bool Outbox::has_message(int peer, Channel channel) const {
+bool SendQueue::has_message(int peer, Channel channel) const {
   return std::ranges::any_of(peers_[peer].entries, [&](const auto& entry) {
     return entry.first.channel == channel && entry.second.done != nullptr;
   });
 }
 
-void Outbox::cancel() {
+void SendQueue::cancel() {
   cancelled_ = true;
   sendable_peers_.clear();
   for (Peer& peer : peers_) {

@@ -26,9 +26,9 @@ struct Pacing {
 };
 
 /// Sends the granted and released bytes of the most urgent message, in turns among peers that are equally urgent.
-class Outbox {
+class SendQueue {
  public:
-  Outbox(Wire& wire, Timeline& timeline, const Pacing& network, const Pacing& memory);
+  SendQueue(Wire& wire, Timeline& timeline, const Pacing& network, const Pacing& memory);
 
   /// Ranks on this host have a window of their own, since they do not use the link.
   void set_local(int peer) { peers_[peer].link = &memory_; }

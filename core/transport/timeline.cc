@@ -24,27 +24,27 @@ std::vector<Span> Timeline::end() {
 }
 
 void Timeline::open_message(const MessageId& id) {
-  if (is_on()) ++spells_.try_emplace(id.channel, Spell{id.round}).first->second.messages;
+  if (is_on()) ++busy_periods_.try_emplace(id.channel, BusyPeriod{id.round}).first->second.messages;
 }
 
 void Timeline::move_fragment(const MessageId& id, std::size_t sent_bytes) {
   if (!is_on()) return;
-  Spell& spell = spells_.at(id.channel);
-  if (!spell.moved) spell.moved = Clock::now();
-  spell.sent_bytes += sent_bytes;
+  BusyPeriod& period = busy_periods_.at(id.channel);
+  if (!period.moved) period.moved = Clock::now();
+  period.sent_bytes += sent_bytes;
 }
 
 void Timeline::close_message(const MessageId& id) {
-  if (!is_on() || --spells_.at(id.channel).messages > 0) return;
-  const Spell spell = spells_.extract(id.channel).mapped();
-  const Clock::time_point moved = spell.moved.value_or(spell.opened);
-  const std::uint64_t step = id.channel < first_model_channel ? 0 : spell.round + 1;
-  add({.kind = Span::Kind::queued, .channel = id.channel, .step = step, .begin = spell.opened, .end = moved});
+  if (!is_on() || --busy_periods_.at(id.channel).messages > 0) return;
+  const BusyPeriod period = busy_periods_.extract(id.channel).mapped();
+  const Clock::time_point moved = period.moved.value_or(period.opened);
+  const std::uint64_t step = id.channel < first_model_channel ? 0 : period.round + 1;
+  add({.kind = Span::Kind::queued, .channel = id.channel, .step = step, .begin = period.opened, .end = moved});
   add({.kind = Span::Kind::traffic,
        .channel = id.channel,
        .step = step,
        .begin = moved,
-       .sent_bytes = spell.sent_bytes});
+       .sent_bytes = period.sent_bytes});
 }
 
 }  // namespace poseidon

@@ -19,7 +19,7 @@ constexpr LayerId no_layer = -1;
 
 struct Span {
   /// Those up to `rebuild` hold up the program, which computes between them.
-  enum class Kind : std::uint8_t { push_input, push, gather, wait, rebuild, roll_call, queued, traffic, nccl };
+  enum class Kind : std::uint8_t { push_input, push, allgather, wait, rebuild, roll_call, queued, traffic, nccl };
 
   Kind kind = Kind::push;
   Channel channel = 0;
@@ -28,7 +28,7 @@ struct Span {
   Clock::time_point end = Clock::now();
   LayerId layer = no_layer;
   int peer = -1;                 ///< Of a wait: the rank that came last.
-  std::uint64_t sent_bytes = 0;  ///< Of a gather: to each other worker.
+  std::uint64_t sent_bytes = 0;  ///< Of an allgather: to each other worker.
   bool has_product = false;      ///< Of a push: the program has multiplied out the layer's factors itself.
 
   [[nodiscard]] bool holds_program() const { return kind <= Kind::rebuild; }
@@ -44,13 +44,14 @@ class Timeline {
   void add(const Span& span);
   std::vector<Span> end();
 
-  // For the transport. A channel's *spell* lasts for as long as it has a message: it is queued until a byte has moved.
+  // For the transport. A channel's *busy period* lasts for as long as it has a message: it is queued until a byte has
+  // moved.
   void open_message(const MessageId& id);
   void move_fragment(const MessageId& id, std::size_t sent_bytes);
   void close_message(const MessageId& id);
 
  private:
-  struct Spell {
+  struct BusyPeriod {
     std::uint64_t round = 0;
     Clock::time_point opened = Clock::now();
     std::optional<Clock::time_point> moved = {};
@@ -59,7 +60,7 @@ class Timeline {
   };
 
   std::atomic<bool> is_on_ = false;
-  std::map<Channel, Spell> spells_;
+  std::map<Channel, BusyPeriod> busy_periods_;
   std::mutex mutex_;  ///< Guards this group.
   std::size_t most_spans_ = 0;
   std::vector<Span> spans_;

@@ -33,85 +33,86 @@ struct Grant {
 
 Transport::Transport(Wire& wire)
     : wire_(wire),
-      outbox_(wire, timeline_, network_pacing(gigabit_bytes_per_s), memory_pacing),
-      inbox_(wire, timeline_, [this](int peer, ConstBytes packet) { take_notes(peer, packet); }) {
-  listen(grant_channel, [this](int peer, ConstBytes note) {
-    const auto grant = NoteReader(note).read<Grant>();
-    outbox_.grant(peer, grant.id, static_cast<int>(grant.tag), grant.size_bytes);
+      send_queue_(wire, timeline_, network_pacing(gigabit_bytes_per_s), memory_pacing),
+      receive_queue_(wire, timeline_, [this](int peer, ConstBytes packet) { take_control(peer, packet); }) {
+  listen(grant_channel, [this](int peer, ConstBytes payload) {
+    const auto grant = ByteReader(payload).read<Grant>();
+    send_queue_.grant(peer, grant.id, static_cast<int>(grant.tag), grant.size_bytes);
   });
-  listen(link_rate_channel, [this](int /*peer*/, ConstBytes note) { set_link_rate(NoteReader(note).read<double>()); });
+  listen(link_rate_channel,
+         [this](int /*peer*/, ConstBytes payload) { set_link_rate(ByteReader(payload).read<double>()); });
 }
 
-void Transport::attach(Peripheral& peripheral) {
-  peripheral_ = &peripheral;
-  if (cancelled_) peripheral.cancel();
+void Transport::attach(CompletionQueue& completion_queue) {
+  completion_queue_ = &completion_queue;
+  if (cancelled_) completion_queue.cancel();
 }
 
 void Transport::receive(Incoming message, Latch& done) {
   if (message.size_bytes == 0) return;
   const int peer = message.peer;
   Grant grant{.size_bytes = message.size_bytes, .tag = 0, .id = message.id};
-  grant.tag = inbox_.add(std::move(message), done);
-  post(peer, {grant_channel}, note_of(grant));
+  grant.tag = receive_queue_.add(std::move(message), done);
+  send_control(peer, {grant_channel}, bytes_of_value(grant));
 }
 
-void Transport::post(int peer, const MessageId& id, ConstBytes note) {
-  Note& packet = unsent_notes_[peer];
+void Transport::send_control(int peer, const MessageId& id, ConstBytes payload) {
+  ByteString& packet = unsent_control_[peer];
   write(packet, id);
-  write_bytes(packet, note);
+  write_bytes(packet, payload);
 }
 
-void Transport::expect(int peer, const MessageId& id, Note& note, Latch& done) {
-  if (auto early = early_notes_.extract({id, peer})) {
-    note = std::move(early.mapped());
+void Transport::receive_control(int peer, const MessageId& id, ByteString& payload, Latch& done) {
+  if (auto early = unexpected_control_.extract({id, peer})) {
+    payload = std::move(early.mapped());
     return;
   }
   done.add();
-  expectations_[{id, peer}] = {&note, &done};
+  expectations_[{id, peer}] = {&payload, &done};
 }
 
-void Transport::take_notes(int peer, ConstBytes packet) {
-  for (NoteReader reader(packet); !reader.empty();) {
+void Transport::take_control(int peer, ConstBytes packet) {
+  for (ByteReader reader(packet); !reader.empty();) {
     const auto id = reader.read<MessageId>();
-    const ConstBytes note = reader.read_bytes();
+    const ConstBytes payload = reader.read_bytes();
     if (const auto listener = listeners_.find(id.channel); listener != listeners_.end()) {
-      listener->second(peer, note);
+      listener->second(peer, payload);
     } else if (const auto expected = expectations_.extract({id, peer})) {
-      expected.mapped().note->assign(note.begin(), note.end());
+      expected.mapped().payload->assign(payload.begin(), payload.end());
       expected.mapped().done->count_down();
       if (on_answer_) on_answer_(peer, id.channel);
     } else {
-      early_notes_[{id, peer}].assign(note.begin(), note.end());
+      unexpected_control_[{id, peer}].assign(payload.begin(), payload.end());
     }
   }
 }
 
-void Transport::flush_notes() {
-  for (auto& [peer, notes] : std::exchange(unsent_notes_, {})) {
-    auto packet = std::make_shared<Note>(std::move(notes));
-    wire_.send(peer, notes_tag, *packet, /*confirm=*/false, [packet] {});
+void Transport::flush_control() {
+  for (auto& [peer, payloads] : std::exchange(unsent_control_, {})) {
+    auto packet = std::make_shared<ByteString>(std::move(payloads));
+    wire_.send(peer, control_tag, *packet, /*confirm=*/false, [packet] {});
   }
 }
 
 bool Transport::run_and_send() {
   const bool ran = !cancelled_ && executor_.run();
-  flush_notes();
-  return outbox_.pump() || ran;
+  flush_control();
+  return send_queue_.pump() || ran;
 }
 
 Transport::Activity Transport::poll() {
   constexpr std::size_t turn_bytes = 256 * kibibyte;
-  bool active = peripheral_ != nullptr && !cancelled_ && peripheral_->poll();
+  bool active = completion_queue_ != nullptr && !cancelled_ && completion_queue_->poll();
   active |= run_and_send();
   std::size_t taken_bytes = 0;
   while (taken_bytes < turn_bytes) {
     const std::optional<Wire::Packet> packet = wire_.probe();
     if (!packet) break;
-    inbox_.accept(*packet);
+    receive_queue_.accept(*packet);
     taken_bytes += packet->size_bytes;
-    active |= packet->tag != notes_tag;
+    active |= packet->tag != control_tag;
     // A neighbour copies with its own core. It would stand idle while this rank took the next packet.
-    if (inbox_.is_local(packet->peer)) active |= run_and_send();
+    if (receive_queue_.is_local(packet->peer)) active |= run_and_send();
   }
   wire_.complete();
   if (run_and_send()) {
@@ -124,15 +125,16 @@ Transport::Activity Transport::poll() {
 
 void Transport::set_link_rate(double bytes_per_s) {
   link_bytes_per_s_ = bytes_per_s;
-  outbox_.set_network_pacing(network_pacing(bytes_per_s));
+  send_queue_.set_network_pacing(network_pacing(bytes_per_s));
 }
 
-void Transport::send_link_rate(int peer) { post(peer, {link_rate_channel}, note_of(link_bytes_per_s_)); }
+void Transport::send_link_rate(int peer) { send_control(peer, {link_rate_channel}, bytes_of_value(link_bytes_per_s_)); }
 
 std::chrono::nanoseconds Transport::link_reserve() const {
   // Some of what is counted here has crossed already, so only a part of it is safe to sleep through.
-  const std::size_t ahead_bytes = std::max(outbox_.unconfirmed_network_bytes(), inbox_.due_network_bytes()) / 4;
-  const auto safe_bytes = static_cast<double>(std::min(ahead_bytes, outbox_.network_pacing().burst_bytes));
+  const std::size_t ahead_bytes =
+      std::max(send_queue_.unconfirmed_network_bytes(), receive_queue_.due_network_bytes()) / 4;
+  const auto safe_bytes = static_cast<double>(std::min(ahead_bytes, send_queue_.network_pacing().burst_bytes));
   return std::chrono::nanoseconds(static_cast<std::int64_t>(1e9 * safe_bytes / link_bytes_per_s_));
 }
 
@@ -148,23 +150,23 @@ std::vector<int> Transport::expected_peers(Channel channel) const {
 std::vector<int> Transport::busy_peers(Channel channel) const {
   std::vector<int> peers;
   for (int peer = 0; peer < size(); ++peer) {
-    if (inbox_.has_message(peer, channel) || outbox_.has_message(peer, channel)) peers.push_back(peer);
+    if (receive_queue_.has_message(peer, channel) || send_queue_.has_message(peer, channel)) peers.push_back(peer);
   }
   return peers;
 }
 
 void Transport::cancel() {
   cancelled_ = true;
-  outbox_.cancel();
-  inbox_.cancel();
+  send_queue_.cancel();
+  receive_queue_.cancel();
   expectations_.clear();
   executor_.wait_for_work_aside();
-  if (peripheral_ != nullptr) peripheral_->cancel();
+  if (completion_queue_ != nullptr) completion_queue_->cancel();
 }
 
 bool Transport::drained() const {
-  return unsent_notes_.empty() && wire_.drained() &&
-         (peripheral_ == nullptr || !cancelled_ || peripheral_->has_stopped());
+  return unsent_control_.empty() && wire_.drained() &&
+         (completion_queue_ == nullptr || !cancelled_ || completion_queue_->has_stopped());
 }
 
 }  // namespace poseidon

@@ -26,7 +26,7 @@ Store::State::State(std::shared_ptr<Job> job, std::shared_ptr<Collectives> colle
       channel_(job_->new_channel()),
       clock_(*job_->clock()),
       first_step_(first_step) {
-  collectives_->share(fmt::format("add_store(at step {})", first_step), {});
+  collectives_->allgather_bytes(fmt::format("add_store(at step {})", first_step), {});
   lay_out(layers);
   std::vector<Bytes> weights;
   for (const Parameter& parameter : parameters) weights.push_back(bytes_of(parameter.weights));
@@ -38,7 +38,8 @@ Store::State::State(std::shared_ptr<Job> job, std::shared_ptr<Collectives> colle
   if (job_->workers().me() == 0) exchange_all(StoreAction::seed, "the first weights");
   clock_.open_store();
   collectives_->barrier();
-  const std::vector<LayerId> ids = job_->logbook().enrol(layers, std::vector(layers.size(), channel_), std::nullopt);
+  const std::vector<LayerId> ids =
+      job_->recorder().register_layers(layers, std::vector(layers.size(), channel_), std::nullopt);
   for (std::size_t index = 0; index < ids.size(); ++index) members_[index].id = ids[index];
 }
 
@@ -139,7 +140,7 @@ void Store::State::push(std::size_t index, const ConstTensor& weights) {
   }
   member.is_pushed = member.awaits_pull = true;
   member.bytes_sent += copy.size_bytes();
-  job_->logbook().count_trip_to_servers(copy.size_bytes());
+  job_->recorder().count_trip_to_servers(copy.size_bytes());
   job_->timeline().add(
       {.kind = Span::Kind::push, .channel = channel_, .step = round_ + 1, .begin = begin, .layer = member.id});
   if (Group& group = groups_[member.group]; ++group.pushed == group.members) {
@@ -173,12 +174,14 @@ std::optional<std::int64_t> Store::State::claim_step(std::int64_t last) {
 std::int64_t Store::State::finish() {
   collectives_->check([&] { check_step_is_whole("finish"); });
   std::int64_t steps = first_step_;
-  for (const Note& note : collectives_->share("the end of asynchronous training", note_of(claimed_steps_))) {
-    steps += NoteReader(note).read<std::int64_t>();
+  for (const ByteString& payload :
+       collectives_->allgather_bytes("the end of asynchronous training", bytes_of_value(claimed_steps_))) {
+    steps += ByteReader(payload).read<std::int64_t>();
   }
   wait_for_all("the last update");
   exchange_all(StoreAction::fetch, "the final weights");
-  collectives_->share("the final weights", {});  // Or a quick worker's next update could get into a slow one's.
+  collectives_->allgather_bytes("the final weights",
+                                {});  // Or a quick worker's next update could get into a slow one's.
   for (Member& member : members_) member.awaits_pull = true;
   return steps;
 }

@@ -1,3 +1,5 @@
+// The inside of a `Store`. It keeps a copy of the weights as they were last pulled. A push replaces the copy with the
+// weights' change, which goes to the servers, and the servers' answer replaces the change with fresh weights.
 #pragma once
 
 #include <poseidon/model.h>
@@ -14,7 +16,6 @@
 
 namespace poseidon {
 
-/// Keeps the weights as they were pulled last. A push turns that copy into the change, which the answer overwrites.
 class __attribute__((visibility("hidden"))) Store::State {
  public:
   /// A collective.

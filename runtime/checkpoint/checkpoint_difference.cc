@@ -25,7 +25,7 @@ std::string entry_print(const ConstTensor& tensor) {
 }
 
 template <class Entries>
-void write_prints(Note& summary, const Entries& entries) {
+void write_prints(ByteString& summary, const Entries& entries) {
   write(summary, entries.size());
   for (const auto& [name, entry] : entries) {
     write_bytes(summary, bytes_of(name));
@@ -33,7 +33,7 @@ void write_prints(Note& summary, const Entries& entries) {
   }
 }
 
-EntryPrints read_prints(NoteReader& summary) {
+EntryPrints read_prints(ByteReader& summary) {
   EntryPrints prints;
   for (auto left = summary.read<std::size_t>(); left > 0; --left) {
     const std::string_view name = text_of(summary.read_bytes());
@@ -53,8 +53,8 @@ Entries entries_that_differ(Entries entries, const EntryPrints& mine, const Entr
 
 }  // namespace
 
-Note summary_of(const Checkpoint& checkpoint) {
-  Note summary;
+ByteString summary_of(const Checkpoint& checkpoint) {
+  ByteString summary;
   write_prints(summary, checkpoint.model);
   write_prints(summary, checkpoint.notes);
   write_prints(summary, checkpoint.state);
@@ -62,8 +62,8 @@ Note summary_of(const Checkpoint& checkpoint) {
 }
 
 Checkpoint::Difference difference_of(const Checkpoint& mine, ConstBytes my_summary, ConstBytes chiefs_summary) {
-  NoteReader own(my_summary);
-  NoteReader chiefs(chiefs_summary);
+  ByteReader own(my_summary);
+  ByteReader chiefs(chiefs_summary);
   Checkpoint::Difference difference;
   difference.model = entries_that_differ(mine.model, read_prints(own), read_prints(chiefs));
   difference.notes = entries_that_differ(mine.notes, read_prints(own), read_prints(chiefs));

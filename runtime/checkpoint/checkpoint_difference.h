@@ -9,7 +9,7 @@
 namespace poseidon {
 
 /// The names, types, shapes and checksums of the tensors, and the checksums of the notes.
-Note summary_of(const Checkpoint& checkpoint);
+ByteString summary_of(const Checkpoint& checkpoint);
 
 /// Takes the summaries of `mine` and of the chief's. The result points to the tensors of `mine`.
 Checkpoint::Difference difference_of(const Checkpoint& mine, ConstBytes my_summary, ConstBytes chiefs_summary);

@@ -160,14 +160,14 @@ void check_intact(ConstBytes bytes) {
   if (text.substr(digits_at, digit_count) != checksum_digits(bytes, {}))
     throw DamagedCheckpoint("its checksum is wrong");
   // The checksum leaves out the header's length.
-  const auto length = NoteReader(bytes).read<std::uint64_t>();
+  const auto length = ByteReader(bytes).read<std::uint64_t>();
   if (length > rest.size() || length % 8 != 0 || !nlohmann::json::accept(rest.substr(0, length))) {
     throw DamagedCheckpoint("its header's length is wrong");
   }
 }
 
 CheckpointFile decode_checkpoint(ConstBytes bytes) try {
-  const std::string_view text = text_of(NoteReader(bytes).read_bytes());
+  const std::string_view text = text_of(ByteReader(bytes).read_bytes());
   const ConstBytes values = bytes.subspan(sizeof(std::uint64_t) + text.size());
   const nlohmann::json header = nlohmann::json::parse(text);
   const auto field = [&](const char* key) { return header.at("__metadata__").at(key).get<std::string>(); };

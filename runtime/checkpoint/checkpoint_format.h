@@ -22,12 +22,12 @@ struct CheckpointFile {
 
 /// A safetensors file: the header, and then the caller's own memory.
 struct EncodedTensors {
-  Note header;
+  ByteString header;
   std::vector<ConstBytes> values;
 
   /// A copy of it all.
-  [[nodiscard]] Note joined() const {
-    Note bytes = header;
+  [[nodiscard]] ByteString joined() const {
+    ByteString bytes = header;
     for (const ConstBytes each : values) bytes.insert(bytes.end(), each.begin(), each.end());
     return bytes;
   }

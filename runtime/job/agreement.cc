@@ -41,7 +41,7 @@ struct NamedValue {
   std::string_view value = "missing";
 };
 
-NamedValue next_value(NoteReader& reader) {
+NamedValue next_value(ByteReader& reader) {
   return reader.empty() ? NamedValue{} : NamedValue{text_of(reader.read_bytes()), text_of(reader.read_bytes())};
 }
 
@@ -49,15 +49,16 @@ NamedValue next_value(NoteReader& reader) {
 
 void require_equal_values(const Job& job, Collectives& collectives, const std::string& subject,
                           const NamedValues& mine) {
-  Note note;
+  ByteString payload;
   for (const auto& [name, value] : mine) {
-    write_bytes(note, bytes_of(name));
-    write_bytes(note, bytes_of(value));
+    write_bytes(payload, bytes_of(name));
+    write_bytes(payload, bytes_of(value));
   }
-  const std::vector<Note> notes = collectives.share("the comparison of the workers' " + subject, note);
+  const std::vector<ByteString> payloads =
+      collectives.allgather_bytes("the comparison of the workers' " + subject, payload);
   for (int worker = 1; worker < job.workers().size(); ++worker) {
-    NoteReader chiefs(notes.front());
-    NoteReader theirs(notes[worker]);
+    ByteReader chiefs(payloads.front());
+    ByteReader theirs(payloads[worker]);
     while (!chiefs.empty() || !theirs.empty()) {
       const NamedValue expected = next_value(chiefs);
       const NamedValue found = next_value(theirs);
@@ -82,16 +83,16 @@ std::vector<Layer> agree_on_model(const Job& job, Collectives& collectives, Devi
   });
   std::vector<Layer> layers;
   NamedValues signatures;
-  Note rows;
+  ByteString rows;
   for (const Parameter& parameter : parameters) {
     signatures.emplace_back(fmt::format("parameter {}", layers.size()), signature(parameter));
     layers.push_back({parameter.name, parameter.weights, parameter.factors});
     write(rows, parameter.rows);
   }
-  const std::vector<Note> everyones_rows = collectives.share("add_model()", rows);
+  const std::vector<ByteString> everyones_rows = collectives.allgather_bytes("add_model()", rows);
   require_equal_values(job, collectives, "models", signatures);
-  for (const Note& note : everyones_rows) {
-    NoteReader theirs(note);
+  for (const ByteString& payload : everyones_rows) {
+    ByteReader theirs(payload);
     for (Layer& layer : layers) {
       const auto count = theirs.read<std::int64_t>();
       layer.most_rows = std::max(layer.most_rows, count);

@@ -15,7 +15,7 @@ namespace {
 /// The caller is waiting, so these go ahead of every gradient.
 constexpr Priority urgent_priority = -1;
 
-Task relay(const Communicator& workers, MessageId id, int root, Bytes bytes) {
+Task ring_broadcast(const Communicator& workers, MessageId id, int root, Bytes bytes) {
   Transport& transport = workers.transport();
   const int position = workers.ring_position(workers.me());
   const int left_peer = workers.peer(workers.ring_member(position - 1));
@@ -31,7 +31,7 @@ Task relay(const Communicator& workers, MessageId id, int root, Bytes bytes) {
   co_await done;
 }
 
-Task gather(const Communicator& workers, MessageId id, Bytes all) {
+Task allgather_parts(const Communicator& workers, MessageId id, Bytes all) {
   const std::size_t size_bytes = all.size() / workers.size();
   Latch done;
   for (int worker = 0; worker < workers.size(); ++worker) {
@@ -70,25 +70,25 @@ void Collectives::check(const std::function<void()>& checks) {
   try {
     checks();
   } catch (const Error& error) {
-    share(fmt::format("a call that was refused ({})", error.what()), {});
+    allgather_bytes(fmt::format("a call that was refused ({})", error.what()), {});
     throw;
   }
 }
 
-std::vector<Note> Collectives::share(const std::string& call, ConstBytes mine) {
+std::vector<ByteString> Collectives::allgather_bytes(const std::string& call, ConstBytes mine) {
   if (job_.is_server()) throw Error(fmt::format("{} is for workers, and this rank is a server", call));
   if (WorkerClock* clock = job_.clock()) clock->rest();
-  Note note;
-  write_bytes(note, bytes_of(call));
-  note.insert(note.end(), mine.begin(), mine.end());
-  write(note, own_status_page().stop_is_requested.load());
-  std::vector<Note> notes;
-  run(job_.workers().share(next_id(), std::move(note), notes), call);
+  ByteString payload;
+  write_bytes(payload, bytes_of(call));
+  payload.insert(payload.end(), mine.begin(), mine.end());
+  write(payload, own_status_page().stop_is_requested.load());
+  std::vector<ByteString> payloads;
+  run(job_.workers().allgather(next_id(), std::move(payload), payloads), call);
 
-  const std::string chiefs_call(text_of(NoteReader(notes.front()).read_bytes()));
+  const std::string chiefs_call(text_of(ByteReader(payloads.front()).read_bytes()));
   for (int worker = 0; worker < job_.workers().size(); ++worker) {
-    Note& theirs = notes[worker];
-    const ConstBytes their_call = NoteReader(theirs).read_bytes();
+    ByteString& theirs = payloads[worker];
+    const ConstBytes their_call = ByteReader(theirs).read_bytes();
     if (text_of(their_call) != chiefs_call) {
       throw Error(fmt::format("the workers' calls differ: {} is in {}, and {} is in {}", job_.worker_name(0),
                               chiefs_call, job_.worker_name(worker), text_of(their_call)));
@@ -97,7 +97,7 @@ std::vector<Note> Collectives::share(const std::string& call, ConstBytes mine) {
     theirs.pop_back();
     theirs.erase(theirs.begin(), theirs.begin() + (their_call.data() + their_call.size() - theirs.data()));
   }
-  return notes;
+  return payloads;
 }
 
 void Collectives::allreduce(const Tensor& values, Reduction reduction) {
@@ -116,12 +116,12 @@ void Collectives::allreduce(const Tensor& values, Reduction reduction) {
   const auto scheme =
       make_scheme(SchemeKind::allreduce, FactorKind::none, host_device(), workers, job_.servers(), job_.config());
   scheme->stage({values});
-  const std::vector<Note> notes = share(call, scheme->note());
+  const std::vector<ByteString> payloads = allgather_bytes(call, scheme->metadata());
   const Round round{.id = next_id(),
                     .priority = urgent_priority,
                     .weights = std::vector<double>(workers.size(), 1),
                     .divisor = reduction == Reduction::mean ? workers.size() : 1.0,
-                    .notes = {notes.begin(), notes.end()},
+                    .metadata = {payloads.begin(), payloads.end()},
                     .operation = operations.at(index)};
   run(scheme->exchange(round), call);
   scheme->finish(round);
@@ -135,7 +135,7 @@ void Collectives::broadcast(const Tensor& values, int root) {
     }
   });
   const std::string call = fmt::format("broadcast({}, root {})", describe(values), root);
-  share(call, {});
+  allgather_bytes(call, {});
   copy_from(root, host_device(), std::array{bytes_of(values)}, call);
 }
 
@@ -150,30 +150,30 @@ void Collectives::allgather(const ConstTensor& mine, const Tensor& all) {
     }
   });
   const std::string call = fmt::format("allgather({})", describe(mine));
-  share(call, {});
+  allgather_bytes(call, {});
   if (mine.count() == 0) return;
   std::memmove(bytes_of(all).data() + workers.me() * mine.size_bytes(), mine.data, mine.size_bytes());
-  run(gather(workers, next_id(), bytes_of(all)), call);
+  run(allgather_parts(workers, next_id(), bytes_of(all)), call);
 }
 
-void Collectives::barrier() { share("barrier()", {}); }
+void Collectives::barrier() { allgather_bytes("barrier()", {}); }
 
 void Collectives::copy_from(int root, Device& device, std::span<const Bytes> buffers, const std::string& call) {
   const Communicator& workers = job_.workers();
   if (workers.size() == 1) return;
   const auto pass_on = [&, id = next_id()](std::uint64_t number, Bytes piece) {
-    return relay(workers, id.plus(number), root, piece);
+    return ring_broadcast(workers, id.plus(number), root, piece);
   };
   const Access access = workers.me() == root ? Access::read : Access::write;
   run(in_pieces(workers.transport().executor(), device, {buffers.begin(), buffers.end()}, access, pass_on), call);
 }
 
-std::vector<Buffer> Collectives::collect(ConstBytes mine, const std::string& call) {
+std::vector<Buffer> Collectives::gather_bytes(ConstBytes mine, const std::string& call) {
   const Communicator& workers = job_.workers();
-  const std::vector<Note> sizes = share(call, note_of(mine.size()));
+  const std::vector<ByteString> sizes = allgather_bytes(call, bytes_of_value(mine.size()));
   std::vector<Buffer> others;
   for (int worker = 1; workers.me() == 0 && worker < workers.size(); ++worker) {
-    others.emplace_back().resize(NoteReader(sizes[worker]).read<std::size_t>());
+    others.emplace_back().resize(ByteReader(sizes[worker]).read<std::size_t>());
   }
   run(send_to_chief(workers, next_id(), mine, others), call);
   return others;

@@ -26,12 +26,12 @@ class Collectives {
   /// Runs a call's own checks. If they throw, this worker still answers the roll call, so that the others get an error
   /// too, and do not take its next call for this one.
   void check(const std::function<void()>& checks);
-  /// Returns every worker's note. `call` names what is being done, and must be the same on all.
-  std::vector<Note> share(const std::string& call, ConstBytes mine);
+  /// Returns every worker's bytes, of whatever sizes. `call` names what is being done, and must be the same on all.
+  std::vector<ByteString> allgather_bytes(const std::string& call, ConstBytes mine);
   /// Copies the root's bytes to all, along the ring. The caller has seen to it that the sizes agree.
   void copy_from(int root, Device& device, std::span<const Bytes> buffers, const std::string& call);
   /// Returns every other worker's bytes, of whatever sizes, on the chief. Elsewhere, it returns none.
-  std::vector<Buffer> collect(ConstBytes mine, const std::string& call);
+  std::vector<Buffer> gather_bytes(ConstBytes mine, const std::string& call);
   /// Sends to the next worker of the ring while receiving from the one before. The sizes must agree.
   void shift(ConstBytes out, Bytes in, const std::string& call);
 

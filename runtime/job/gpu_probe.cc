@@ -82,7 +82,7 @@ class GpuProbe {
         make_scheme(SchemeKind::allreduce, FactorKind::none, gpu_, job_.workers(), job_.servers(), job_.config());
     scheme->stage({Tensor(memory_.bytes().data(), DType::float32, {count})});
     const Round round{collectives_.next_id(), 0, std::vector<double>(workers(), 1), static_cast<double>(workers())};
-    collectives_.share(probe_call, {});  // NCCL takes an exchange only after a roll call.
+    collectives_.allgather_bytes(probe_call, {});  // NCCL takes an exchange only after a roll call.
     collectives_.run(scheme->exchange(round), probe_call);
   }
 
@@ -100,8 +100,8 @@ GpuRates measure_gpu_rates(Job& job, Collectives& collectives, Device& gpu) {
   GpuRates found{{probe.latency_s(), probe.link_bytes_per_s(), probe.gemm_flops_per_s(), probe.add_bytes_per_s(),
                   find_unlike_rounding(job, collectives, gpu.kind())},
                  probe.copy_bytes_per_s(),
-                 gpu.fabric() != nullptr};
-  if (found.uses_nccl) job.engine().locked([&] { gpu.fabric()->set_link_rate(found.rates.link_bytes_per_s); });
+                 gpu.nccl_group() != nullptr};
+  if (found.uses_nccl) job.engine().locked([&] { gpu.nccl_group()->set_link_rate(found.rates.link_bytes_per_s); });
   return found;
 }
 

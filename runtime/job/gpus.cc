@@ -20,7 +20,7 @@ std::string nccl_identity(const Job& job, Driver& driver) {
 }
 
 /// The first two workers that share a GPU.
-std::optional<std::pair<int, int>> find_sharers(const std::vector<Note>& identities) {
+std::optional<std::pair<int, int>> find_sharers(const std::vector<ByteString>& identities) {
   std::map<std::string_view, int> owners;
   for (int worker = 0; worker < std::ssize(identities); ++worker) {
     const auto [owner, is_new] = owners.try_emplace(text_of(identities[worker]), worker);
@@ -33,7 +33,7 @@ std::optional<std::pair<int, int>> find_sharers(const std::vector<Note>& identit
 
 GpuDevice& open_gpus(Job& job, Collectives& collectives, const Gpu& gpu) {
   collectives.check([&] { job.gpu(gpu.index).follow(gpu.stream); });
-  collectives.share("add_model() on a GPU", {});
+  collectives.allgather_bytes("add_model() on a GPU", {});
   return job.gpu(gpu.index);
 }
 
@@ -41,17 +41,19 @@ void join_gpus(Job& job, Collectives& collectives, GpuDevice& gpu) {
   if (job.workers().size() == 1) return;
   const std::string call = "the start of NCCL (which NCCL_SOCKET_IFNAME steers, and NCCL_DEBUG=INFO shows)";
   const bool is_chief = job.workers().me() == 0;
-  if (const auto sharers = find_sharers(collectives.share(call, bytes_of(nccl_identity(job, gpu.driver()))))) {
+  if (const auto sharers =
+          find_sharers(collectives.allgather_bytes(call, bytes_of(nccl_identity(job, gpu.driver()))))) {
     if (!is_chief) return;
     return log_line(
         fmt::format("warning: {} and {} share a GPU, which NCCL refuses, so all traffic goes through host memory. If "
                     "there are GPUs enough, give each worker that of its local rank",
                     job.worker_name(sharers->first), job.worker_name(sharers->second)));
   }
-  Fabric* fabric = nullptr;
-  job.engine().locked([&] { fabric = &gpu.add_fabric(job.workers()); });
-  const std::vector<Note> ids = collectives.share(call, is_chief ? gpu.driver().new_nccl_id() : Note());
-  collectives.run(fabric->connect(ids.front()), call);
+  NcclGroup* nccl_group = nullptr;
+  job.engine().locked([&] { nccl_group = &gpu.add_nccl_group(job.workers()); });
+  const std::vector<ByteString> ids =
+      collectives.allgather_bytes(call, is_chief ? gpu.driver().new_nccl_id() : ByteString());
+  collectives.run(nccl_group->connect(ids.front()), call);
 }
 
 void catch_up(Job& job, Device& device, const std::string& what) {

@@ -35,32 +35,32 @@ std::optional<Launch> find_launch(const Environment& environment) {
 }
 
 /// What a rank tells the others when it joins.
-struct Greeting {
+struct Handshake {
   std::string host;
   Wish wish = Wish::to_work;
   Settings settings;
 
   [[nodiscard]] bool follows() const { return wish == Wish::to_serve; }
 
-  [[nodiscard]] Note encode() const {
-    Note note;
-    write_bytes(note, bytes_of(host));
-    write(note, wish);
+  [[nodiscard]] ByteString encode() const {
+    ByteString payload;
+    write_bytes(payload, bytes_of(host));
+    write(payload, wish);
     for (const auto& [key, value] : settings) {
-      write_bytes(note, bytes_of(key));
-      write_bytes(note, bytes_of(value));
+      write_bytes(payload, bytes_of(key));
+      write_bytes(payload, bytes_of(value));
     }
-    return note;
+    return payload;
   }
 
-  static Greeting decode(ConstBytes note) {
-    NoteReader reader(note);
-    Greeting greeting{std::string(text_of(reader.read_bytes())), reader.read<Wish>(), {}};
+  static Handshake decode(ConstBytes payload) {
+    ByteReader reader(payload);
+    Handshake handshake{std::string(text_of(reader.read_bytes())), reader.read<Wish>(), {}};
     while (!reader.empty()) {
       const std::string key(text_of(reader.read_bytes()));
-      greeting.settings[key] = text_of(reader.read_bytes());
+      handshake.settings[key] = text_of(reader.read_bytes());
     }
-    return greeting;
+    return handshake;
   }
 };
 
@@ -71,12 +71,12 @@ bool is_followed(std::string_view key) {
   return key != version_key && key != "worker_nodes" && key != "server_nodes" && key != "servers" && key != "roles";
 }
 
-void compare_settings(std::vector<Greeting>& greetings, std::size_t leader, std::size_t rank) {
-  Greeting& other = greetings[rank];
-  for (const auto& [key, value] : greetings[leader].settings) {
+void compare_settings(std::vector<Handshake>& handshakes, std::size_t leader, std::size_t rank) {
+  Handshake& other = handshakes[rank];
+  for (const auto& [key, value] : handshakes[leader].settings) {
     if (other.settings[key] == value || (other.follows() && is_followed(key))) continue;
     throw Error(fmt::format("the ranks differ in '{}': rank {} on {} has '{}', and rank {} on {} has '{}'", key, leader,
-                            greetings[leader].host, value, rank, other.host, other.settings[key]));
+                            handshakes[leader].host, value, rank, other.host, other.settings[key]));
   }
 }
 
@@ -85,14 +85,14 @@ void compare_settings(std::vector<Greeting>& greetings, std::size_t leader, std:
 Job::Job(const Settings& settings) : engine_(connect(settings)) {}
 
 Job::~Job() {
-  if (gpu_) gpu_->thread().stop();  // It rings the engine.
+  if (gpu_) gpu_->thread().stop();  // It notifies the engine.
 }
 
 GpuDevice& Job::gpu(int index) {
   const std::lock_guard lock(gpu_mutex_);
   if (!gpu_) {
     gpu_ = std::make_unique<GpuDevice>(
-        index, [this] { engine_.ring(); }, config_.timeout_s);
+        index, [this] { engine_.notify(); }, config_.timeout_s);
     engine_.locked([&] { engine_.transport().attach(gpu_->thread()); });
   }
   if (gpu_->index() == index) return *gpu_;
@@ -131,14 +131,14 @@ std::unique_ptr<Wire> Job::connect(const Settings& settings) {
   return wire;
 }
 
-std::vector<Note> Job::share_with_all(std::uint64_t round, Note mine) {
+std::vector<ByteString> Job::allgather_world(std::uint64_t round, ByteString mine) {
   std::vector<int> ranks(engine_.transport().size());
   std::iota(ranks.begin(), ranks.end(), 0);
   const Communicator world(engine_.transport(), ranks, ranks);
-  std::vector<Note> notes;
-  engine_.run(world.share({join_channel, round}, std::move(mine), notes),
+  std::vector<ByteString> payloads;
+  engine_.run(world.allgather({join_channel, round}, std::move(mine), payloads),
               {join_channel, [] { return "the start of the job"; }});
-  return notes;
+  return payloads;
 }
 
 void Job::join(Wish wish) {
@@ -150,22 +150,22 @@ void Job::join(Wish wish) {
     config_ = alone;
   }
 
-  Greeting mine{own_hostname(), wish, shared_settings(config_)};
+  Handshake mine{own_hostname(), wish, shared_settings(config_)};
   mine.settings.emplace(version_key, POSEIDON_VERSION);
-  std::vector<Greeting> greetings;
-  for (const Note& note : share_with_all(0, mine.encode())) greetings.push_back(Greeting::decode(note));
-  const std::size_t leader = std::ranges::min_element(greetings, {}, &Greeting::follows) - greetings.begin();
+  std::vector<Handshake> handshakes;
+  for (const ByteString& payload : allgather_world(0, mine.encode())) handshakes.push_back(Handshake::decode(payload));
+  const std::size_t leader = std::ranges::min_element(handshakes, {}, &Handshake::follows) - handshakes.begin();
   std::vector<std::string> hosts;
   std::vector<Wish> wishes;
-  for (std::size_t rank = 0; rank < greetings.size(); ++rank) {
-    compare_settings(greetings, leader, rank);
-    hosts.push_back(greetings[rank].host);
-    wishes.push_back(greetings[rank].wish);
+  for (std::size_t rank = 0; rank < handshakes.size(); ++rank) {
+    compare_settings(handshakes, leader, rank);
+    hosts.push_back(handshakes[rank].host);
+    wishes.push_back(handshakes[rank].wish);
   }
-  if (mine.follows()) take_settings(greetings[leader].settings);
+  if (mine.follows()) take_settings(handshakes[leader].settings);
   take_roles(hosts, wishes);
-  logbook_.open();
-  share_with_all(1, {});  // No worker may give an order before the servers listen.
+  recorder_.open();
+  allgather_world(1, {});  // No worker may send a request before the servers listen.
   SessionState opening = SessionState::opening;
   own_status_page().state.compare_exchange_strong(opening, SessionState::open);
 }

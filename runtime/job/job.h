@@ -1,3 +1,4 @@
+// This rank's place in a job: its settings, its engine, and who the workers and the servers are.
 #pragma once
 
 #include <atomic>
@@ -19,7 +20,6 @@ namespace poseidon {
 
 class GpuDevice;
 
-/// This rank's place in a job: its settings, its engine, and who the workers and the servers are.
 class Job {
  public:
   /// Reads the settings and connects to the other ranks. It throws only where the ranks cannot reach each other.
@@ -42,8 +42,8 @@ class Job {
   [[nodiscard]] bool is_asynchronous() const { return config_.staleness != 0 && workers_->size() > 1; }
   /// Null but on a worker of an asynchronous job.
   WorkerClock* clock() { return clock_.get(); }
-  PlanMemory& plans() { return plans_; }
-  Logbook& logbook() { return logbook_; }
+  PlanCache& plans() { return plans_; }
+  Recorder& recorder() { return recorder_; }
   Timeline& timeline() { return engine_.transport().timeline(); }
 
   /// For the call in which every worker learns that one has been asked to stop.
@@ -69,7 +69,7 @@ class Job {
 
  private:
   std::unique_ptr<Wire> connect(const Settings& settings);
-  std::vector<Note> share_with_all(std::uint64_t round, Note mine);
+  std::vector<ByteString> allgather_world(std::uint64_t round, ByteString mine);
   void take_settings(const Settings& settings);
   void take_roles(const std::vector<std::string>& hosts, const std::vector<Wish>& wishes);
 
@@ -79,8 +79,8 @@ class Job {
   std::unique_ptr<Communicator> servers_;
   Channel next_channel_ = first_model_channel;
   std::unique_ptr<WorkerClock> clock_;
-  PlanMemory plans_;
-  Logbook logbook_{*this};
+  PlanCache plans_;
+  Recorder recorder_{*this};
   std::atomic<bool> has_agreed_to_stop_ = false;
   std::mutex gpu_mutex_;
   std::unique_ptr<GpuDevice> gpu_;  ///< It outlives the tasks, which hold its memory.

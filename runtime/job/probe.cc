@@ -23,7 +23,7 @@ class Probe {
   }
 
   double latency_s() {
-    return best_s(8, [&] { collectives_.share(probe_call, {}); });
+    return best_s(8, [&] { collectives_.allgather_bytes(probe_call, {}); });
   }
 
   /// Sends more and more round the ring, until it takes long enough to hide the latency and a switch's buffers.
@@ -110,21 +110,22 @@ std::uint64_t checksum_of_products() {
 }  // namespace
 
 std::string find_unlike_rounding(const Job& job, Collectives& collectives, const std::string& kind, std::uint64_t sum) {
-  Note mine;
+  ByteString mine;
   write_bytes(mine, bytes_of(kind));
   write(mine, sum);
-  const std::vector<Note> notes = collectives.share(probe_call, mine);
-  const auto other = std::ranges::find_if(notes, [&](const Note& note) { return note != notes.front(); });
-  if (other == notes.end()) return {};
-  const std::string_view chiefs = text_of(NoteReader(notes.front()).read_bytes());
-  const std::string_view theirs = text_of(NoteReader(*other).read_bytes());
-  const std::string worker = job.worker_name(static_cast<int>(other - notes.begin()));
+  const std::vector<ByteString> payloads = collectives.allgather_bytes(probe_call, mine);
+  const auto other =
+      std::ranges::find_if(payloads, [&](const ByteString& payload) { return payload != payloads.front(); });
+  if (other == payloads.end()) return {};
+  const std::string_view chiefs = text_of(ByteReader(payloads.front()).read_bytes());
+  const std::string_view theirs = text_of(ByteReader(*other).read_bytes());
+  const std::string worker = job.worker_name(static_cast<int>(other - payloads.begin()));
   if (chiefs == theirs) return fmt::format("{} and {} got different bits from one product", job.worker_name(0), worker);
   return fmt::format("{} has {}, and {} has {}", job.worker_name(0), chiefs, worker, theirs);
 }
 
 double slowest_best_s(Collectives& collectives, int tries, const std::function<void()>& action) {
-  collectives.share(probe_call, {});
+  collectives.allgather_bytes(probe_call, {});
   double mine_s = std::numeric_limits<double>::max();
   for (int i = 0; i < tries; ++i) {
     const auto start = Clock::now();
@@ -132,8 +133,8 @@ double slowest_best_s(Collectives& collectives, int tries, const std::function<v
     mine_s = std::min(mine_s, seconds_since(start));
   }
   double slowest_s = 1e-9;
-  for (const Note& note : collectives.share(probe_call, std::as_bytes(std::span(&mine_s, 1)))) {
-    slowest_s = std::max(slowest_s, NoteReader(note).read<double>());
+  for (const ByteString& payload : collectives.allgather_bytes(probe_call, std::as_bytes(std::span(&mine_s, 1)))) {
+    slowest_s = std::max(slowest_s, ByteReader(payload).read<double>());
   }
   return slowest_s;
 }

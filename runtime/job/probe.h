@@ -1,3 +1,4 @@
+// Measures the rates from which the planner predicts.
 #pragma once
 
 #include "runtime/job/collectives.h"

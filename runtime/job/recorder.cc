@@ -33,9 +33,9 @@ double trip_tensors(const Placement& placement, int worker) {
 
 }  // namespace
 
-int Logbook::chief() const { return job_.workers().peer(0); }
+int Recorder::chief() const { return job_.workers().peer(0); }
 
-void Logbook::open() {
+void Recorder::open() {
   Engine& engine = job_.engine();
   Transport& transport = engine.transport();
   const std::string& path = job_.config().trace;
@@ -43,8 +43,8 @@ void Logbook::open() {
     trip_tensors_ = trip_tensors({job_.workers().hosts(), job_.servers().hosts()}, job_.workers().me());
   }
   engine.locked([&] {
-    transport.listen(logbook_channel, [this](int rank, ConstBytes note) {
-      handed_in_[rank] = {note.begin(), note.end()};
+    transport.listen(recreduce_channel, [this](int rank, ConstBytes payload) {
+      received_[rank] = {payload.begin(), payload.end()};
     });
     engine.listen_to_waits([this](const Awaited& awaited, const Waited& waited) { count_wait(awaited, waited); });
     if (!path.empty()) transport.timeline().start(spans_per_rank(transport.size()));
@@ -56,8 +56,8 @@ void Logbook::open() {
   is_open_ = true;
 }
 
-std::vector<LayerId> Logbook::enrol(std::span<const Layer> layers, std::vector<Channel> channels,
-                                    std::optional<Rates> rates) {
+std::vector<LayerId> Recorder::register_layers(std::span<const Layer> layers, std::vector<Channel> channels,
+                                               std::optional<Rates> rates) {
   const std::lock_guard lock(mutex_);
   if (!training_since_) training_since_ = Clock::now();
   std::vector<LayerId> ids;
@@ -71,18 +71,18 @@ std::vector<LayerId> Logbook::enrol(std::span<const Layer> layers, std::vector<C
   return ids;
 }
 
-void Logbook::count_exchange(std::uint64_t sent_bytes, std::size_t size_bytes) {
+void Recorder::count_exchange(std::uint64_t sent_bytes, std::size_t size_bytes) {
   const double workers = job_.workers().size();
   const std::lock_guard lock(mutex_);
-  account_.traffic_bytes += static_cast<double>(sent_bytes);
-  account_.allreduce_bytes += 2 * static_cast<double>(size_bytes) * (workers - 1) / workers;
+  stats_.traffic_bytes += static_cast<double>(sent_bytes);
+  stats_.allreduce_bytes += 2 * static_cast<double>(size_bytes) * (workers - 1) / workers;
 }
 
-void Logbook::count_trip_to_servers(std::size_t size_bytes) {
+void Recorder::count_trip_to_servers(std::size_t size_bytes) {
   count_exchange(std::llround(trip_tensors_ * static_cast<double>(size_bytes)), size_bytes);
 }
 
-void Logbook::count_wait(const Awaited& awaited, const Waited& waited) {
+void Recorder::count_wait(const Awaited& awaited, const Waited& waited) {
   job_.timeline().add({.kind = Span::Kind::wait,
                        .channel = awaited.channel,
                        .step = awaited.step,
@@ -93,57 +93,57 @@ void Logbook::count_wait(const Awaited& awaited, const Waited& waited) {
   const std::lock_guard lock(mutex_);
   if (!training_since_) return;
   if (waited.last_peer >= 0)
-    account_.waited_for_rank_s[waited.last_peer] += seconds_between(waited.begin, waited.answered);
-  account_.waited_for_layer_s[awaited.layer] += seconds_between(waited.answered, waited.end);
+    stats_.waited_for_rank_s[waited.last_peer] += seconds_between(waited.begin, waited.answered);
+  stats_.waited_for_layer_s[awaited.layer] += seconds_between(waited.answered, waited.end);
 }
 
-void Logbook::hand_in() {
+void Recorder::send_to_chief() {
   const std::vector<Span> spans = job_.timeline().end();
-  Note note;
+  ByteString payload;
   {
     const std::lock_guard lock(mutex_);
-    write_bytes(note, account_.encode());
+    write_bytes(payload, stats_.encode());
   }
-  write_bytes(note, std::as_bytes(std::span(spans)));
+  write_bytes(payload, std::as_bytes(std::span(spans)));
   Transport& transport = job_.engine().transport();
-  if (transport.rank() != chief()) return transport.post(chief(), {logbook_channel}, note);
-  handed_in_[chief()] = std::move(note);
+  if (transport.rank() != chief()) return transport.send_control(chief(), {recreduce_channel}, payload);
+  received_[chief()] = std::move(payload);
 }
 
-void Logbook::close() {
+void Recorder::close() {
   const bool was_open = is_open_.exchange(false);
-  if (const std::lock_guard lock(mutex_); training_since_) account_.total_s = seconds_since(*training_since_);
+  if (const std::lock_guard lock(mutex_); training_since_) stats_.total_s = seconds_since(*training_since_);
   job_.engine().close(/*patient=*/job_.is_server(), [&] {
-    if (was_open) hand_in();
+    if (was_open) send_to_chief();
   });
   if (!was_open || job_.workers().me() != 0) return;
   const std::lock_guard lock(mutex_);
-  if (account_.allreduce_bytes > 0) print_summary();
+  if (stats_.allreduce_bytes > 0) print_summary();
   if (trace_target_) write_trace_file();
-  handed_in_.clear();
+  received_.clear();
 }
 
-void Logbook::print_summary() const {
-  std::vector<Account> accounts;
-  for (const auto& [rank, note] : handed_in_) {
-    if (Account account = Account::decode(NoteReader(note).read_bytes()); account.total_s > 0) {
-      accounts.push_back(std::move(account));
+void Recorder::print_summary() const {
+  std::vector<WorkerStats> all_stats;
+  for (const auto& [rank, payload] : received_) {
+    if (WorkerStats stats = WorkerStats::decode(ByteReader(payload).read_bytes()); stats.total_s > 0) {
+      all_stats.push_back(std::move(stats));
     }
   }
   const auto rank_name = [&](int rank) { return job_.engine().name(rank); };
-  for (const std::string& line : summarise(accounts, names_, rank_name)) log_line(line);
+  for (const std::string& line : summarise(all_stats, names_, rank_name)) log_line(line);
 }
 
-void Logbook::write_trace_file() const {
+void Recorder::write_trace_file() const {
   const int size = job_.engine().transport().size();
   Trace trace{opened_, {}, names_, models_, {}};
   for (int rank = 0; rank < size; ++rank) trace.ranks.push_back({job_.engine().name(rank), {}});
   bool is_cut = false;
-  for (const auto& [rank, note] : handed_in_) {
-    NoteReader parts(note);
+  for (const auto& [rank, payload] : received_) {
+    ByteReader parts(payload);
     parts.read_bytes();
     std::vector<Span>& spans = trace.ranks[rank].spans;
-    for (NoteReader reader(parts.read_bytes()); !reader.empty();) {
+    for (ByteReader reader(parts.read_bytes()); !reader.empty();) {
       Span& span = spans.emplace_back(reader.read<Span>());
       span.begin -= clock_offsets_[rank];
       span.end -= clock_offsets_[rank];

@@ -1,5 +1,5 @@
-// Keeps a rank's account and its timeline. At the end of the job the chief gets everybody's, prints the summary, and
-// writes the trace. They travel with the ranks' last words, so nobody waits for them.
+// Keeps a rank's stats and its timeline. At the end of the job the chief gets everybody's, prints the summary, and
+// writes the trace. They travel with the ranks' last messages, so nobody waits for them.
 #pragma once
 
 #include <atomic>
@@ -19,15 +19,16 @@ namespace poseidon {
 class Job;
 
 /// Any thread may call.
-class Logbook {
+class Recorder {
  public:
-  explicit Logbook(Job& job) : job_(job) {}
+  explicit Recorder(Job& job) : job_(job) {}
 
   /// Every rank calls it once it has its role, and before any message. Throws if the chief cannot write the trace.
   void open();
 
   /// Takes a model's layers and the channel of each. Waits count from the first model on.
-  std::vector<LayerId> enrol(std::span<const Layer> layers, std::vector<Channel> channels, std::optional<Rates> rates);
+  std::vector<LayerId> register_layers(std::span<const Layer> layers, std::vector<Channel> channels,
+                                       std::optional<Rates> rates);
   /// For a tensor of `size_bytes` that has been exchanged.
   void count_exchange(std::uint64_t sent_bytes, std::size_t size_bytes);
   /// The same for one that went to the servers and came back.
@@ -38,7 +39,7 @@ class Logbook {
 
  private:
   void count_wait(const Awaited& awaited, const Waited& waited);
-  void hand_in();
+  void send_to_chief();
   void print_summary() const;
   void write_trace_file() const;
   [[nodiscard]] int chief() const;
@@ -49,11 +50,11 @@ class Logbook {
   double trip_tensors_ = 0;  ///< This worker's part of the traffic, for each tensor that goes to the servers.
   std::optional<TraceTarget> trace_target_;  ///< Only the chief has it.
   std::vector<Clock::duration> clock_offsets_;
-  std::map<int, Note> handed_in_;  ///< By rank.
+  std::map<int, ByteString> received_;  ///< By rank.
 
   std::mutex mutex_;  ///< Guards this group.
   std::optional<Clock::time_point> training_since_;
-  Account account_;
+  WorkerStats stats_;
   std::map<std::string, LayerId> ids_;
   std::vector<std::string> names_;
   std::vector<TracedModel> models_;

@@ -9,11 +9,11 @@
 namespace poseidon {
 
 WorkerClock::WorkerClock(Job& job) : job_(job), client_(make_store_client(job.workers(), job.servers(), job.config())) {
-  job.engine().transport().listen(store_channel, [this](int /*peer*/, ConstBytes note) {
-    const int laggard = NoteReader(note).read<StoreNews>().laggard;
-    if (laggard < 0) return job_.engine().excuse_waits();
-    laggard_ = job_.workers().peer(laggard);
-    job_.engine().blame(*laggard_);
+  job.engine().transport().listen(store_channel, [this](int /*peer*/, ConstBytes payload) {
+    const int straggler = ByteReader(payload).read<StoreStatus>().straggler;
+    if (straggler < 0) return job_.engine().excuse_waits();
+    straggler_ = job_.workers().peer(straggler);
+    job_.engine().blame(*straggler_);
   });
 }
 
@@ -47,7 +47,7 @@ std::optional<std::int64_t> WorkerClock::claim(std::uint64_t counter, std::optio
 
 Awaited WorkerClock::awaited(Channel channel, std::string what) const {
   return {channel, [this, what = std::move(what)] { return fmt::format("{} after its step {}", what, now()); },
-          [this] { return laggard_; }};
+          [this] { return straggler_; }};
 }
 
 }  // namespace poseidon

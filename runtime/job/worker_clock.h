@@ -1,3 +1,4 @@
+// This worker's part in asynchronous training, across its stores. core/scheme/store_client.h defines the words.
 #pragma once
 
 #include <atomic>
@@ -12,7 +13,6 @@ namespace poseidon {
 
 class Job;
 
-/// This worker's part in asynchronous training, across its stores. core/scheme/store_client.h defines the words.
 class WorkerClock {
  public:
   explicit WorkerClock(Job& job);
@@ -41,7 +41,7 @@ class WorkerClock {
   std::unique_ptr<StoreClient> client_;
   std::atomic<std::int64_t> clock_ = 0;
   std::atomic<int> open_stores_ = 0;
-  std::optional<int> laggard_;  ///< The rank that a server has last said this worker waits for.
+  std::optional<int> straggler_;  ///< The rank that a server has last said this worker waits for.
 };
 
 }  // namespace poseidon

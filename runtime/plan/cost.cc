@@ -11,7 +11,7 @@ namespace {
 
 /// One-way trips before the first byte of a result is back, beyond those of the data itself: the roll call and a grant.
 constexpr double opening_trips = 2;
-/// The order, the block and its result. A server that was idle also has to wake.
+/// The request, the block and its result. A server that was idle also has to wake.
 constexpr double server_trips = 5;
 
 /// Of a dense exchange's latency, how much falls to the layer.
@@ -44,7 +44,7 @@ CostModel::CostModel(const Placement& placement, const Rates& host, const std::o
   const bool pooled = pools_workers(placement);
   for (const auto& [number, count] : workers_on) {
     crossings_ = std::max(crossings_, count * (workers_ - count));
-    if (pooled) party_size_ = std::max(party_size_, count);
+    if (pooled) group_size_ = std::max(group_size_, count);
   }
   if (one_host_ || (gpu && gpu->uses_nccl)) crossings_ = workers_ - 1;
   if (servers_ == 0) return;
@@ -95,18 +95,18 @@ Cost CostModel::estimate_allreduce(const Layer& layer) const {
 
 Cost CostModel::estimate_servers(const Layer& layer) const {
   const auto own_bytes = static_cast<double>(layer.weights.size_bytes());
-  const double bytes = own_bytes * (party_size_ > 1 && is_half(layer.weights.dtype) ? 2 : 1);
+  const double bytes = own_bytes * (group_size_ > 1 && is_half(layer.weights.dtype) ? 2 : 1);
   const double link_s = bytes / host_.link_bytes_per_s;
   const double copy_s = gpu_ ? own_bytes / gpu_->copy_bytes_per_s : 0;
   // A server beside a worker takes that host's time: it reads every worker's copy, and copies to and from its own.
-  const double passes = nearby_share_ * (workers_ / party_size_ + 2) + (party_size_ > 1 ? 2 : 0);
+  const double passes = nearby_share_ * (workers_ / group_size_ + 2) + (group_size_ > 1 ? 2 : 0);
   const double trips = (opening_trips + server_trips) * latency_share(layer);
   return {.worker_link_s = std::max(shard_loads_.worker_hosts * link_s, copy_s),
           .server_link_s = shard_loads_.server_hosts * link_s,
           .product_s = rebuild_s(layer, layer.most_rows),
           .adding_s = passes * bytes / host_.add_bytes_per_s,
           .latency_s = trips * std::max(host_.latency_s, rates().latency_s),
-          .bytes_sent = bytes * (2 - 1 / party_size_),
+          .bytes_sent = bytes * (2 - 1 / group_size_),
           .memory_bytes = fused_bytes(layer)};
 }
 

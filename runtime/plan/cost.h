@@ -87,7 +87,7 @@ class CostModel {
   bool one_host_ = true;     ///< Whether all the workers share a host.
   double crossings_ = 0;     ///< How many copies of one worker's factors cross the busiest link.
   double nearby_share_ = 0;  ///< The most that the servers on one worker's host own.
-  double party_size_ = 1;    ///< The most workers that pool their values for the servers.
+  double group_size_ = 1;    ///< The most workers that pool their values for the servers.
   ShardLoads shard_loads_;
 };
 

@@ -30,7 +30,7 @@ SchemeKind saved_scheme(const std::string& name) {
 
 }  // namespace
 
-PlanMemory::Plan PlanMemory::choose(std::span<const Layer> layers, const CostModel& costs, const Config& config) {
+PlanCache::Plan PlanCache::choose(std::span<const Layer> layers, const CostModel& costs, const Config& config) {
   const std::lock_guard lock(mutex_);
   Entry& entry = entries_[model_key(layers, costs.gpu().has_value())];
   Plan plan{{}, !std::exchange(entry.is_shown, true)};
@@ -46,19 +46,19 @@ PlanMemory::Plan PlanMemory::choose(std::span<const Layer> layers, const CostMod
   Entry chosen{.schemes = {}, .rows = {}, .is_shown = true};
   for (const Choice& choice : plan.choices) chosen.schemes.emplace_back(name_of(choice.scheme));
   for (const Layer& layer : layers) chosen.rows.push_back(layer.total_rows);
-  plan.is_news |= chosen.schemes != entry.schemes;
+  plan.is_new |= chosen.schemes != entry.schemes;
   entry = std::move(chosen);
   return plan;
 }
 
-std::string PlanMemory::encode(const Placement& placement, const Config& config) const {
+std::string PlanCache::encode(const Placement& placement, const Config& config) const {
   const std::lock_guard lock(mutex_);
   nlohmann::json models = nlohmann::json::object();
   for (const auto& [key, entry] : entries_) models[key] = {{"schemes", entry.schemes}, {"rows", entry.rows}};
   return nlohmann::json{{"cluster", cluster_of(placement, config)}, {"models", models}}.dump();
 }
 
-void PlanMemory::adopt(const std::string& encoded, const Placement& placement, const Config& config) {
+void PlanCache::adopt(const std::string& encoded, const Placement& placement, const Config& config) {
   const std::lock_guard lock(mutex_);
   const nlohmann::json saved = nlohmann::json::parse(encoded);
   if (saved.at("cluster") != cluster_of(placement, config)) return;

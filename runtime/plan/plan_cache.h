@@ -1,3 +1,4 @@
+// The last plan for each of a session's models. A checkpoint carries these, since another plan would round differently.
 #pragma once
 
 #include <map>
@@ -10,12 +11,11 @@
 
 namespace poseidon {
 
-/// The last plan for each of a session's models. A checkpoint carries them, since another plan would round otherwise.
-class PlanMemory {
+class PlanCache {
  public:
   struct Plan {
     std::vector<Choice> choices;
-    bool is_news = false;  ///< Whether the schemes differ from this session's last ones for such a model.
+    bool is_new = false;  ///< Whether the schemes differ from this session's last ones for such a model.
   };
 
   /// The checkpoint's plan, unless a layer's factors have over twice the rows that it was made for. Or else a new one.

@@ -53,42 +53,42 @@ void advance_status(SessionState from, SessionState to) { own_status_page().stat
 }  // namespace
 
 /// A caller's turn at polling.
-class Engine::Turn {
+class Engine::PollLock {
  public:
-  explicit Turn(Engine& engine) : engine_(engine) {
-    ++engine_.drivers_;
-    engine_.drive_mutex_.lock();
+  explicit PollLock(Engine& engine) : engine_(engine) {
+    ++engine_.pollers_;
+    engine_.poll_mutex_.lock();
   }
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
+  PollLock(const PollLock&) = delete;
+  PollLock& operator=(const PollLock&) = delete;
 
-  ~Turn() {
+  ~PollLock() {
     const bool work_left = !engine_.transport_.executor().idle() || !engine_.transport_.drained();
-    engine_.drive_mutex_.unlock();
-    --engine_.drivers_;
+    engine_.poll_mutex_.unlock();
+    --engine_.pollers_;
     const std::lock_guard lock(engine_.queue_mutex_);
-    engine_.poll_now_ = work_left || !engine_.queued_.empty() || engine_.has_rung_;
+    engine_.poll_now_ = work_left || !engine_.queued_.empty() || engine_.is_notified_;
     if (engine_.poll_now_) engine_.wake_.notify_one();
   }
 
   void nap(std::chrono::nanoseconds length) {
-    engine_.drive_mutex_.unlock();
+    engine_.poll_mutex_.unlock();
     if (length > 0ns) {
       std::unique_lock lock(engine_.queue_mutex_);
-      engine_.bell_.wait_for(lock, length, [&] { return engine_.has_rung_; });
+      engine_.notified_.wait_for(lock, length, [&] { return engine_.is_notified_; });
     } else {
       std::this_thread::yield();
     }
-    engine_.drive_mutex_.lock();
+    engine_.poll_mutex_.lock();
   }
 
-  /// The check may take long, as Python's waits for the GIL, so the thread drives meanwhile.
+  /// The check may take long, as Python's waits for the GIL, so the thread polls meanwhile.
   bool is_interrupted() {
-    engine_.drive_mutex_.unlock();
-    --engine_.drivers_;
+    engine_.poll_mutex_.unlock();
+    --engine_.pollers_;
     const bool interrupted = engine_.is_interrupted_();
-    ++engine_.drivers_;
-    engine_.drive_mutex_.lock();
+    ++engine_.pollers_;
+    engine_.poll_mutex_.lock();
     return interrupted;
   }
 
@@ -114,19 +114,19 @@ Engine::Engine(std::unique_ptr<Wire> wire)
       timeout_s_(Config().timeout_s),
       stall_timeout_s_(Config().stall_timeout_s) {
   take_stop_signals();
-  transport_.watch_answers([this](int peer, Channel channel) { note_answer(peer, channel); });
+  transport_.watch_answers([this](int peer, Channel channel) { record_answer(peer, channel); });
   if (transport_.size() > 1) thread_ = start_quiet_thread("psd-progress", [this] { progress_loop(); });
 }
 
 Engine::~Engine() { stop_thread(); }
 
 void Engine::locked(const std::function<void()>& action) {
-  const Turn turn(*this);
+  const PollLock poll_lock(*this);
   action();
 }
 
 void Engine::after_started(const std::function<void()>& action) {
-  const Turn turn(*this);
+  const PollLock poll_lock(*this);
   step();
   action();
 }
@@ -167,17 +167,18 @@ void Engine::start(Task task) {
   wake_.notify_one();
 }
 
-void Engine::ring() {
+void Engine::notify() {
   const std::lock_guard lock(queue_mutex_);
-  has_rung_ = poll_now_ = true;
-  drivers_ > 0 ? bell_.notify_all() : wake_.notify_one();
+  is_notified_ = poll_now_ = true;
+  if (pollers_ > 0) return notified_.notify_all();
+  wake_.notify_one();
 }
 
 Transport::Activity Engine::step() {
   auto activity = Transport::Activity::none;
   {
     const std::lock_guard lock(queue_mutex_);
-    has_rung_ = false;
+    is_notified_ = false;
     if (closed_ || !liveness_.wire_usable()) return activity;
     for (Task& task : queued_) transport_.executor().spawn(std::move(task));
     queued_.clear();
@@ -203,31 +204,32 @@ std::chrono::nanoseconds Engine::nap_after(Transport::Activity activity, bool ma
   return std::clamp<std::chrono::nanoseconds>(std::max(quiet / quiet_per_nap, reserve), shortest_nap, limit);
 }
 
-void Engine::drive_until(Turn& turn, const std::function<bool()>& done) {
+void Engine::poll_until(PollLock& poll_lock, const std::function<bool()>& done) {
   for (auto next_check = Clock::now() + interrupt_interval; !done();) {
     const Transport::Activity activity = step();
     if (done()) return;
     if (is_interrupted_ && liveness_.phase() == Phase::running && Clock::now() > next_check) {
-      if (turn.is_interrupted()) liveness_.fail(Liveness::Fault::error, name(transport_.rank()) + " was interrupted");
+      if (poll_lock.is_interrupted())
+        liveness_.fail(Liveness::Fault::error, name(transport_.rank()) + " was interrupted");
       next_check = Clock::now() + interrupt_interval;
     }
     const auto nap = nap_after(activity, /*may_spin=*/true);
     // A mutex is not fair, so another caller gets its turn only if this one really sleeps.
-    if (drivers_ > 1) {
-      turn.nap(std::max<std::chrono::nanoseconds>(nap, shortest_nap));
+    if (pollers_ > 1) {
+      poll_lock.nap(std::max<std::chrono::nanoseconds>(nap, shortest_nap));
     } else if (nap > 0ns || Clock::now() - last_activity_ > tight_spin_time) {
-      turn.nap(nap);
+      poll_lock.nap(nap);
     }
   }
 }
 
-void Engine::wait_as(Turn& turn, const std::function<bool()>& done, const Awaited& awaited) {
+void Engine::wait_as(PollLock& poll_lock, const std::function<bool()>& done, const Awaited& awaited) {
   Stall stall;
   Wait wait{awaited};
   bool has_waited = false;
   if (waits_.empty()) own_status_page().begin_wait();
   waits_.push_back(&wait);
-  drive_until(turn, [&] {
+  poll_until(poll_lock, [&] {
     if (closed_ || liveness_.phase() != Phase::running) return closed_ || liveness_.phase() == Phase::failed;
     if (done()) return true;
     has_waited = true;
@@ -248,7 +250,7 @@ void Engine::wait_as(Turn& turn, const std::function<bool()>& done, const Awaite
   if (has_waited && on_waited_) on_waited_(awaited, waited);
 }
 
-void Engine::note_answer(int peer, Channel channel) {
+void Engine::record_answer(int peer, Channel channel) {
   for (Wait* wait : waits_) {
     if (wait->awaited.channel != channel) continue;
     wait->waited.answered = Clock::now();
@@ -257,16 +259,16 @@ void Engine::note_answer(int peer, Channel channel) {
 }
 
 void Engine::wait(const std::function<bool()>& done, const Awaited& awaited) {
-  Turn turn(*this);
-  wait_as(turn, done, awaited);
+  PollLock poll_lock(*this);
+  wait_as(poll_lock, done, awaited);
 }
 
 void Engine::run(Task task, const Awaited& awaited) {
   bool done = false;
-  Turn turn(*this);
+  PollLock poll_lock(*this);
   transport_.executor().spawn(set_when_done(std::move(task), done));
   wait_as(
-      turn, [&] { return done; }, awaited);
+      poll_lock, [&] { return done; }, awaited);
 }
 
 void Engine::check_stall(Stall& stall, const Awaited& awaited) {
@@ -295,7 +297,7 @@ void Engine::check_stall(Stall& stall, const Awaited& awaited) {
   if (awaited.culprit && awaited.culprit()) peers = {*awaited.culprit()};
   if (peers.empty()) peers = transport_.busy_peers(awaited.channel);
   std::string who = peers.empty() ? "another rank" : name(peers.front());
-  const Peripheral* gpu = transport_.peripheral();
+  const CompletionQueue* gpu = transport_.completion_queue();
   if (peers.empty() && gpu != nullptr && !gpu->awaited().empty()) who = gpu->awaited();
   if (peers.size() > 1) who += fmt::format(" (and {} more)", peers.size() - 1);
   const double waited_s = std::min(stall.next_warning_s, stall_timeout_s_);
@@ -307,17 +309,17 @@ void Engine::check_stall(Stall& stall, const Awaited& awaited) {
 }
 
 bool Engine::fail(Liveness::Fault fault, const std::string& what) {
-  Turn turn(*this);
+  PollLock poll_lock(*this);
   if (closed_) return liveness_.phase() == Phase::failed;
   own_status_page().has_seen_failure = true;
   liveness_.fail(fault, transport_.size() == 1 ? what : fmt::format("{}: {}", name(transport_.rank()), what));
-  drive_until(turn, [&] { return liveness_.phase() == Phase::failed; });
+  poll_until(poll_lock, [&] { return liveness_.phase() == Phase::failed; });
   return true;
 }
 
-void Engine::close(bool patient, const std::function<void()>& last_words) {
+void Engine::close(bool patient, const std::function<void()>& send_last) {
   stop_thread();
-  Turn turn(*this);
+  PollLock poll_lock(*this);
   if (closed_) return;
   if (liveness_.phase() == Phase::running) {
     liveness_.finish();
@@ -325,18 +327,18 @@ void Engine::close(bool patient, const std::function<void()>& last_words) {
   }
   Stall stall;
   const Awaited the_end{liveness_channel, [] { return "the end of the job"; }};
-  drive_until(turn, [&] {
+  poll_until(poll_lock, [&] {
     if (liveness_.phase() != Phase::running) return liveness_.phase() == Phase::failed;
     if (liveness_.unfinished_peers().empty()) return true;
     if (!patient) check_stall(stall, the_end);
     return false;
   });
 
-  if (liveness_.phase() == Phase::running) last_words();
+  if (liveness_.phase() == Phase::running) send_last();
   liveness_.report();
   transport_.cancel();
   liveness_.leave();
-  drive_until(turn, [&] { return may_leave(); });
+  poll_until(poll_lock, [&] { return may_leave(); });
   closed_ = true;
   transport_.executor().clear();
   // A failed job abandons the wire, so that the launcher reports failure whatever status the program returns.
@@ -363,8 +365,8 @@ void Engine::progress_loop() {
       poll_now_ = false;
     }
     nap = idle_nap;
-    if (drivers_ > 0) continue;
-    const std::lock_guard lock(drive_mutex_);
+    if (pollers_ > 0) continue;
+    const std::lock_guard lock(poll_mutex_);
     const Transport::Activity activity = step();
     if (liveness_.phase() == Phase::failed) {
       const double failed_s = seconds_since(liveness_.failed_at());

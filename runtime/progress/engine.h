@@ -1,5 +1,5 @@
 // Makes progress: on a thread of its own while the caller computes, and on the caller's thread while that waits, which
-// saves two wake-ups in every wait. MPI cannot sleep until a packet comes, so whoever drives polls, and naps in
+// saves two wake-ups in every wait. MPI cannot sleep until a packet comes, so whoever waits polls, and naps in
 // between.
 #pragma once
 
@@ -23,7 +23,7 @@ struct Awaited {
   Channel channel = 0;
   /// As in "'fc1.weight' in step 3".
   std::function<std::string()> describe;
-  /// For a wait on the servers: the worker for which they wait in turn.
+  /// For a wait on the servers: the worker for which they wait in poll_lock.
   std::function<std::optional<int>()> culprit = {};
   LayerId layer = no_layer;
   std::uint64_t step = 0;
@@ -32,7 +32,7 @@ struct Awaited {
 /// How a wait went.
 struct Waited {
   Clock::time_point begin = Clock::now();
-  /// Until then, a rank's note was missing, and the last to come was `last_peer`'s.
+  /// Until then, a rank's control message was missing, and the last to come was `last_peer`'s.
   Clock::time_point answered = begin;
   int last_peer = -1;
   Clock::time_point end = {};
@@ -50,7 +50,7 @@ class Engine {
   Transport& transport() { return transport_; }
   /// Calls `action` while nobody polls.
   void locked(const std::function<void()>& action);
-  /// The same, once the tasks that have been started have posted their first notes.
+  /// The same, once the tasks that have been started have sent their first control messages.
   void after_started(const std::function<void()>& action);
 
   /// Call it once every rank has been heard, and the timeouts are set.
@@ -75,8 +75,8 @@ class Engine {
   void excuse_waits() { last_excuse_ = Clock::now(); }
 
   void start(Task task);
-  /// Ends the nap of whoever drives, since the peripheral has news.
-  void ring();
+  /// Ends the nap of whoever polls, since the completion queue has news.
+  void notify();
   /// Returns when `done` holds. Throws if the job has failed; no task runs any more then, and no buffer is in use.
   void wait(const std::function<bool()>& done, const Awaited& awaited);
   void run(Task task, const Awaited& awaited);
@@ -86,11 +86,11 @@ class Engine {
   bool fail(Liveness::Fault fault, const std::string& what);
 
   /// Waits for all ranks to finish, for as long as it takes if `patient`, and closes the wire. Throws if the job
-  /// failed. If not, the notes that `last_words` posts reach their ranks before this call returns there.
-  void close(bool patient, const std::function<void()>& last_words);
+  /// failed. If not, the control messages that `send_last` sends reach their ranks before this call returns there.
+  void close(bool patient, const std::function<void()>& send_last);
 
  private:
-  class Turn;
+  class PollLock;
   struct Stall;
 
   struct Wait {
@@ -100,9 +100,9 @@ class Engine {
 
   Transport::Activity step();
   std::chrono::nanoseconds nap_after(Transport::Activity activity, bool may_spin) const;
-  void drive_until(Turn& turn, const std::function<bool()>& done);
-  void wait_as(Turn& turn, const std::function<bool()>& done, const Awaited& awaited);
-  void note_answer(int peer, Channel channel);
+  void poll_until(PollLock& poll_lock, const std::function<bool()>& done);
+  void wait_as(PollLock& poll_lock, const std::function<bool()>& done, const Awaited& awaited);
+  void record_answer(int peer, Channel channel);
   void check_stall(Stall& stall, const Awaited& awaited);
   [[nodiscard]] bool may_leave() const;
   void progress_loop();
@@ -111,7 +111,7 @@ class Engine {
   std::unique_ptr<Wire> wire_;
   std::function<bool()> is_interrupted_;
 
-  std::mutex drive_mutex_;  ///< Guards this group.
+  std::mutex poll_mutex_;  ///< Guards this group.
   Transport transport_;
   Liveness liveness_;
   double timeout_s_;
@@ -124,14 +124,14 @@ class Engine {
   bool closed_ = false;
 
   std::mutex queue_mutex_;  ///< Guards this group. It is never held for long, so `start` does not wait for a poll.
-  std::condition_variable wake_;  ///< For the thread.
-  std::condition_variable bell_;  ///< For callers.
+  std::condition_variable wake_;      ///< For the thread.
+  std::condition_variable notified_;  ///< For callers.
   std::vector<Task> queued_;
   bool poll_now_ = false;
-  bool has_rung_ = false;
+  bool is_notified_ = false;
   bool stopping_ = false;
 
-  std::atomic<int> drivers_ = 0;  ///< While callers drive, the thread stands back.
+  std::atomic<int> pollers_ = 0;  ///< While callers poll, the thread stands back.
   std::thread thread_;
 };
 

@@ -28,31 +28,31 @@ Liveness::Liveness(Transport& transport, std::function<double()> recovery_s, std
       timeout_s_(Config().timeout_s),
       settle_s_(settle_s) {
   for (int rank = 0; rank < transport.size(); ++rank) names_.push_back(fmt::format("rank {}", rank));
-  transport.listen(liveness_channel, [this](int rank, ConstBytes note) { hear(rank, note); });
+  transport.listen(liveness_channel, [this](int rank, ConstBytes payload) { hear(rank, payload); });
 }
 
-void Liveness::tell_all(Word word, const Notice* notice) {
+void Liveness::tell_all(Kind kind, const Notice* notice) {
   if (self().left) return;
-  Note note;
-  write(note, word);
-  write_bytes(note, bytes_of(self().activity));
+  ByteString payload;
+  write(payload, kind);
+  write_bytes(payload, bytes_of(self().activity));
   if (notice != nullptr) {
-    write(note, notice->fault);
-    write_bytes(note, bytes_of(notice->cause));
+    write(payload, notice->fault);
+    write_bytes(payload, bytes_of(notice->cause));
   }
   for (int rank = 0; rank < transport_.size(); ++rank) {
-    if (rank != transport_.rank()) transport_.post(rank, {liveness_channel}, note);
+    if (rank != transport_.rank()) transport_.send_control(rank, {liveness_channel}, payload);
   }
 }
 
-void Liveness::hear(int rank, ConstBytes note) {
-  NoteReader reader(note);
+void Liveness::hear(int rank, ConstBytes payload) {
+  ByteReader reader(payload);
   Peer& peer = peers_[rank];
-  const auto word = reader.read<Word>();
+  const auto kind = reader.read<Kind>();
   peer.activity = text_of(reader.read_bytes());
-  peer.finished |= word == Word::finished;
-  peer.left |= word == Word::left;
-  if (word != Word::notice) return;
+  peer.finished |= kind == Kind::finished;
+  peer.left |= kind == Kind::left;
+  if (kind != Kind::notice) return;
   peer.notice = {reader.read<Fault>(), std::string(text_of(reader.read_bytes()))};
   // Whoever notices a silence first, the chief reports it: the reporter's exit ends a job under a bare mpirun.
   fail(peer.notice->fault == Fault::silence ? Fault::silence : Fault::none, peer.notice->cause);
@@ -71,7 +71,7 @@ void Liveness::tick(Clock::time_point now) {
     const bool all_know = std::ranges::all_of(peers_, [](const Peer& peer) { return peer.notice || peer.left; });
     const bool quiet = all_know && transport_.drained();
     // A GPU goes on writing to the buffers until NCCL's abort is over.
-    const bool gpu_is_busy = transport_.peripheral() != nullptr && !transport_.peripheral()->has_stopped();
+    const bool gpu_is_busy = transport_.completion_queue() != nullptr && !transport_.completion_queue()->has_stopped();
     if (quiet || seconds_between(failed_at_, now) > settle_s_ + (gpu_is_busy ? timeout_s_ : 0)) settle(quiet);
   }
 }
@@ -94,7 +94,7 @@ void Liveness::beat(double elapsed_s) {
   const double silent_s = std::ranges::max_element(peers_, {}, &Peer::silent_s)->silent_s;
   // This rank's notice may come too late to say what it was waiting for.
   self().activity = silent_s > 0 ? activity_() : "";
-  tell_all(Word::heartbeat);
+  tell_all(Kind::heartbeat);
 
   // An outage that ends just in time is over only at TCP's next try, and the heartbeat after that.
   if (silent_s == 0) {
@@ -144,7 +144,7 @@ void Liveness::fail(Fault fault, std::string cause) {
   own_status_page().state = SessionState::failed;
   failed_at_ = Clock::now();
   transport_.cancel();
-  tell_all(Word::notice, &*mine);
+  tell_all(Kind::notice, &*mine);
 }
 
 void Liveness::give_up() {
@@ -178,7 +178,7 @@ void Liveness::report() {
 }
 
 void Liveness::finish() {
-  tell_all(Word::finished);
+  tell_all(Kind::finished);
   self().finished = true;
 }
 
@@ -191,7 +191,7 @@ std::vector<int> Liveness::unfinished_peers() const {
 }
 
 void Liveness::leave() {
-  tell_all(Word::left);
+  tell_all(Kind::left);
   self().left = true;
 }
 

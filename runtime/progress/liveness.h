@@ -3,7 +3,7 @@
 // Every rank sends every other a *heartbeat*. A rank that has a fault, or hears of one, sends one *notice* to all, and
 // gives up its messages. Once it has every peer's notice and its buffers are off the wire, or after a short time, the
 // failure has *settled*. Of the ranks that had a fault of their own the lowest prints it, so the user reads one cause.
-// A rank says *finished* when it needs nothing more, and *left* as its very last word.
+// A rank says *finished* when it needs nothing more, and *left* as its very last message.
 #pragma once
 
 #include <functional>
@@ -63,7 +63,7 @@ class Liveness {
   [[nodiscard]] bool all_left() const;
 
  private:
-  enum class Word : std::uint8_t { heartbeat, notice, finished, left };
+  enum class Kind : std::uint8_t { heartbeat, notice, finished, left };
 
   struct Notice {
     Fault fault = Fault::none;
@@ -80,8 +80,8 @@ class Liveness {
     bool left = false;
   };
 
-  void tell_all(Word word, const Notice* notice = nullptr);
-  void hear(int rank, ConstBytes note);
+  void tell_all(Kind kind, const Notice* notice = nullptr);
+  void hear(int rank, ConstBytes payload);
   void beat(double elapsed_s);
   void fail_if_silent(double limit_s);
   void heed_keeper();

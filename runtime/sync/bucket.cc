@@ -58,14 +58,14 @@ void Bucket::push(std::size_t member, const Gradient& gradient, std::int64_t sam
 }
 
 void Bucket::start(const Gradient& gradient, std::int64_t samples) {
-  Note note;
-  write(note, samples);
-  write(note, own_status_page().stop_is_requested.load());
-  for (const Member& member : members_) write(note, member.i_have);
+  ByteString payload;
+  write(payload, samples);
+  write(payload, own_status_page().stop_is_requested.load());
+  for (const Member& member : members_) write(payload, member.i_have);
   scheme_->stage(gradient);
   Task staged = device_.caught_up();
   travelling_ = true;
-  job_.engine().start(exchange(shared_from_this(), std::move(staged), std::move(note)));
+  job_.engine().start(exchange(shared_from_this(), std::move(staged), std::move(payload)));
 }
 
 void Bucket::read_roll_call() {
@@ -73,9 +73,9 @@ void Bucket::read_roll_call() {
   for (Member& member : members_) member.anyone_has = false;
   // In lowest terms, equal counts become weights of 1, and the sum is the plain one.
   std::int64_t unit = 0;
-  for (const Note& note : roll_call_) unit = std::gcd(unit, NoteReader(note).read<std::int64_t>());
-  for (const Note& note : roll_call_) {
-    NoteReader reader(note);
+  for (const ByteString& payload : roll_call_) unit = std::gcd(unit, ByteReader(payload).read<std::int64_t>());
+  for (const ByteString& payload : roll_call_) {
+    ByteReader reader(payload);
     const std::int64_t weight = reader.read<std::int64_t>() / std::max<std::int64_t>(unit, 1);
     stops_ |= reader.read<bool>();
     bool has_any = false;
@@ -87,27 +87,28 @@ void Bucket::read_roll_call() {
     // A worker that did not use the parameter still has its samples in the combined batch.
     round_.divisor += static_cast<double>(weight);
     round_.weights.push_back(has_any ? static_cast<double>(weight) : 0);
-    round_.notes.push_back(reader.read_bytes());
+    round_.metadata.push_back(reader.read_bytes());
   }
 }
 
-void Bucket::note_span(Span::Kind kind, Clock::time_point begin) {
+void Bucket::record_span(Span::Kind kind, Clock::time_point begin) {
   job_.timeline().add({.kind = kind, .channel = channel_, .step = finished_steps_ + 1, .begin = begin});
 }
 
-Task Bucket::exchange(std::shared_ptr<Bucket> self, Task staged, Note mine) {
+Task Bucket::exchange(std::shared_ptr<Bucket> self, Task staged, ByteString mine) {
   // A program runs far ahead of its GPU. The roll call says that the values are really there.
   co_await staged;
-  write_bytes(mine, self->scheme_->note());
+  write_bytes(mine, self->scheme_->metadata());
   const auto ready = Clock::now();
-  Task roll_call = self->job_.workers().share(self->id(0), std::move(mine), self->roll_call_);
+  Task roll_call = self->job_.workers().allgather(self->id(0), std::move(mine), self->roll_call_);
   co_await roll_call;
   self->read_roll_call();
-  self->note_span(Span::Kind::roll_call, ready);
+  self->record_span(Span::Kind::roll_call, ready);
   const auto agreed = Clock::now();
   co_await self->scheme_->exchange(self->round_);
-  // The transport notes its own traffic.
-  if (self->device_.fabric() != nullptr && self->kind_ != SchemeKind::ps) self->note_span(Span::Kind::nccl, agreed);
+  // The transport records its own traffic.
+  if (self->device_.nccl_group() != nullptr && self->kind_ != SchemeKind::ps)
+    self->record_span(Span::Kind::nccl, agreed);
   co_await self->input_sent_;
   self->arrived_.store(true, std::memory_order_release);
 }
@@ -119,8 +120,8 @@ void Bucket::finish() {
   }
   const std::uint64_t earlier_bytes = std::exchange(bytes_sent_, scheme_->bytes_sent());
   const std::size_t dense_bytes = round_.anyone_contributes() ? size_bytes_ : 0;
-  kind_ == SchemeKind::ps ? job_.logbook().count_trip_to_servers(dense_bytes)
-                          : job_.logbook().count_exchange(bytes_sent_ - earlier_bytes, dense_bytes);
+  kind_ == SchemeKind::ps ? job_.recorder().count_trip_to_servers(dense_bytes)
+                          : job_.recorder().count_exchange(bytes_sent_ - earlier_bytes, dense_bytes);
   arrived_ = false;
   travelling_ = false;
   ++finished_steps_;

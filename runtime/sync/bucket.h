@@ -56,10 +56,10 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   [[nodiscard]] bool is_fused() const { return members_.size() > 1; }
   void start(const Gradient& gradient, std::int64_t samples);
   void read_roll_call();
-  void note_span(Span::Kind kind, Clock::time_point begin);
+  void record_span(Span::Kind kind, Clock::time_point begin);
   // The tasks keep the bucket alive, since an input that was sent ahead may outlast its model.
   static Task send_input(std::shared_ptr<Bucket> self, Task staged, Task task);
-  static Task exchange(std::shared_ptr<Bucket> self, Task staged, Note mine);
+  static Task exchange(std::shared_ptr<Bucket> self, Task staged, ByteString mine);
 
   Job& job_;
   Device& device_;
@@ -79,7 +79,7 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   std::atomic<std::uint64_t> finished_steps_ = 0;
   std::uint64_t bytes_sent_ = 0;
   Latch input_sent_;
-  std::vector<Note> roll_call_;
+  std::vector<ByteString> roll_call_;
   Round round_;
 };
 

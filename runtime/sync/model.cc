@@ -79,8 +79,8 @@ Model::State::State(std::shared_ptr<Job> job, Device& device, std::vector<Parame
   std::vector<Channel> channels;
   for (const Route& route : routes_) channels.push_back(route.bucket->channel());
   // A program runs ahead of its GPU, so there the times of its calls say nothing of the computing.
-  const std::vector<LayerId> ids =
-      job_->logbook().enrol(layers, std::move(channels), device.is_gpu() ? std::nullopt : std::optional(rates));
+  const std::vector<LayerId> ids = job_->recorder().register_layers(
+      layers, std::move(channels), device.is_gpu() ? std::nullopt : std::optional(rates));
   for (std::size_t index = 0; index < routes_.size(); ++index) routes_[index].id = ids[index];
 }
 

@@ -1,3 +1,4 @@
+// The inside of a `Model`: counts the steps, checks the caller's part in them, and routes each parameter to its bucket.
 #pragma once
 
 #include <poseidon/model.h>
@@ -12,7 +13,6 @@
 
 namespace poseidon {
 
-/// Keeps count of a model's steps, checks the caller's part in them, and routes each parameter to its bucket.
 class __attribute__((visibility("hidden"))) Model::State {
  public:
   State(std::shared_ptr<Job> job, Device& device, std::vector<Parameter> parameters, std::span<const Layer> layers,

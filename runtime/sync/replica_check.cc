@@ -46,7 +46,7 @@ Task ReplicaCheck::compare(std::uint64_t step) {
 Task ReplicaCheck::share_checksums(Task summed) {
   co_await summed;
   const Bytes mine = own_checksums_.bytes();
-  Task roll_call = job_.workers().share(id_, {mine.begin(), mine.end()}, checksums_);
+  Task roll_call = job_.workers().allgather(id_, {mine.begin(), mine.end()}, checksums_);
   co_await roll_call;
 }
 
@@ -63,8 +63,8 @@ void ReplicaCheck::mend(std::uint64_t step) {
 }
 
 std::vector<std::size_t> ReplicaCheck::drifted(int worker) const {
-  NoteReader chiefs(checksums_.front());
-  NoteReader theirs(checksums_[worker]);
+  ByteReader chiefs(checksums_.front());
+  ByteReader theirs(checksums_[worker]);
   std::vector<std::size_t> indices;
   for (std::size_t index = 0; index < parameters_.size(); ++index) {
     if (chiefs.read<std::uint64_t>() != theirs.read<std::uint64_t>()) indices.push_back(index);

@@ -41,7 +41,7 @@ class ReplicaCheck {
   MessageId id_;
   std::atomic<bool> travelling_ = false;
   Buffer own_checksums_{device_.pinned_memory()};
-  std::vector<Note> checksums_;
+  std::vector<ByteString> checksums_;
   std::uint64_t step_ = 0;
   std::uint64_t findings_ = 0;
 };

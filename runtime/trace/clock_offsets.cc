@@ -8,25 +8,25 @@ constexpr std::uint64_t clock_trips = 16;
 Task ask_the_time(Transport& transport, int rank, Clock::duration& offset) {
   auto shortest = Clock::duration::max();
   for (std::uint64_t trip = 0; trip < clock_trips; ++trip) {
-    Note answer;
+    ByteString answer;
     Latch done;
     const auto asked = Clock::now();
-    transport.post(rank, {clock_channel, trip}, {});
-    transport.expect(rank, {clock_channel, trip}, answer, done);
+    transport.send_control(rank, {clock_channel, trip}, {});
+    transport.receive_control(rank, {clock_channel, trip}, answer, done);
     co_await done;
     const auto took = Clock::now() - asked;
-    if (took < shortest) offset = NoteReader(answer).read<Clock::time_point>() - (asked + took / 2);
+    if (took < shortest) offset = ByteReader(answer).read<Clock::time_point>() - (asked + took / 2);
     shortest = std::min(shortest, took);
   }
 }
 
 Task tell_the_time(Transport& transport, int chief) {
   for (std::uint64_t trip = 0; trip < clock_trips; ++trip) {
-    Note question;
+    ByteString question;
     Latch done;
-    transport.expect(chief, {clock_channel, trip}, question, done);
+    transport.receive_control(chief, {clock_channel, trip}, question, done);
     co_await done;
-    transport.post(chief, {clock_channel, trip}, note_of(Clock::now()));
+    transport.send_control(chief, {clock_channel, trip}, bytes_of_value(Clock::now()));
   }
 }
 

@@ -1,3 +1,5 @@
+// Tells the chief by how much each rank's clock is ahead of its own, to within half of the shortest of a few round
+// trips. Every rank runs the task.
 #pragma once
 
 #include <vector>
@@ -7,8 +9,6 @@
 
 namespace poseidon {
 
-/// Every rank runs it. The chief learns by how much each rank's clock is ahead of its own, to within half of the
-/// shortest of a few round trips.
 Task compare_clocks(Transport& transport, int chief, std::vector<Clock::duration>& offsets);
 
 }  // namespace poseidon

@@ -43,7 +43,7 @@ std::optional<Profile> profile_of(std::span<const Span> spans, const TracedModel
     const double gap_s = std::max(seconds_between(resumed, span.begin), 0.0);
     resumed = std::max(resumed, span.end);
     computed_s += gap_s;
-    if (span.kind == Span::Kind::gather) gathered_bytes.back() += static_cast<double>(span.sent_bytes);
+    if (span.kind == Span::Kind::allgather) gathered_bytes.back() += static_cast<double>(span.sent_bytes);
     const auto found = indices.find({span.channel, span.layer});
     if (found == indices.end()) continue;
     const std::size_t index = found->second;
@@ -52,7 +52,8 @@ std::optional<Profile> profile_of(std::span<const Span> spans, const TracedModel
     const Layer& layer = model.layers[index];
     if (span.has_product) computed_s -= std::min(gap_s, costs.rebuild_s(layer, layer.most_rows));
     // The first step has no step before it.
-    if (pushes >= count) (span.kind == Span::Kind::push ? ready_s : input_s)[index].push_back(computed_s);
+    auto& times_s = span.kind == Span::Kind::push ? ready_s : input_s;
+    if (pushes >= count) times_s[index].push_back(computed_s);
     if (span.kind != Span::Kind::push || ++pushes % count != 0) continue;
     computed_s = 0;
     gathered_bytes.push_back(0);

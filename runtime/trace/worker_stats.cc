@@ -33,7 +33,7 @@ std::string longest_waits(const Waits& waits, std::string_view what, const std::
   return text;
 }
 
-std::string savings(const Account& mean) {
+std::string savings(const WorkerStats& mean) {
   const std::string traffic = format_bytes(mean.traffic_bytes);
   const std::string dense = format_bytes(mean.allreduce_bytes);
   const std::string text = fmt::format("  {} of traffic a worker, ", traffic);
@@ -45,41 +45,41 @@ std::string savings(const Account& mean) {
 
 }  // namespace
 
-Note Account::encode() const {
-  Note note;
-  for (const double figure : {total_s, traffic_bytes, allreduce_bytes}) write(note, figure);
+ByteString WorkerStats::encode() const {
+  ByteString payload;
+  for (const double figure : {total_s, traffic_bytes, allreduce_bytes}) write(payload, figure);
   for (const Waits* waits : {&waited_for_rank_s, &waited_for_layer_s}) {
-    write(note, waits->size());
+    write(payload, waits->size());
     for (const auto& [cause, seconds] : *waits) {
-      write(note, cause);
-      write(note, seconds);
+      write(payload, cause);
+      write(payload, seconds);
     }
   }
-  return note;
+  return payload;
 }
 
-Account Account::decode(ConstBytes note) {
-  NoteReader reader(note);
-  Account account{reader.read<double>(), reader.read<double>(), reader.read<double>()};
-  for (Waits* waits : {&account.waited_for_rank_s, &account.waited_for_layer_s}) {
+WorkerStats WorkerStats::decode(ConstBytes payload) {
+  ByteReader reader(payload);
+  WorkerStats stats{reader.read<double>(), reader.read<double>(), reader.read<double>()};
+  for (Waits* waits : {&stats.waited_for_rank_s, &stats.waited_for_layer_s}) {
     for (auto left = reader.read<std::size_t>(); left > 0; --left) {
       const int cause = reader.read<int>();
       (*waits)[cause] = reader.read<double>();
     }
   }
-  return account;
+  return stats;
 }
 
-std::vector<std::string> summarise(std::span<const Account> accounts, std::span<const std::string> layer_names,
+std::vector<std::string> summarise(std::span<const WorkerStats> all_stats, std::span<const std::string> layer_names,
                                    const std::function<std::string(int)>& rank_name) {
-  const auto workers = static_cast<double>(accounts.size());
-  Account mean;
-  for (const Account& account : accounts) {
-    mean.total_s += account.total_s / workers;
-    mean.traffic_bytes += account.traffic_bytes / workers;
-    mean.allreduce_bytes += account.allreduce_bytes / workers;
-    for (const auto& [rank, seconds] : account.waited_for_rank_s) mean.waited_for_rank_s[rank] += seconds / workers;
-    for (const auto& [layer, seconds] : account.waited_for_layer_s) mean.waited_for_layer_s[layer] += seconds / workers;
+  const auto workers = static_cast<double>(all_stats.size());
+  WorkerStats mean;
+  for (const WorkerStats& stats : all_stats) {
+    mean.total_s += stats.total_s / workers;
+    mean.traffic_bytes += stats.traffic_bytes / workers;
+    mean.allreduce_bytes += stats.allreduce_bytes / workers;
+    for (const auto& [rank, seconds] : stats.waited_for_rank_s) mean.waited_for_rank_s[rank] += seconds / workers;
+    for (const auto& [layer, seconds] : stats.waited_for_layer_s) mean.waited_for_layer_s[layer] += seconds / workers;
   }
   const auto layer_name = [&](LayerId layer) {
     return layer == no_layer ? "collectives" : excerpt(layer_names[layer]);

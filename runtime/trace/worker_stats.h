@@ -11,7 +11,7 @@
 
 namespace poseidon {
 
-struct Account {
+struct WorkerStats {
   double total_s = 0;
   double traffic_bytes = 0;
   double allreduce_bytes = 0;  ///< What the same tensors would have taken.
@@ -19,12 +19,12 @@ struct Account {
   std::map<int, double> waited_for_rank_s = {};
   std::map<LayerId, double> waited_for_layer_s = {};
 
-  [[nodiscard]] Note encode() const;
-  static Account decode(ConstBytes note);
+  [[nodiscard]] ByteString encode() const;
+  static WorkerStats decode(ConstBytes payload);
 };
 
-/// The lines of the summary, which give the mean over the workers' accounts.
-std::vector<std::string> summarise(std::span<const Account> accounts, std::span<const std::string> layer_names,
+/// The lines of the summary, which give the mean over the workers' stats.
+std::vector<std::string> summarise(std::span<const WorkerStats> all_stats, std::span<const std::string> layer_names,
                                    const std::function<std::string(int)>& rank_name);
 
 }  // namespace poseidon

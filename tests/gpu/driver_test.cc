@@ -11,8 +11,8 @@ namespace {
 
 class GpuDriver : public OnGpu {
  protected:
-  Note random_bytes(std::size_t size_bytes) {
-    Note bytes(size_bytes);
+  ByteString random_bytes(std::size_t size_bytes) {
+    ByteString bytes(size_bytes);
     for (std::byte& byte : bytes) byte = static_cast<std::byte>(generator());
     return bytes;
   }
@@ -47,7 +47,7 @@ TEST_F(GpuDriver, RefusesAGpuThatIsNotThere) {
 }
 
 TEST_F(GpuDriver, HoldsOnlyItsOwnMemory) {
-  const Note pageable(8);
+  const ByteString pageable(8);
   std::byte* const own = driver->allocate(100, Queue::work);
   EXPECT_TRUE(driver->holds(own));
   EXPECT_TRUE(driver->holds(allocate(100) + 99));
@@ -61,7 +61,7 @@ TEST_F(GpuDriver, HoldsOnlyItsOwnMemory) {
 }
 
 TEST_F(GpuDriver, CopiesAndZeroesAcrossQueues) {
-  Note expected = random_bytes(1001);
+  ByteString expected = random_bytes(1001);
   const Bytes in(driver->allocate_pinned(1001), 1001);
   const Bytes out(driver->allocate_pinned(1001), 1001);
   std::ranges::copy(expected, in.begin());
@@ -110,11 +110,11 @@ TEST_F(GpuDriver, ComparesAtAnySizeAndAlignment) {
   };
   EXPECT_EQ(compare({}, {}, 0), 0);
   for (const std::size_t size : odd_sizes) {
-    const Note bytes = random_bytes(size);
+    const ByteString bytes = random_bytes(size);
     const Bytes original = put(bytes);
     for (std::size_t offset = 0; offset < 4; ++offset) {
       EXPECT_EQ(compare(original, put(bytes, offset), 7), 7) << size << " bytes at " << offset;
-      Note flipped = bytes;
+      ByteString flipped = bytes;
       flipped[(size - 1) * offset / 3] ^= std::byte{0x80} >> offset;
       EXPECT_EQ(compare(original, put(flipped, offset), 0), 1) << size << " bytes at " << offset;
     }
@@ -124,12 +124,12 @@ TEST_F(GpuDriver, ComparesAtAnySizeAndAlignment) {
 TEST_F(GpuDriver, ChecksumsSeeEveryBitAndItsPlaceButNotTheAlignment) {
   std::uint64_t* const sums = pinned_words(7);
   for (const std::size_t size : odd_sizes) {
-    const Note bytes = random_bytes(size);
-    Note first_flipped = bytes;
+    const ByteString bytes = random_bytes(size);
+    ByteString first_flipped = bytes;
     first_flipped.front() ^= std::byte{1};
-    Note last_flipped = bytes;
+    ByteString last_flipped = bytes;
     last_flipped.at(size - 1) ^= std::byte{0x80};
-    Note swapped = bytes;
+    ByteString swapped = bytes;
     if (size >= 8) std::swap_ranges(swapped.begin(), swapped.begin() + 4, swapped.begin() + 4);
     const ConstBytes runs[] = {put(bytes),         put(bytes, 1),     put(bytes, 2), put(bytes, 3),
                                put(first_flipped), put(last_flipped), put(swapped)};
@@ -153,7 +153,7 @@ TEST_F(DoubleDriver, NamesTheCallThatFailed) {
   expect_named("cudaHostAlloc", [&] { return driver->allocate_pinned(8); });
   expect_named("cudaMemcpyAsync", [&] { driver->copy(bytes.first(8), bytes.last(8), Queue::work); });
   expect_named("cudaMemsetAsync", [&] { driver->zero(bytes, Queue::work); });
-  expect_named("cudaEventRecord", [&] { return driver->mark(Queue::work); });
+  expect_named("cudaEventRecord", [&] { return driver->record_event(Queue::work); });
   expect_named("cudaStreamWaitEvent", [&] { driver->lead(stream); });
   expect_named("cublasGemmEx", [&] { driver->rebuild(FactorKind::linear, {&pair, 1}, square, false, false); });
   expect_named("cublasCreate", [&] { return cuda_module().open(0); });
@@ -175,7 +175,7 @@ TEST_F(DoubleDriver, AMissingWaitGivesWrongValues) {
 }
 
 TEST_F(DoubleDriver, RefusesPageableMemoryAndOverruns) {
-  Note pageable(8);
+  ByteString pageable(8);
   const Bytes device(allocate(8), 8);
   EXPECT_TRUE(fails_with("invalid argument", [&] { driver->copy(device, pageable, Queue::download); }));
   EXPECT_TRUE(fails_with("invalid argument", [&] { driver->zero({device.data(), 9}, Queue::work); }));

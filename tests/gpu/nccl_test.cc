@@ -35,7 +35,7 @@ class GpuNccl : public OnGpu {
     char* rest = nullptr;
     rank = static_cast<int>(std::strtol(role, &rest, 10));
     peer_ = std::atoi(rest);
-    Note id = driver->new_nccl_id();
+    ByteString id = driver->new_nccl_id();
     const ssize_t moved = rank == 0 ? ::write(peer_, id.data(), id.size()) : read(peer_, id.data(), id.size());
     if (moved != std::ssize(id)) throw Error("the id did not get through");
     nccl = driver->connect(id, rank, 2);
@@ -53,7 +53,8 @@ class GpuNccl : public OnGpu {
 
   void wait_for_traffic() {
     wait_for_call();
-    wait_until([&, mark = driver->mark(Queue::traffic)] { return nccl->is_ready() && driver->has_passed(mark); });
+    wait_until(
+        [&, event = driver->record_event(Queue::traffic)] { return nccl->is_ready() && driver->has_passed(event); });
   }
 
   Tensor put_for_traffic(const Values& values) {
@@ -156,10 +157,10 @@ TEST_F(DoubleNccl, AnAbortEndsWhatIsPending) {
   set_variable("FAKE_CUDA_FAIL", "hang:1");
   nccl->allreduce(put_for_traffic(Values(DType::float32, {4})));
   wait_for_call();
-  const Driver::Mark mark = driver->mark(Queue::traffic);
-  for (int poll = 0; poll < 10; ++poll) ASSERT_FALSE(driver->has_passed(mark));
+  const Driver::Event event = driver->record_event(Queue::traffic);
+  for (int poll = 0; poll < 10; ++poll) ASSERT_FALSE(driver->has_passed(event));
   nccl.reset();
-  EXPECT_TRUE(driver->has_passed(mark));
+  EXPECT_TRUE(driver->has_passed(event));
 }
 
 TEST_F(DoubleNccl, NamesTheCallThatFailed) {

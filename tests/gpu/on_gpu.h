@@ -67,7 +67,7 @@ class OnGpu : public testing::Test {
   }
 
   void finish(Queue queue) {
-    wait_until([this, mark = driver->mark(queue)] { return driver->has_passed(mark); });
+    wait_until([this, event = driver->record_event(queue)] { return driver->has_passed(event); });
   }
 
   static testing::AssertionResult fails_with(const std::string& text, const auto& action) {

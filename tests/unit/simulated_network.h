@@ -49,7 +49,7 @@ class SimulatedNetwork {
     [[nodiscard]] int size() const override { return static_cast<int>(incoming_.size()); }
 
     void send(int peer, int tag, ConstBytes bytes, bool confirm, Done done) override {
-      if (tag != notes_tag) network_.fragments.push_back({rank_, peer, tag, bytes.size()});
+      if (tag != control_tag) network_.fragments.push_back({rank_, peer, tag, bytes.size()});
       network_.ports_[peer]->incoming_[rank_].push_back({tag, {bytes.begin(), bytes.end()}, confirm ? done : nullptr});
       if (!confirm) finished_.push_back(std::move(done));
     }
@@ -81,7 +81,7 @@ class SimulatedNetwork {
    private:
     struct Travelling {
       int tag;
-      Note bytes;
+      ByteString bytes;
       Done confirm;
     };
 

@@ -1,3 +1,4 @@
+// The exceptions that Poseidon throws.
 #pragma once
 
 #include <stdexcept>

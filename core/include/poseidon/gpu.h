@@ -1,3 +1,4 @@
+// Names a GPU and its streams, without any CUDA header.
 #pragma once
 
 struct CUstream_st;  // NOLINT(readability-identifier-naming)

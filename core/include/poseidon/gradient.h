@@ -1,3 +1,4 @@
+// What a worker hands over for one parameter: a dense gradient, or its factors.
 #pragma once
 
 #include <poseidon/tensor.h>

@@ -1,3 +1,4 @@
+// A job's settings, as a program gives them.
 #pragma once
 
 #include <poseidon/error.h>

@@ -1,3 +1,4 @@
+// Views of the caller's tensors, and their element types.
 #pragma once
 
 #include <poseidon/error.h>

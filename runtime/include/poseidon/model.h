@@ -1,3 +1,4 @@
+// Synchronous training: a model's gradients, averaged over the workers in every step.
 #pragma once
 
 #include <poseidon/error.h>

@@ -1,3 +1,4 @@
+// Asynchronous training: a model's parameters, held by the servers.
 #pragma once
 
 #include <poseidon/error.h>

@@ -44,7 +44,7 @@ void post(const Collective& collective, const Inbox& inbox) {
 
 std::string finish(const Collective& collective, const Inbox& inbox, int rank, int ranks) {
   const std::string mine = signature_of(collective);
-  std::vector<Note> letters(ranks);
+  std::vector<ByteString> letters(ranks);
   std::vector<ConstBytes> bodies(ranks);
   for (int writer = 0; writer < ranks; ++writer) {
     letters[writer] = inbox.take(collective.number, writer);

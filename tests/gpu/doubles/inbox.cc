@@ -55,12 +55,12 @@ bool Inbox::has_all(std::uint64_t number) const {
   return true;
 }
 
-Note Inbox::take(std::uint64_t number, int writer) const {
+ByteString Inbox::take(std::uint64_t number, int writer) const {
   const std::string path = path_of(number, writer, rank_);
   std::FILE* file = std::fopen(path.c_str(), "re");
   struct stat facts {};
   insist(file != nullptr && fstat(fileno(file), &facts) == 0, path);
-  Note letter(facts.st_size);
+  ByteString letter(facts.st_size);
   insist(std::fread(letter.data(), letter.size(), 1, file) == 1, path);
   std::fclose(file);
   unlink(path.c_str());

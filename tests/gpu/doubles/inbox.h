@@ -21,7 +21,7 @@ class Inbox {
   /// To every rank that is still there, this one too.
   void post(std::uint64_t number, ConstBytes head, ConstBytes body) const;
   [[nodiscard]] bool has_all(std::uint64_t number) const;
-  [[nodiscard]] Note take(std::uint64_t number, int writer) const;
+  [[nodiscard]] ByteString take(std::uint64_t number, int writer) const;
   void close() const;
 
  private:

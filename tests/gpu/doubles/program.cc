@@ -61,7 +61,7 @@ void upload(ConstBytes host, std::byte* device, Stream stream) {
   doubles::Lock lock = doubles::lock_machine();
   const auto lane = lane_for(device, stream);
   doubles::Step step{.call = "the test's upload"};
-  step.run = [to = reach_all(*lane, device, host.size(), step), copy = Note(host.begin(), host.end())] {
+  step.run = [to = reach_all(*lane, device, host.size(), step), copy = ByteString(host.begin(), host.end())] {
     return std::memcpy(to, copy.data(), copy.size()) != nullptr;
   };
   doubles::enqueue(lane, std::move(step), lock);

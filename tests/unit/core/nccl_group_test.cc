@@ -15,22 +15,22 @@ class TwoGpus : public testing::Test {
  protected:
   struct Worker {
     Worker(Transport& transport, int index)
-        : workers(transport, {0, 1}, {0, 1}), gpu(index, ignore, 600), fabric(gpu.add_fabric(workers)) {
+        : workers(transport, {0, 1}, {0, 1}), gpu(index, ignore, 600), nccl_group(gpu.add_nccl_group(workers)) {
       transport.attach(gpu.thread());
     }
     static void ignore() {}
 
     Communicator workers;
     GpuDevice gpu;
-    Fabric& fabric;
+    NcclGroup& nccl_group;
     std::vector<Priority> finished;
   };
 
   void SetUp() override {
     if (!gpu_is_double()) GTEST_SKIP() << "the build has no CUDA";
     for (int rank = 0; rank < 2; ++rank) members.emplace_back(network[rank], rank);
-    const Note id = members[0].gpu.driver().new_nccl_id();
-    for (int rank = 0; rank < 2; ++rank) network[rank].executor().spawn(members[rank].fabric.connect(id));
+    const ByteString id = members[0].gpu.driver().new_nccl_id();
+    for (int rank = 0; rank < 2; ++rank) network[rank].executor().spawn(members[rank].nccl_group.connect(id));
     run_tasks();
   }
 
@@ -46,7 +46,7 @@ class TwoGpus : public testing::Test {
     co_await worker.gpu.caught_up();
     const Round round{{first_model_channel + priority}, priority, {1, 1}, 2};
     std::uint64_t bytes_sent = 0;
-    Task mean = worker.fabric.allreduce(round, values, bytes_sent);
+    Task mean = worker.nccl_group.allreduce(round, values, bytes_sent);
     co_await mean;
     worker.finished.push_back(priority);
   }
@@ -64,7 +64,7 @@ TEST_F(TwoGpus, AnUrgentLayerOvertakesOneThatHasStarted) {
   start(0, 5, six_slices);
   start(0, 1, 1000);
   // The chief has given the first turns before the other worker has anything, and that one starts in another order.
-  for (Transport& chief = network[0]; chief.peripheral()->awaited() != "NCCL";) chief.poll();
+  for (Transport& chief = network[0]; chief.completion_queue()->awaited() != "NCCL";) chief.poll();
   start(1, 1, 1000);
   start(1, 5, six_slices);
   run_tasks();

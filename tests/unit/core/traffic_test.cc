@@ -30,7 +30,7 @@ struct Stream {
 
   int peer;
   MessageId id;
-  Note bytes;
+  ByteString bytes;
   std::size_t arrived_bytes = 0;
   Latch sent;
   Latch received;

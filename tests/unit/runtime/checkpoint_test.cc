@@ -17,7 +17,7 @@ namespace {
 constexpr std::array<std::uint8_t, 3> saved_mask{1, 0, 1};
 constexpr std::array<double, 2> saved_moment{0.5, -2};
 
-Note small_checkpoint() {
+ByteString small_checkpoint() {
   const Checkpoint checkpoint{7,
                               {{"mask \"é\"", {saved_mask.data(), {3}}}, {"empty", {nullptr, DType::float32, {0, 4}}}},
                               {{"moment", {saved_moment.data(), {2, 1}}}},
@@ -26,19 +26,19 @@ Note small_checkpoint() {
 }
 
 TEST(CheckpointFormat, KeepsAllThatItWasGiven) {
-  const Note bytes = small_checkpoint();
+  const ByteString bytes = small_checkpoint();
   ASSERT_NO_THROW(check_intact(bytes));
   const auto [checkpoint, facts, plans, is_asynchronous] = decode_checkpoint(bytes);
   EXPECT_EQ(checkpoint.step, 7);
   EXPECT_EQ(checkpoint.notes.at("note"), "a\nb");
   EXPECT_EQ(facts.at("seed"), "1");
   EXPECT_EQ(describe(checkpoint.model.at("empty")), "float32 [0, 4]");
-  EXPECT_EQ(text_of(bytes_of(checkpoint.model.at("mask \"é\""))), text_of(note_of(saved_mask)));
+  EXPECT_EQ(text_of(bytes_of(checkpoint.model.at("mask \"é\""))), text_of(bytes_of_value(saved_mask)));
   EXPECT_EQ(static_cast<const double*>(checkpoint.state.at("moment").data)[1], -2);
 }
 
 TEST(CheckpointFormat, EveryFlippedBitAndEveryOtherLengthIsDamage) {
-  Note bytes = small_checkpoint();
+  ByteString bytes = small_checkpoint();
   for (std::size_t at = 0; at < bytes.size(); ++at) {
     EXPECT_THROW(check_intact(std::span(bytes).first(at)), DamagedCheckpoint) << at;
     for (int bit = 0; bit < 8; ++bit) {
@@ -83,7 +83,7 @@ TEST(CheckpointFormat, GivesEachWorkerWhatItSavedAndStoresWhatTheyShareOnce) {
       together.differences.push_back(difference_of(worker, summary_of(worker), summary_of(workers.front())));
       EXPECT_FALSE(together.differences.back().model.contains("same"));
     }
-    const Note bytes = encode_checkpoint({together}).joined();
+    const ByteString bytes = encode_checkpoint({together}).joined();
     for (std::size_t worker = 0; worker < workers.size(); ++worker) {
       Checkpoint read = decode_checkpoint(bytes).checkpoint;
       apply_difference(read.differences.at(worker), read);

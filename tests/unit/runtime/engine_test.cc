@@ -18,7 +18,7 @@ class MailboxWire final : public Wire {
  public:
   struct Letter {
     Packet packet;
-    Note bytes;
+    ByteString bytes;
   };
   struct Mailbox {
     std::mutex mutex;
@@ -67,12 +67,12 @@ class MailboxWire final : public Wire {
 Task trade(Transport& transport, Channel channel, std::uint64_t step, std::function<void()> then) {
   const int peer = 1 - transport.rank();
   const MessageId id{first_model_channel + channel, step};
-  Note theirs;
+  ByteString theirs;
   Latch answered;
-  transport.post(peer, id, note_of(step));
-  transport.expect(peer, id, theirs, answered);
+  transport.send_control(peer, id, bytes_of_value(step));
+  transport.receive_control(peer, id, theirs, answered);
   co_await answered;
-  EXPECT_EQ(NoteReader(theirs).read<std::uint64_t>(), step);
+  EXPECT_EQ(ByteReader(theirs).read<std::uint64_t>(), step);
   then();
 }
 
@@ -125,7 +125,7 @@ TEST_F(TwoEngines, CallersAndTheProgressThreadTakeTurnsAtTheTasks) {
         is_done = true;
       }));
       std::this_thread::sleep_for(std::chrono::microseconds(step % 4 * 200));
-      engine.ring();
+      engine.notify();
       engine.locked([&] { ++count; });
       engine.wait([&] { return is_done; }, awaited(channel));
     }
