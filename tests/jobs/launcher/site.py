@@ -1,6 +1,6 @@
 """A user's folder, in which a test runs psd_run and looks at what it did.
 
-No time is asserted: a job that should end would otherwise go on for an hour. `./dev bench launch` has the times.
+No speed is asserted: a job that should end would otherwise go on for an hour. `./dev bench launch` has the times.
 """
 
 import contextlib
@@ -15,10 +15,12 @@ from pathlib import Path
 from bench.lab import USER_ID
 
 PATIENCE_S = 300
+# From the launcher's end to that of the job's last process. It is under a second on an idle machine.
+LINGERING_S = 20
 
 
-def wait_until(condition, explain=lambda: ""):
-    deadline = time.monotonic() + PATIENCE_S
+def wait_until(condition, explain=lambda: "", patience_s=PATIENCE_S):
+    deadline = time.monotonic() + patience_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited in vain\n{explain()}"
         time.sleep(0.05)
@@ -101,7 +103,7 @@ class Job:
         def survivors():
             return [read_proc(pid, "cmdline") for pid in self.processes() + self._site.logins()]
 
-        wait_until(lambda: not survivors(), lambda: f"{survivors()}\n{self!r}")
+        wait_until(lambda: not survivors(), lambda: f"{survivors()}\n{self!r}", LINGERING_S)
 
     def _end(self):
         self.launcher.terminate()

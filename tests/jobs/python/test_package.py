@@ -1,5 +1,7 @@
 """What `pip install` has put in place."""
 
+import ast
+import enum
 import subprocess
 import sys
 from pathlib import Path
@@ -28,11 +30,32 @@ def test_the_extension_uses_the_packages_library_and_none_of_pytorchs():
     assert not [name for name in needed if "torch" in name or "c10" in name]
 
 
-def test_the_stubs_name_all_that_the_extension_has():
-    stubs = (PACKAGE / "_native.pyi").read_text()
-    native = poseidon._native
-    names = [name for owner in (native, native.Session, native.Model) for name in vars(owner) if name[0] != "_"]
-    assert [name for name in names if f" {name}" not in stubs and f"\n{name}:" not in stubs] == []
+def declared(statements, classes):
+    """The names that a stub's module or class declares. A base that only the stubs have adds its own."""
+    for statement in statements:
+        if isinstance(statement, ast.ClassDef):
+            inherited = [each for base in statement.bases for each in classes.get(ast.unparse(base), [])]
+            if statement.name.startswith("_"):
+                classes[statement.name] = statement.body
+            else:
+                yield from (f"{statement.name}.{name}" for name in declared(inherited + statement.body, classes))
+        targets = getattr(statement, "targets", [getattr(statement, "target", None)])
+        yield getattr(statement, "name", None) or getattr(targets[0], "id", "_")
+
+
+def defined(owner):
+    for name, value in (owner.__members__ if isinstance(owner, enum.EnumMeta) else vars(owner)).items():
+        yield name
+        if isinstance(value, type) and not name.startswith("_"):
+            yield from (f"{name}.{inner}" for inner in defined(value))
+
+
+def test_the_stubs_name_exactly_what_the_extension_has():
+    def public(names):
+        return {name for name in names if not name.rpartition(".")[2].startswith("_")}
+
+    stubs = ast.parse((PACKAGE / "_native.pyi").read_text())
+    assert public(declared(stubs.body, {})) == public(defined(poseidon._native))
     assert (PACKAGE / "py.typed").exists()
 
 

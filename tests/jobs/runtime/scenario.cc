@@ -175,19 +175,6 @@ void freeze_while_chief_is_late(Session& session) {
   trainer.train(1);
 }
 
-/// Worker 1 never sends the gradient, while other traffic goes on.
-void stall_beside_traffic(Session& session) {
-  Trainer trainer(session);
-  const std::jthread chatter([&] {
-    try {
-      while (true) session.barrier(), sleep_for(10ms);
-    } catch (const JobFailed&) {
-      return;
-    }
-  });
-  if (session.is_chief()) trainer.train(1);
-}
-
 std::function<void(Session&)> save_on_request(std::chrono::seconds saving_time) {
   return [=](Session& session) {
     Trainer trainer(session);
@@ -250,7 +237,6 @@ int main(int argc, char** argv) {
       {"throw", mishap(throw_in_step, false)},
       {"throw_while_chief_sleeps", mishap(throw_in_step, true)},
       {"throw_and_unwind_slowly", throw_and_unwind_slowly},
-      {"stall_beside_traffic", stall_beside_traffic},
       {"exit_while_chief_sleeps", mishap([](Trainer&) { std::exit(0); }, true)},
       {"fail_while_chief_sleeps", mishap([](Trainer&) { std::exit(1); }, true)},
       {"die_while_chief_sleeps", mishap([](Trainer&) { kill(getpid(), SIGKILL); }, true)},

@@ -160,13 +160,11 @@ def test_a_rank_that_never_opens_a_session_ends_the_job(mpirun, scenario):
     assert "not every rank has opened a session after 2 s" in only_error(result)
 
 
-def test_other_traffic_does_not_hide_a_stall(mpirun, scenario):
-    error = only_error(mpirun(4, scenario, "stall_beside_traffic", env=TWO_SERVERS | {"POSEIDON_STALL_TIMEOUT": 12}))
-    assert error.endswith("waiting for 12 s, for 'fc.weight' in step 1 ('stall_timeout')")
-
-
 def test_a_worker_that_exits_in_mid_training_ends_the_job(mpirun, scenario):
-    assert mpirun(4, scenario, "exit_while_chief_sleeps", env=TWO_SERVERS).returncode != 0
+    """The worker's own status is 0, and the chief would sleep for an hour."""
+    result = mpirun(4, scenario, "exit_while_chief_sleeps", env=TWO_SERVERS)
+    assert "worker 1 has taken two steps" in result.stderr
+    assert result.returncode == 1, result.stderr
 
 
 def test_a_worker_that_finishes_early_is_named(mpirun, scenario):

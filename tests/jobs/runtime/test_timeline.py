@@ -89,7 +89,9 @@ def test_a_trace_that_cannot_be_written_is_refused_before_training(trainer, rank
 
 def test_a_job_that_fails_leaves_an_older_trace(mpirun, bin_dir, tmp_path):
     (tmp_path / "t.json").write_text(OLDER)
-    assert mpirun(3, bin_dir / "scenario", "throw", env={"POSEIDON_TRACE": tmp_path / "t.json"}).returncode != 0
+    result = mpirun(3, bin_dir / "scenario", "throw", env={"POSEIDON_TRACE": tmp_path / "t.json"})
+    assert result.returncode != 0
+    assert "the disk is on fire" in result.stderr
     assert (tmp_path / "t.json").read_text() == OLDER
 
 

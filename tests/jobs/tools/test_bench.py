@@ -1,21 +1,33 @@
-"""The benchmarks run, and their traffic crosses the test hosts' links. No time is asserted."""
+"""The benchmarks run, and their traffic crosses the test hosts' links. No speed is asserted."""
 
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from conftest import ROOT
 
+from bench import tensorflow_steps
 from bench.race import Result, check_bytes, check_losses
 from bench.sites import BenchError
 
 needs_root = pytest.mark.usefixtures("root")
 
 
-@pytest.mark.parametrize(("suite", "column"), [("kernels", "GB/s"), ("memory", "peak MiB")])
-def test_a_suite_gives_figures(bench, suite, column):
-    assert min(row[column] for row in bench(suite)) > 0
+def test_a_kernels_rate_counts_the_bytes_that_it_reads(bench):
+    (row,) = bench("kernels")
+    assert row["kernel"] == "mean/float32/2/32768"
+    # The rate is by processor time, which is at most the time by the clock. No core reads a terabyte a second.
+    assert 0.9 * 2 * 32768 / row["ms"] / 1e6 < row["GB/s"] < 1000
+
+
+def test_the_memory_suite_measures_every_scheme(bench):
+    rows = bench("memory")
+    assert [row["scheme"] for row in rows] == ["auto", "ps", "allreduce", "sfb"]
+    for row in rows:
+        assert row["gradients MiB"] == 4 * (785 * 256 + 257 * 256 + 257 * 10) / 2**20
+        assert 1 < row["peak MiB"] < 200  # Open MPI alone takes more than the first.
 
 
 def test_sixteen_workers_and_sixteen_servers_give_the_exact_mean(bench):
@@ -50,6 +62,13 @@ def test_figures_are_refused_if_the_losses_differ_or_the_link_was_bypassed():
     check_bytes(replace(ours, planned_bytes=1500, counted_bytes=1000), ["a", "a", "b", "b"])
 
 
+def test_tensorflows_figures_are_refused_if_the_losses_differ(monkeypatch):
+    site = SimpleNamespace(hosts=[], run=lambda *_, servers: [{"ms": 1, "loss": 1.001 if servers else 1}])
+    monkeypatch.setattr(tensorflow_steps, "sites", lambda *_: [site])
+    with pytest.raises(BenchError, match="different losses"):
+        next(tensorflow_steps.tensorflow(SimpleNamespace(quick=True)))
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -64,8 +83,11 @@ def test_a_bad_argument_is_named(arguments, cause):
     assert cause in result.stderr.splitlines()[-1]
 
 
-def test_the_exchange_runs_on_doubles_of_the_gpus(bench, doubles):
-    (row,) = bench("exchanges", "--device", "cuda", "--links", "shared", LD_PRELOAD=str(doubles))
+def test_the_exchange_runs_on_doubles_of_the_gpus(bench, doubles, tmp_path):
+    variables = {"LD_PRELOAD": str(doubles), "FAKE_CUDA_LOG": str(tmp_path / "nccl.log")}
+    (row,) = bench("exchanges", "--device", "cuda", "--links", "shared", **variables)
+    calls = [line.split()[:2] for line in (tmp_path / "nccl.log").read_text().splitlines()]
+    assert {rank for rank, call in calls if call == "ncclAllReduce"} == {"0", "1"}
     assert min(row["ncclAllReduce ms"], row["Poseidon ms"]) > 0
 
 
@@ -88,7 +110,8 @@ def test_training_on_two_hosts_sends_what_it_reports(bench):
 @needs_root
 def test_the_launch_suite_starts_and_ends_jobs(bench):
     rows = {row["what"]: row["s"] for row in bench("launch")}
-    assert min(rows["one step on 4 hosts, by mpirun"], rows["a worker is killed"]) > 0
+    assert rows["one step on 4 hosts, by mpirun"] > 0.1  # Four logins take longer.
+    assert 0 < rows["a worker is killed"] < 30  # The others are told, and do not wait for the timeout.
 
 
 @needs_root

@@ -99,5 +99,7 @@ for _ in range(3 - int(os.environ["RANK"])):
 
 @one_at_a_time
 def test_the_benchmark_agrees_with_tensorflows_strategy(root, bench):
+    """The suite fails unless the two end with one loss."""
     (row,) = bench("tensorflow")
-    assert row["times as fast"] > 0
+    assert (row["link"], row["model"]) == ("1 Gbit/s", "784-64-64-10")
+    assert 0 < row["times as fast"] == row["mirrored ms"] / row["Poseidon ms"]

@@ -100,5 +100,6 @@ for _ in range(4):
 def test_the_benchmark_agrees_with_ddp_and_predicts_from_a_lone_worker(root, bench, tmp_path):
     (row,) = bench("steps")
     assert row["Poseidon MB"] < row["DDP MB"] / 10
-    assert row["predicted ms"] > 0
+    least_ms = row["Poseidon MB"] * 8 / 10  # For those bytes to cross 10 Gbit/s.
+    assert 0 < least_ms < row["predicted ms"]
     assert ">no exchange" in (tmp_path / "steps.svg").read_text()

@@ -23,7 +23,7 @@ class Products(TorchDispatchMode):
 
 
 @pytest.mark.schemes("sfb", "allreduce")
-def test_factors_take_the_place_of_the_weights_product():
+def test_factors_take_the_place_of_the_weights_product(pytestconfig):
     model = DataParallel(nn.TransformerEncoderLayer(WIDTH, 4, 64))
     weights = {name: each.shape for name, each in model.module.named_parameters() if each.dim() == 2}
     model(batch(0, 1)).sum().backward()
@@ -32,8 +32,9 @@ def test_factors_take_the_place_of_the_weights_product():
     with Products() as products:
         loss.backward()
     assert len(weights) == 4
+    goes_by_factors = pytestconfig.scheme == "sfb"
     for name, shape in weights.items():
-        goes_by_factors = scheme_of(model, name) == "sfb"
+        assert scheme_of(model, name) == pytestconfig.scheme
         assert (shape in products.shapes) != goes_by_factors
         assert (bytes_sent(model, name) - before[name] == 2 * 2 * sum(shape) * 4) == goes_by_factors
 
