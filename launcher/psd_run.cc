@@ -15,9 +15,9 @@
 #include "launcher/preflight/host_check.h"
 #include "launcher/rank/rank.h"
 #include "launcher/supervise/attempts.h"
-#include "launcher/tasks/joining.h"
-#include "launcher/tasks/leader.h"
-#include "launcher/tasks/task.h"
+#include "launcher/tasks/login_relay.h"
+#include "launcher/tasks/rendezvous_client.h"
+#include "launcher/tasks/rendezvous_server.h"
 
 namespace poseidon::launcher {
 namespace {

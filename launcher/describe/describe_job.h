@@ -1,7 +1,7 @@
 #pragma once
 
 #include "launcher/describe/command_line.h"
-#include "launcher/job/job.h"
+#include "launcher/job/job_spec.h"
 
 namespace poseidon::launcher {
 

@@ -5,7 +5,7 @@
 
 #include "core/settings/roles.h"
 #include "launcher/describe/task_flags.h"
-#include "launcher/job/meeting.h"
+#include "launcher/job/rendezvous.h"
 
 namespace poseidon::launcher {
 

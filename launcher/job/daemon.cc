@@ -8,7 +8,7 @@
 
 #include "launcher/job/confinement.h"
 #include "launcher/job/workload.h"
-#include "launcher/os/fields.h"
+#include "launcher/os/json_line.h"
 #include "launcher/os/process.h"
 #include "launcher/os/token.h"
 #include "launcher/os/variables.h"

@@ -5,7 +5,7 @@
 
 #include "core/settings/roles.h"
 #include "launcher/job/cluster.h"
-#include "launcher/os/fields.h"
+#include "launcher/os/json_line.h"
 #include "launcher/os/text.h"
 
 namespace poseidon::launcher {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "launcher/job/cluster.h"
-#include "launcher/os/fields.h"
+#include "launcher/os/json_line.h"
 
 namespace poseidon::launcher {
 

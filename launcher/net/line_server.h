@@ -5,7 +5,7 @@
 #include <string>
 
 #include "launcher/net/network.h"
-#include "launcher/net/tls_line.h"
+#include "launcher/net/tls_connection.h"
 
 namespace poseidon::launcher {
 

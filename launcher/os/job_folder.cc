@@ -11,7 +11,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "launcher/os/fields.h"
+#include "launcher/os/json_line.h"
 #include "launcher/os/text.h"
 #include "launcher/os/token.h"
 

@@ -12,7 +12,7 @@
 #include "launcher/os/process.h"
 #include "launcher/os/variables.h"
 #include "launcher/preflight/cpu_level.h"
-#include "launcher/preflight/survey.h"
+#include "launcher/preflight/host_report.h"
 
 namespace poseidon::launcher {
 namespace {

@@ -7,11 +7,11 @@
 #include <map>
 #include <set>
 
-#include "launcher/net/dialogue.h"
+#include "launcher/net/remote_command.h"
 #include "launcher/os/variables.h"
 #include "launcher/preflight/cpu_level.h"
-#include "launcher/preflight/likeness.h"
-#include "launcher/preflight/survey.h"
+#include "launcher/preflight/host_comparison.h"
+#include "launcher/preflight/host_report.h"
 
 namespace poseidon::launcher {
 namespace {

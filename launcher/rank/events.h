@@ -39,7 +39,7 @@
 #include "launcher/job/cluster.h"
 #include "launcher/net/line_server.h"
 #include "launcher/os/descriptor.h"
-#include "launcher/os/fields.h"
+#include "launcher/os/json_line.h"
 
 namespace poseidon::launcher {
 

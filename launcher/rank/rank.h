@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launcher/os/fields.h"
+#include "launcher/os/json_line.h"
 
 namespace poseidon::launcher {
 

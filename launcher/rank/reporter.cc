@@ -3,7 +3,7 @@
 #include "core/base/clock.h"
 #include "launcher/master/node_table.h"
 #include "launcher/net/network.h"
-#include "launcher/net/tls_line.h"
+#include "launcher/net/tls_connection.h"
 
 namespace poseidon::launcher {
 namespace {

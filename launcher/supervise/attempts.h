@@ -3,7 +3,7 @@
 #include <functional>
 #include <string>
 
-#include "launcher/job/job.h"
+#include "launcher/job/job_spec.h"
 #include "launcher/os/logs.h"
 
 namespace poseidon::launcher {

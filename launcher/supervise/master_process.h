@@ -3,8 +3,8 @@
 #include <optional>
 
 #include "core/base/clock.h"
-#include "launcher/job/job.h"
-#include "launcher/net/dialogue.h"
+#include "launcher/job/job_spec.h"
+#include "launcher/net/remote_command.h"
 #include "launcher/os/token.h"
 
 namespace poseidon::launcher {

@@ -7,7 +7,7 @@
 
 #include "core/keeper/status_page.h"
 #include "launcher/job/cluster.h"
-#include "launcher/os/fields.h"
+#include "launcher/os/json_line.h"
 #include "launcher/os/process.h"
 
 namespace poseidon::launcher {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "launcher/job/job.h"
+#include "launcher/job/job_spec.h"
 #include "launcher/os/logs.h"
 #include "launcher/rank/events.h"
 #include "launcher/supervise/master_process.h"

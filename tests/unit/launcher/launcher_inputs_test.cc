@@ -8,7 +8,7 @@
 #include <fstream>
 #include <random>
 
-#include "launcher/net/tls_line.h"
+#include "launcher/net/tls_connection.h"
 #include "launcher/os/credentials.h"
 #include "launcher/os/token.h"
 #include "launcher/os/variables.h"

@@ -2,10 +2,10 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "launcher/job/job.h"
+#include "launcher/job/job_spec.h"
 #include "launcher/master/node_table.h"
 #include "launcher/master/status_format.h"
-#include "launcher/preflight/survey.h"
+#include "launcher/preflight/host_report.h"
 #include "launcher/rank/rank_environment.h"
 #include "launcher/supervise/outcome.h"
 

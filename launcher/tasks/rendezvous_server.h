@@ -1,7 +1,7 @@
 // The leader's side of a meeting. A caller's first line says what it is:
 //   task    With its `rank`, the meeting's `summary` and its `hostname`. It gets `refused`, or `say` lines while it
 //           waits, and at last `end` with the job's status. It may send a `signal`, and then `urgent`
-//   login   With a `host` and a `run` line for the shell. It stands in for ssh: see launcher/tasks/task.h
+//   login   With a `host` and a `run` line for the shell. It stands in for ssh: see launcher/tasks/login_relay.h
 // The lines of a login carry its `id` between the leader and the task.
 #pragma once
 
@@ -13,9 +13,9 @@
 #include <thread>
 
 #include "core/base/clock.h"
-#include "launcher/job/job.h"
+#include "launcher/job/job_spec.h"
 #include "launcher/net/network.h"
-#include "launcher/net/tls_line.h"
+#include "launcher/net/tls_connection.h"
 #include "launcher/os/logs.h"
 
 namespace poseidon::launcher {

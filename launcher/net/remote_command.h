@@ -4,7 +4,7 @@
 #include <string>
 
 #include "launcher/job/login.h"
-#include "launcher/os/fields.h"
+#include "launcher/os/json_line.h"
 #include "launcher/os/process.h"
 
 namespace poseidon::launcher {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "launcher/net/network.h"
-#include "launcher/os/fields.h"
+#include "launcher/os/json_line.h"
 #include "launcher/preflight/code_files.h"
 
 namespace poseidon::launcher {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "launcher/os/descriptor.h"
-#include "launcher/os/fields.h"
+#include "launcher/os/json_line.h"
 
 struct ssl_st;
 

@@ -1,4 +1,4 @@
-#include "launcher/preflight/likeness.h"
+#include "launcher/preflight/host_comparison.h"
 
 #include <fmt/core.h>
 

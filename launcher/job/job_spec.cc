@@ -1,4 +1,4 @@
-#include "launcher/job/job.h"
+#include "launcher/job/job_spec.h"
 
 #include <algorithm>
 #include <cmath>

@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "launcher/job/job.h"
-#include "launcher/net/tls_line.h"
+#include "launcher/job/job_spec.h"
+#include "launcher/net/tls_connection.h"
 #include "launcher/os/logs.h"
 
 namespace poseidon::launcher {

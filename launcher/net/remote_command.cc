@@ -1,4 +1,4 @@
-#include "launcher/net/dialogue.h"
+#include "launcher/net/remote_command.h"
 
 #include <fcntl.h>
 #include <fmt/core.h>

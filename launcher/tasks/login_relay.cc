@@ -1,4 +1,4 @@
-#include "launcher/tasks/task.h"
+#include "launcher/tasks/login_relay.h"
 
 #include <fcntl.h>
 #include <fmt/core.h>
@@ -13,7 +13,7 @@
 #include "launcher/os/stop_signal.h"
 #include "launcher/os/token.h"
 #include "launcher/os/variables.h"
-#include "launcher/tasks/joining.h"
+#include "launcher/tasks/rendezvous_client.h"
 
 namespace poseidon::launcher {
 namespace {

@@ -1,4 +1,4 @@
-#include "launcher/job/meeting.h"
+#include "launcher/job/rendezvous.h"
 
 #include <fcntl.h>
 #include <fmt/core.h>
@@ -9,8 +9,8 @@
 #include <fstream>
 
 #include "launcher/os/descriptor.h"
-#include "launcher/os/fields.h"
 #include "launcher/os/job_folder.h"
+#include "launcher/os/json_line.h"
 #include "launcher/os/token.h"
 #include "launcher/os/variables.h"
 

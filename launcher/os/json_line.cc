@@ -1,4 +1,4 @@
-#include "launcher/os/fields.h"
+#include "launcher/os/json_line.h"
 
 #include <fmt/core.h>
 

@@ -1,4 +1,4 @@
-#include "launcher/tasks/leader.h"
+#include "launcher/tasks/rendezvous_server.h"
 
 #include <fmt/core.h>
 #include <sys/socket.h>

@@ -1,4 +1,4 @@
-#include "launcher/preflight/survey.h"
+#include "launcher/preflight/host_report.h"
 
 #include <fmt/core.h>
 #include <poseidon/error.h>

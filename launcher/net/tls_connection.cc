@@ -1,4 +1,4 @@
-#include "launcher/net/tls_line.h"
+#include "launcher/net/tls_connection.h"
 
 #include <openssl/err.h>
 #include <openssl/ssl.h>

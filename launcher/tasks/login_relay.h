@@ -2,7 +2,7 @@
 // gets `out`, `err` and `exit`.
 #pragma once
 
-#include "launcher/job/job.h"
+#include "launcher/job/job_spec.h"
 #include "launcher/os/logs.h"
 
 namespace poseidon::launcher {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "launcher/preflight/survey.h"
+#include "launcher/preflight/host_report.h"
 
 namespace poseidon::launcher {
 

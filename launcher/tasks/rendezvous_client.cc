@@ -1,4 +1,4 @@
-#include "launcher/tasks/joining.h"
+#include "launcher/tasks/rendezvous_client.h"
 
 #include <fmt/core.h>
 

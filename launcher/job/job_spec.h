@@ -6,9 +6,9 @@
 #include "core/settings/config.h"
 #include "launcher/job/cluster.h"
 #include "launcher/job/login.h"
-#include "launcher/job/meeting.h"
 #include "launcher/job/mpirun_options.h"
 #include "launcher/job/recovery.h"
+#include "launcher/job/rendezvous.h"
 #include "launcher/job/workload.h"
 
 namespace poseidon::launcher {
