@@ -8,8 +8,10 @@ target_link_libraries(poseidon_bind PRIVATE ${CMAKE_DL_LIBS})
 file(GLOB sources CONFIGURE_DEPENDS */*.cc)
 list(FILTER sources EXCLUDE REGEX "/preload/")
 add_library(launcher STATIC ${sources})
-target_link_libraries(launcher PUBLIC poseidon_common PRIVATE poseidon_bind CLI11::CLI11 OpenSSL::SSL PkgConfig::httplib)
+target_link_libraries(launcher PUBLIC poseidon_common PRIVATE poseidon_bind CLI11::CLI11 OpenSSL::SSL PkgConfig::libevent)
 
+# Nearly every file includes the JSON library, so one file for all is quicker even after a small change.
+set_target_properties(launcher PROPERTIES UNITY_BUILD ON)
 optimise_lightly(launcher)
 
 add_executable(psd_run psd_run.cc)

@@ -6,6 +6,7 @@
 
 #include "launcher/describe/describe_job.h"
 #include "launcher/job/daemon.h"
+#include "launcher/job/mpirun_command.h"
 #include "launcher/master/status.h"
 #include "launcher/os/credentials.h"
 #include "launcher/os/process.h"
@@ -14,6 +15,7 @@
 #include "launcher/os/variables.h"
 #include "launcher/preflight/host_check.h"
 #include "launcher/rank/rank.h"
+#include "launcher/rank/rank_spec.h"
 #include "launcher/supervise/attempts.h"
 #include "launcher/tasks/login_relay.h"
 #include "launcher/tasks/rendezvous_client.h"
@@ -22,9 +24,9 @@
 namespace poseidon::launcher {
 namespace {
 
-std::string dry_run(const Job& job) {
+std::string dry_run(const JobSpec& job) {
   if (job.is_evaluator) return "# An evaluator runs its command alone.\n";
-  const MpirunCommand command = translate(job);
+  const MpirunCommand command = mpirun_command(job);
   std::string text = fmt::format("# {}\n{}\n# command\n", job.hostfile, command.hostfile);
   for (const auto& [name, value] : setting_variables(job)) text += fmt::format("{}={} \\\n", name, shell_quote(value));
   const Workload& workload = job.workload;
@@ -33,26 +35,26 @@ std::string dry_run(const Job& job) {
 }
 
 /// This process is one of several tasks.
-int take_part(const Job& job, const std::string& out, Environment environment, const RunLog& log) {
-  std::optional<Leader> leader;
+int take_part(const JobSpec& job, const std::string& out, Environment environment, const RunLog& log) {
+  std::optional<RendezvousServer> server;
   int status = not_started;
   try {
-    const MeetingKey key = MeetingKey::of(*job.meeting, environment);
-    environment[token_variable] = key.token;
+    const RendezvousToken token = RendezvousToken::of(*job.rendezvous, environment);
+    environment[token_variable] = token.secret;
     environment["PATH"] = own_folder() + ':' + job.workload.path;
-    if (job.meeting->me != job.meeting->leader()) return run_task(job, key, without_settings(environment), log);
-    check_no_other_leader(job, key);
-    leader.emplace(job, key, log);
-    status = run_attempts(job, out, environment, log, [&](Job& attempt) { leader->gather(attempt); });
-  } catch (const Error& error) {
+    if (job.rendezvous->me != job.rendezvous->chief()) return run_task(job, token, without_settings(environment), log);
+    check_no_other_chief(job, token);
+    server.emplace(job, token, log);
+    status = run_attempts(job, out, environment, log, [&](JobSpec& attempt) { server->gather(attempt); });
+  } catch (const std::exception& error) {
     end_descendants(0);
     log.say(fmt::format("error: {}", error.what()));
   }
-  if (leader) leader->end(status);
+  if (server) server->end(status);
   return status;
 }
 
-int launch(const Job& job, const std::string& out, const Environment& environment) {
+int launch(const JobSpec& job, const std::string& out, const Environment& environment) {
   if (job.is_evaluator) become_evaluator(job);
   catch_stop_signals();
   adopt_orphans();
@@ -62,7 +64,7 @@ int launch(const Job& job, const std::string& out, const Environment& environmen
   if (!withheld.empty() && job.login.by != Login::By::tasks && job.cluster.rank_hosts() != Words{this_host}) {
     log.say("credentials stay on this host, unless -x names them: " + some_of(withheld));
   }
-  const int status = job.meeting ? take_part(job, out, environment, log) : run_attempts(job, out, environment, log);
+  const int status = job.rendezvous ? take_part(job, out, environment, log) : run_attempts(job, out, environment, log);
   // A shell leaves a loop only if its program has died of the signal.
   if (const int signal = stop_signal(); signal != 0 && status != EXIT_SUCCESS) {
     static_cast<void>(std::signal(signal, SIG_DFL));
@@ -84,11 +86,14 @@ void hide_credentials(std::span<char*> arguments) {
 }
 
 int run(const Words& arguments) {
-  if (!arguments.empty() && arguments.front() == "@rank") return run_rank(Fields::from_words(arguments));
-  if (!arguments.empty() && arguments.front() == "@check") return check_host(Fields::from_words(arguments));
-  if (!arguments.empty() && arguments.front() == "@login") return run_login(arguments);
-  if (!arguments.empty() && arguments.front() == "@agent") become_agent(arguments);
-  if (!arguments.empty() && arguments.front() == "@daemon") become_daemon(arguments);
+  // psd_run starts itself for these parts of a job.
+  const std::string part = arguments.empty() ? "" : arguments.front();
+  const Words rest(arguments.begin() + (arguments.empty() ? 0 : 1), arguments.end());
+  if (part == "@rank") return run_rank(rest);
+  if (part == "@preflight") return check_host(rest);
+  if (part == "@login") return run_login(rest);
+  if (part == "@agent") become_agent(rest);
+  if (part == "@daemon") become_daemon();
 
   // HTCondor sets none, and Open MPI 5 does not start without.
   const passwd* const account = std::getenv("HOME") == nullptr ? getpwuid(geteuid()) : nullptr;
@@ -100,7 +105,7 @@ int run(const Words& arguments) {
     answer = job_status(line.status_format, load_config(line.settings, environment).master_address,
                         value_of(environment, token_variable));
   } else if (answer.empty()) {
-    const Job job = describe_job(line, environment);
+    const JobSpec job = describe_job(line, environment);
     if (!line.dry_run) return launch(job, line.out, environment);
     answer = dry_run(job);
   }

@@ -6,7 +6,6 @@
 #include <cstdlib>
 #include <exception>
 
-#include "core/base/log.h"
 #include "core/device/driver.h"
 #include "core/gpu/gpu_device.h"
 #include "core/keeper/status_page.h"
@@ -101,13 +100,13 @@ int run(const Settings& settings, DefaultServers servers, const std::function<vo
   try {
     state = std::make_unique<Session::State>(settings);
   } catch (const std::exception& error) {
-    log_line(std::string("error: ") + error.what());
+    log_error(error.what());
     return EXIT_FAILURE;
   }
   Session session(std::move(state));
   Job& job = *session.state_->job;
   try {
-    job.join(!work ? Wish::to_serve : servers == DefaultServers::half ? Wish::half_serve : Wish::to_work);
+    job.join(!work ? RoleHint::to_serve : servers == DefaultServers::half ? RoleHint::half_serve : RoleHint::to_work);
     if (!session.is_server() && !work) {
       throw Error("a server was started on a worker's rank; list the ranks that serve in the setting 'roles'");
     }
@@ -115,7 +114,7 @@ int run(const Settings& settings, DefaultServers servers, const std::function<vo
     session.close();
     return EXIT_SUCCESS;
   } catch (const std::exception& error) {
-    if (!job.engine().fail(Liveness::Fault::error, error.what())) log_line(std::string("error: ") + error.what());
+    if (!job.engine().fail(Liveness::Fault::error, error.what())) log_error(error.what());
     return EXIT_FAILURE;
   }
 }
@@ -124,7 +123,7 @@ Session::Session(std::unique_ptr<State> state) : state_(std::move(state)) {}
 
 Session::Session(const Settings& settings) : state_(std::make_unique<State>(settings)) {
   try {
-    state_->job->join(Wish::to_work);
+    state_->job->join(RoleHint::to_work);
   } catch (const Error& error) {
     state_->job->engine().fail(Liveness::Fault::error, error.what());
     throw;

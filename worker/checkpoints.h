@@ -1,3 +1,4 @@
+// What --checkpoint_dir does. Without the flag, nothing is ever due.
 #pragma once
 
 #include <poseidon/poseidon.h>
@@ -12,7 +13,6 @@
 
 namespace worker {
 
-/// What --checkpoint_dir does. Without the flag, nothing is ever due.
 class Checkpoints {
  public:
   /// A collective. It gives the network the newest checkpoint's weights and velocities.

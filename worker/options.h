@@ -1,3 +1,4 @@
+// psd_worker's flags.
 #pragma once
 
 #include <poseidon/poseidon.h>

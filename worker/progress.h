@@ -1,3 +1,4 @@
+// Times the steps and shows how training goes, from what this worker knows: it asks no other.
 #pragma once
 
 #include <chrono>
@@ -9,7 +10,6 @@
 
 namespace worker {
 
-/// Times the steps and shows how training goes, from what this worker knows: it asks no other.
 class Progress {
  public:
   /// The clock starts here.

@@ -1,3 +1,4 @@
+// The training loop.
 #pragma once
 
 #include <poseidon/poseidon.h>

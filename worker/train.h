@@ -1,3 +1,4 @@
+// One worker's whole job: checks the inputs, trains, tests, and on the chief writes the results.
 #pragma once
 
 #include <poseidon/poseidon.h>
@@ -6,7 +7,6 @@
 
 namespace worker {
 
-/// One worker's whole job: checks the inputs, trains, tests, and on the chief writes the results.
 /// Returns false if the job was asked to stop before its end.
 bool train(poseidon::Session& session, const Options& options);
 

@@ -5,17 +5,20 @@
 
 #include <csignal>
 #include <functional>
+#include <span>
 #include <thread>
 
 namespace poseidon {
 
-/// While it lives, this thread takes no signal.
+/// While it lives, this thread takes none of these signals, or by default none at all. What it starts inherits that.
 class SignalsBlocked {
  public:
-  SignalsBlocked() {
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before_);
+  explicit SignalsBlocked(std::span<const int> signals = {}) {
+    sigset_t blocked;
+    sigemptyset(&blocked);
+    if (signals.empty()) sigfillset(&blocked);
+    for (const int signal : signals) sigaddset(&blocked, signal);
+    pthread_sigmask(SIG_BLOCK, &blocked, &before_);
   }
   SignalsBlocked(const SignalsBlocked&) = delete;
   SignalsBlocked& operator=(const SignalsBlocked&) = delete;

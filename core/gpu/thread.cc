@@ -4,7 +4,7 @@
 
 #include "core/base/clock.h"
 #include "core/base/quiet_thread.h"
-#include "core/base/watchdog.h"
+#include "core/keeper/watchdog.h"
 
 namespace poseidon {
 namespace {

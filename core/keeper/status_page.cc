@@ -6,6 +6,8 @@
 
 #include <cstdlib>
 
+#include "core/base/log.h"
+
 namespace poseidon {
 
 void StatusPage::tell_of_failure(const std::string& cause) {
@@ -16,6 +18,16 @@ void StatusPage::tell_of_failure(const std::string& cause) {
 
 std::optional<std::string> StatusPage::failure_elsewhere() const {
   return has_failed_elsewhere_ ? std::optional<std::string>(cause_.data()) : std::nullopt;
+}
+
+void StatusPage::post_error(const RankError& error) {
+  error_.at(error.text.copy(error_.data(), error_.size() - 1)) = '\0';
+  culprit_ = error.culprit;
+  has_error_ = true;
+}
+
+std::optional<RankError> StatusPage::take_error() {
+  return has_error_.exchange(false) ? std::optional(RankError{error_.data(), culprit_}) : std::nullopt;
 }
 
 StatusPage* map_status_page(int file) {
@@ -34,6 +46,11 @@ StatusPage& own_status_page() {
   static StatusPage unread;
   static StatusPage* const shared = map_status_page(own_status_file());
   return shared != nullptr ? *shared : unread;
+}
+
+void log_error(const std::string& text, int culprit) {
+  if (StatusPage& page = own_status_page(); page.has_keeper) page.post_error({text, culprit});
+  log_line("error: " + text);
 }
 
 void become_program() {

@@ -20,6 +20,12 @@ constexpr std::size_t sockets_per_message = 253;
 
 enum class SessionState : std::uint8_t { none, opening, open, closing, closed, failed };
 
+/// An error that a rank has printed.
+struct RankError {
+  std::string text;
+  int culprit = -1;  ///< The rank at fault, if that is known to be another.
+};
+
 /// All zero bytes are a page that nobody has written to.
 class StatusPage {
  public:
@@ -47,6 +53,10 @@ class StatusPage {
   [[nodiscard]] std::optional<std::string> failure_elsewhere() const;
   /// Whether the program knows that its job has failed, and so may be saving.
   std::atomic<bool> has_seen_failure = false;
+
+  /// For the keeper, which takes the newest error once.
+  void post_error(const RankError& error);
+  std::optional<RankError> take_error();
 
   /// Of the checkpoint that the chief has read or written last.
   std::atomic<std::int64_t> saved_step = 0;
@@ -77,6 +87,9 @@ class StatusPage {
   std::atomic<std::int64_t> waited_ns_ = 0;  ///< Negative during a wait.
   std::atomic<bool> has_failed_elsewhere_ = false;
   std::array<char, 1024> cause_{};
+  std::atomic<bool> has_error_ = false;
+  std::array<char, 4096> error_{};
+  int culprit_ = -1;
 };
 
 /// Null if the file is not a page. The mapping lasts for as long as the process.
@@ -85,6 +98,9 @@ StatusPage* map_status_page(int file);
 /// This process's page. Without psd_run, nobody reads it.
 StatusPage& own_status_page();
 int own_status_file();
+
+/// Prints the error, and posts it for psd_run's last line.
+void log_error(const std::string& text, int culprit = -1);
 
 /// Makes this process the program, unless another one still is. It holds a lock on the page's file for that.
 void become_program();

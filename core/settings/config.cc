@@ -8,6 +8,7 @@
 
 #include "core/settings/config_file.h"
 #include "core/settings/config_schema.h"
+#include "core/settings/original.h"
 
 namespace poseidon {
 namespace {
@@ -102,8 +103,16 @@ std::string_view name_of(SchemeKind scheme) {
 }
 
 std::vector<SettingKey> setting_keys() {
+  static const Settings helps = [] {
+    Settings defaults = shared_settings(Config());
+    Settings texts;
+    for (const SchemaKey& key : schema()) {
+      texts.emplace(key.name, fmt::format(fmt::runtime(key.help), defaults[std::string(key.name)]));
+    }
+    return texts;
+  }();
   std::vector<SettingKey> keys;
-  for (const SchemaKey& key : schema()) keys.push_back({key.name, key.help});
+  for (const SchemaKey& key : schema()) keys.push_back({key.name, helps.at(std::string(key.name))});
   return keys;
 }
 
@@ -135,7 +144,7 @@ Config load_config(const Settings& arguments, const Environment& environment) {
 
   Config config;
   config.file = path;
-  if (is_json_file(path)) config.username = "ubuntu";  // Poseidon's JSON files count on this default.
+  if (is_json_file(path)) config.username = original::json_username;
   if (!path.empty()) assign(config, from_file(path));
   assign(config, overrides);
   return config;

@@ -26,6 +26,10 @@ std::string read_text_file(const std::string& path, std::string_view content) {
   if (text.size() > max_file_bytes) {
     throw Error(fmt::format("{}: the file is over the limit of {} MiB for {}", path, max_file_bytes >> 20, content));
   }
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    if (text[at] == '\r' && text[at + 1] != '\n') text[at] = '\n';
+  }
   return text;
 }
 

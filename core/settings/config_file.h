@@ -17,7 +17,8 @@ struct FileEntry {
   std::optional<SettingValue> value;  ///< Empty: JSON's null.
 };
 
-/// Throws if it is empty, or too large for settings.
+/// Returns the text without a byte order mark, and with "\n" for a lone "\r" as the end of a line. Throws if the file
+/// is empty, or too large for settings.
 std::string read_text_file(const std::string& path, std::string_view content = "settings");
 
 bool is_json_file(const std::string& path);

@@ -16,7 +16,7 @@ constexpr std::string_view file_key = "cluster_config";
 
 struct SchemaKey {
   std::string_view name;
-  std::string_view help;
+  std::string_view help;  ///< "{}" stands for the default, which `Config` has.
   void (*set)(Config& config, const SettingValue& value);
   /// The value's canonical spelling. Null for a key on which ranks may differ.
   std::string (*shared)(const Config& config) = nullptr;

@@ -4,6 +4,7 @@
 #include <toml++/toml.h>
 
 #include <algorithm>
+#include <sstream>
 
 #include "core/settings/config_file.h"
 
@@ -12,46 +13,20 @@ namespace {
 
 using Form = SettingValue::Form;
 
-constexpr int max_nesting = 16;
-constexpr int max_keys = 1000;
-
-/// The index of the last character of the string whose opening quote is at `first`.
-std::size_t string_end(std::string_view text, std::size_t first) {
-  const char quote = text[first];
-  const std::string triple(3, quote);
-  const bool is_multiline = text.substr(first, 3) == triple;
-  for (std::size_t i = first + (is_multiline ? 3 : 1); i < text.size(); ++i) {
-    if (text[i] == '\\' && quote == '"') {
-      ++i;
-    } else if (!is_multiline && text[i] == quote) {
-      return i;
-    } else if (is_multiline && text.substr(i, 3) == triple) {
-      return std::min(text.find_first_not_of(quote, i), text.size()) - 1;
-    }
-  }
-  return text.size();
-}
-
-/// toml++ has no such limits: a long dotted key overflows its stack, and its time grows with the square of the
-/// sections.
+/// toml++ limits the nesting of values, but a dotted key of very many parts overflows its stack, and its time grows
+/// with the square of the sections.
 void check_limits(const std::string& path, std::string_view text) {
-  int keys = 0;
-  int brackets = 0;
-  int dots = 0;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (c == '#') i = std::min(text.find('\n', i), text.size());
-    if (c == '"' || c == '\'') i = string_end(text, i);
-    if (c == '[' || c == '{') ++brackets;
-    if (c == ']' || c == '}') --brackets;
-    if (c == '#' || c == '\n' || c == ',' || c == '=') dots = 0;
-    if (c == '.') ++dots;
-    if (c == '=' || c == '[') ++keys;
-    if (brackets + dots <= max_nesting && keys <= max_keys) continue;
-    const auto line = std::count(text.begin(), text.begin() + i, '\n') + 1;
-    if (keys > max_keys)
-      throw Error(fmt::format("{}:{}: over the limit of {} keys and sections", path, line, max_keys));
-    throw Error(fmt::format("{}:{}: nesting is over the limit of {} levels", path, line, max_nesting));
+  constexpr int limit = 1000;
+  std::istringstream lines{std::string(text)};
+  std::ptrdiff_t sections = 0;
+  int number = 1;
+  for (std::string line; std::getline(lines, line); ++number) {
+    const std::string_view start = trim(std::string_view(line).substr(0, line.find('=')));
+    sections += start.starts_with('[') ? 1 : 0;
+    // A list of hosts has many dots too.
+    const bool has_plain_key = is_alphanumeric(start, "_") && line.find('{') == std::string::npos;
+    if (sections <= limit && (has_plain_key || std::ranges::count(line, '.') <= limit)) continue;
+    throw Error(fmt::format("{}:{}: over the limit of {} sections, or dots in a line", path, number, limit));
   }
 }
 

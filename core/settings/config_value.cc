@@ -6,9 +6,7 @@
 #include <poseidon/error.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
-#include <optional>
 
 namespace poseidon {
 namespace {
@@ -19,26 +17,10 @@ constexpr std::size_t max_name_length = 253;  // The limit of DNS.
 constexpr double max_bytes = 0x1p40;
 constexpr double max_seconds = 1e9;  // A deadline this far off still fits a clock's 64 bits of nanoseconds.
 
-std::string_view trim(std::string_view text) {
-  constexpr std::string_view spaces = " \t\r\n";
-  const std::size_t first = text.find_first_not_of(spaces);
-  if (first == std::string_view::npos) return {};
-  return text.substr(first, text.find_last_not_of(spaces) - first + 1);
-}
-
 [[noreturn]] void refuse(const SettingValue& value, std::string_view expected) {
   if (value.form == Form::list) throw Error(fmt::format("expected {}, but found a list", expected));
   const std::string found = value.form == Form::text ? excerpt(value.text) : value.text;
   throw Error(fmt::format("expected {}, but found {}", expected, found));
-}
-
-template <class Number>
-std::optional<Number> to_number(std::string_view text) {
-  Number number{};
-  const char* const end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, number);
-  if (error != std::errc{} || stop != end) return std::nullopt;
-  return number;
 }
 
 /// Zero for an unknown unit.
@@ -54,12 +36,7 @@ double bytes_in(const std::string& unit) {
 
 /// A name cannot start with a dash, so no program will take it for an option.
 bool is_name(std::string_view text, std::string_view punctuation) {
-  const auto allowed = [&](char c) {
-    return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') ||
-           punctuation.find(c) != std::string_view::npos;
-  };
-  return !text.empty() && text.size() <= max_name_length && text.front() != '-' &&
-         std::all_of(text.begin(), text.end(), allowed);
+  return !text.empty() && text.size() <= max_name_length && text.front() != '-' && is_alphanumeric(text, punctuation);
 }
 
 bool is_host(std::string_view text) {
@@ -75,6 +52,19 @@ std::string lowercase(std::string_view text) {
     if (c >= 'A' && c <= 'Z') c = static_cast<char>(c - 'A' + 'a');
   }
   return lower;
+}
+
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view spaces = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(spaces), text.size()));
+  return text.substr(0, text.find_last_not_of(spaces) + 1);
+}
+
+bool is_alphanumeric(std::string_view text, std::string_view punctuation) {
+  return std::ranges::all_of(text, [&](char c) {
+    return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') ||
+           punctuation.find(c) != std::string_view::npos;
+  });
 }
 
 std::string excerpt(std::string_view text) {

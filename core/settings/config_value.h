@@ -2,9 +2,11 @@
 // the key and where it stood.
 #pragma once
 
+#include <charconv>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -26,6 +28,17 @@ struct SettingValue {
 constexpr int max_list_entries = 65536;
 
 std::string lowercase(std::string_view text);
+std::string_view trim(std::string_view text);
+/// Whether every character is an ASCII letter, a digit, or one of `punctuation`.
+bool is_alphanumeric(std::string_view text, std::string_view punctuation);
+
+/// Empty unless the whole text is such a number.
+template <class Number>
+std::optional<Number> to_number(std::string_view text) {
+  Number number{};
+  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  return error == std::errc() && stop == text.data() + text.size() ? std::optional(number) : std::nullopt;
+}
 
 /// The user's text, fit for a message: in quotes, escaped, and cut short if it is long.
 std::string excerpt(std::string_view text);

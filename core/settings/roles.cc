@@ -41,18 +41,18 @@ std::vector<Counts> counts_given(const Config& config, std::size_t ranks) {
   return given;
 }
 
-std::size_t default_server_count(const Config& config, std::size_t ranks, const std::vector<Wish>& wishes) {
-  if (const std::size_t started = std::ranges::count(wishes, Wish::to_serve); started > 0) {
+std::size_t default_server_count(const Config& config, std::size_t ranks, const std::vector<RoleHint>& hints) {
+  if (const std::size_t started = std::ranges::count(hints, RoleHint::to_serve); started > 0) {
     return std::min(started, ranks - 1);
   }
   if (config.scheme == SchemeKind::allreduce) return 0;
   const bool are_needed = config.scheme == SchemeKind::ps || config.staleness != 0;
-  return are_needed || std::ranges::count(wishes, Wish::half_serve) > 0 ? ranks / 2 : 0;
+  return are_needed || std::ranges::count(hints, RoleHint::half_serve) > 0 ? ranks / 2 : 0;
 }
 
-std::size_t count_servers(const Config& config, std::size_t ranks, const std::vector<Wish>& wishes) {
+std::size_t count_servers(const Config& config, std::size_t ranks, const std::vector<RoleHint>& hints) {
   const std::vector<Counts> given = counts_given(config, ranks);
-  if (given.empty()) return default_server_count(config, ranks, wishes);
+  if (given.empty()) return default_server_count(config, ranks, hints);
 
   const Counts& first = given.front();
   if (first.servers >= first.ranks) {
@@ -98,7 +98,7 @@ std::vector<std::size_t> serving_order(const RanksByHost& ranks_by_host) {
 }
 
 std::vector<Role> place_servers(std::size_t servers, const std::vector<std::string>& server_nodes,
-                                const std::vector<std::string>& hosts, const std::vector<Wish>& wishes) {
+                                const std::vector<std::string>& hosts, const std::vector<RoleHint>& hints) {
   RanksByHost free_ranks;
   for (std::size_t rank = 0; rank < hosts.size(); ++rank) free_ranks[hosts[rank]].push_back(rank);
   const std::vector<std::size_t> order = serving_order(free_ranks);
@@ -110,8 +110,8 @@ std::vector<Role> place_servers(std::size_t servers, const std::vector<std::stri
     roles[rank] = Role::server;
     ++placed;
   };
-  for (std::size_t rank = wishes.size(); rank-- > 0;) {
-    if (wishes[rank] == Wish::to_serve) serve(rank);
+  for (std::size_t rank = hints.size(); rank-- > 0;) {
+    if (hints[rank] == RoleHint::to_serve) serve(rank);
   }
   for (const std::string& host : server_nodes) {
     std::vector<std::size_t>& ranks = free_ranks[host];
@@ -126,15 +126,15 @@ std::vector<Role> place_servers(std::size_t servers, const std::vector<std::stri
 }  // namespace
 
 std::vector<Role> assign_roles(const Config& config, const std::vector<std::string>& hosts,
-                               const std::vector<Wish>& wishes) {
-  const std::size_t servers = count_servers(config, hosts.size(), wishes);
+                               const std::vector<RoleHint>& hints) {
+  const std::size_t servers = count_servers(config, hosts.size(), hints);
   if (servers == 0 && config.scheme == SchemeKind::ps) {
     throw Error(
         "scheme ps needs a server, but every rank is a worker; start a rank for one (see servers, server_nodes and "
         "roles), or use scheme auto");
   }
   check_staleness(config, hosts.size() - servers, servers);
-  return config.roles.empty() ? place_servers(servers, config.server_nodes, hosts, wishes) : config.roles;
+  return config.roles.empty() ? place_servers(servers, config.server_nodes, hosts, hints) : config.roles;
 }
 
 }  // namespace poseidon

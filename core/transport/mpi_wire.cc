@@ -10,8 +10,8 @@
 #include <utility>
 #include <vector>
 
-#include "core/base/watchdog.h"
 #include "core/keeper/connections.h"
+#include "core/keeper/watchdog.h"
 #include "core/transport/shared_memory.h"
 #include "core/transport/wire.h"
 

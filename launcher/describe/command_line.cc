@@ -69,11 +69,13 @@ void add_flags(CLI::App& app, CommandLine& line) {
     return [=, &target](const std::string& text) { target = whole_number(flag, text, least, most); };
   };
   add("-n", "COUNT", "Run this many workers on this host", count("-n", 1, max_ranks, line.local_workers));
-  add(flag_names("max_restarts"), "COUNT", "Start a job that has failed again, up to so many times (default: 0)",
+  add(flag_names("max_restarts"), "COUNT",
+      fmt::format("Start a job that has failed again, up to so many times (default: {})", Recovery().max_restarts),
       count("--max_restarts", 0, 1'000'000, line.recovery.max_restarts));
   add(flag_names("min_workers"), "COUNT", "Restart without hosts that do not answer, if so many workers are left",
       count("--min_workers", 1, max_ranks, line.recovery.min_workers));
-  add("--grace", "SECONDS", "The workers' time to stop and save after a signal (default: 60)",
+  add("--grace", "SECONDS",
+      fmt::format("The workers' time to stop and save after a signal (default: {})", Recovery().grace_s),
       count("--grace", 0, 1'000'000, line.recovery.grace_s));
   const auto text_of = [](std::string& target) { return [&target](const std::string& text) { target = text; }; };
   add("--hostfile", "FILE", "The hosts, as Open MPI lists them", text_of(line.hostfile));

@@ -1,3 +1,4 @@
+// psd_run's flags.
 #pragma once
 
 #include <poseidon/settings.h>
@@ -5,9 +6,8 @@
 #include <optional>
 #include <string>
 
-#include "launcher/describe/task_flags.h"
-#include "launcher/job/recovery.h"
-#include "launcher/os/text.h"
+#include "launcher/describe/task_sources.h"
+#include "launcher/job/job_spec.h"
 
 namespace poseidon::launcher {
 

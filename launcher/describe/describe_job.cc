@@ -35,7 +35,7 @@ std::string locate(const std::string& path, const Config& config) {
 }
 
 /// Host lists and -n come first, then the flags of other sources, and last what a scheduler has left in variables.
-void read_source(Job& job, const CommandLine& line, const Environment& environment) {
+void read_source(JobSpec& job, const CommandLine& line, const Environment& environment) {
   const Config& config = job.config;
   const bool is_listed = line.local_workers || !config.worker_nodes.empty() || !config.server_nodes.empty();
   const int sources = int{is_listed} + int{!line.hostfile.empty()} + int{line.task.any()};
@@ -44,15 +44,15 @@ void read_source(Job& job, const CommandLine& line, const Environment& environme
   const std::string hostfile = sources == 0 ? value_of(environment, hostfile_variable) : line.hostfile;
   const std::string tf_config(trim(value_of(environment, "TF_CONFIG")));
   if (line.task.any() || (sources == 0 && !tf_config.empty() && tf_config != "{}")) {
-    job.meeting = read_meeting(line.task, config, job.workload.wish(), environment);
-    job.is_evaluator = !job.meeting;
+    job.rendezvous = read_rendezvous(line.task, config, job.workload.role_hint(), environment);
+    job.is_evaluator = !job.rendezvous;
     job.login.by = Login::By::tasks;
-    job.cluster = job.meeting ? job.meeting->cluster() : cluster_of({this_host}, {Role::worker});
-    if (job.meeting) check_cluster(job.cluster, config);
+    job.cluster = job.rendezvous ? job.rendezvous->cluster() : cluster_of({this_host}, {Role::worker});
+    if (job.rendezvous) check_cluster(job.cluster, config);
   } else if (!hostfile.empty() || (sources == 0 && job.is_in_slurm)) {
     if (hostfile.empty()) job.login.by = Login::By::slurm;
     const Words hosts = hostfile.empty() ? slurm_hosts(environment) : read_hostfile(hostfile);
-    job.cluster = cluster_of(hosts, assign_roles(config, hosts, std::vector(hosts.size(), job.workload.wish())));
+    job.cluster = cluster_of(hosts, assign_roles(config, hosts, std::vector(hosts.size(), job.workload.role_hint())));
     check_cluster(job.cluster, config);
   } else {
     try {
@@ -85,7 +85,7 @@ Workload describe_workload(const CommandLine& line, const Config& config, const 
   return workload;
 }
 
-void choose_variables(Job& job, Words named, const Environment& environment) {
+void choose_variables(JobSpec& job, Words named, const Environment& environment) {
   append(named, job.options.variables);
   job.forwarded = named_variables(environment, named);
   // A scheduler gives each host its variables itself, and CUDA_VISIBLE_DEVICES may differ.
@@ -104,8 +104,8 @@ void choose_variables(Job& job, Words named, const Environment& environment) {
 
 }  // namespace
 
-Job describe_job(const CommandLine& line, const Environment& environment) {
-  Job job;
+JobSpec describe_job(const CommandLine& line, const Environment& environment) {
+  JobSpec job;
   job.config = load_config(line.settings, environment);
   const Config& config = job.config;
   job.options = read_mpirun_options(line.mpirun_args, environment);

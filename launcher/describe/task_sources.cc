@@ -1,7 +1,6 @@
 #include "launcher/describe/task_sources.h"
 
 #include <fmt/core.h>
-#include <nlohmann/json.hpp>
 
 #include <algorithm>
 #include <filesystem>
@@ -47,7 +46,7 @@ void check_types(ClusterSpec& spec) {
   if (chiefs + spec.addresses["worker"].size() == 0) throw Error("it lists no worker");
 }
 
-std::optional<Meeting> meeting_of(ClusterSpec spec) {
+std::optional<Rendezvous> rendezvous_of(ClusterSpec spec) {
   check_types(spec);
   if (spec.type == "evaluator") return std::nullopt;
   const Words& mine = spec.addresses[spec.type];
@@ -55,29 +54,29 @@ std::optional<Meeting> meeting_of(ClusterSpec spec) {
     throw Error(fmt::format("this task is {} {}, but the cluster has {} of that type, counted from 0", spec.type,
                             spec.index, mine.size()));
   }
-  Meeting meeting;
+  Rendezvous rendezvous;
   Words hosts;
   for (const std::string type : {"chief", "master", "worker", "ps"}) {
     const Words& entries = spec.addresses[type];
-    if (type == spec.type) meeting.me = meeting.tasks.size() + spec.index;
+    if (type == spec.type) rendezvous.me = rendezvous.tasks.size() + spec.index;
     for (std::size_t index = 0; index < entries.size(); ++index) {
       const Endpoint endpoint = endpoint_of(entries[index]);
-      if (!meeting.address) meeting.address = endpoint;
+      if (!rendezvous.address) rendezvous.address = endpoint;
       hosts.push_back(endpoint.host);
-      meeting.tasks.push_back(fmt::format("{} {}", type, index));
-      meeting.roles.push_back(type == "ps" ? Role::server : Role::worker);
+      rendezvous.tasks.push_back(fmt::format("{} {}", type, index));
+      rendezvous.roles.push_back(type == "ps" ? Role::server : Role::worker);
     }
   }
-  meeting.is_local = are_here(hosts);
-  return meeting;
+  rendezvous.is_local = are_here(hosts);
+  return rendezvous;
 }
 
 ClusterSpec parse_tf_config(const std::string& text) try {
-  const nlohmann::json json = nlohmann::json::parse(text);
+  const Json json = Json::parse(text);
   for (const char* path : {"/cluster", "/task/type"}) {
-    if (!json.contains(nlohmann::json::json_pointer(path))) throw Error(fmt::format("it has no \"{}\"", path + 1));
+    if (!json.contains(Json::json_pointer(path))) throw Error(fmt::format("it has no \"{}\"", path + 1));
   }
-  const nlohmann::json index = json["task"].value("index", nlohmann::json(0));
+  const Json index = json["task"].value("index", Json(0));
   const std::optional<std::int64_t> number = to_integer(index.is_string() ? index.get<std::string>() : index.dump());
   if (!number) throw Error(fmt::format("the task's index is {}, which is no whole number", excerpt(index.dump())));
   ClusterSpec spec{{}, lowercase(json["task"]["type"].get<std::string>()), *number};
@@ -86,49 +85,50 @@ ClusterSpec parse_tf_config(const std::string& text) try {
     spec.addresses[lowercase(type)] = entries.get<Words>();
   }
   return spec;
-} catch (const nlohmann::json::exception& error) {
+} catch (const Json::exception& error) {
   const std::string_view what = error.what();
   throw Error(std::string(what.substr(what.find(' ') + 1)));
 }
 
-Meeting counted_meeting(const TaskFlags& flags, const Config& config, Wish wish, const Environment& environment) {
+Rendezvous counted_rendezvous(const TaskFlags& flags, const Config& config, RoleHint hint,
+                              const Environment& environment) {
   if (!flags.tasks || !flags.task_index || flags.meet.empty())
     throw Error("--tasks, --task_index and --meet go together");
   if (*flags.task_index >= *flags.tasks) {
     throw Error(
         fmt::format("--task_index is {}, but there are {} tasks, counted from 0", *flags.task_index, *flags.tasks));
   }
-  Meeting meeting{{},
-                  assign_roles(config, Words(*flags.tasks), std::vector(*flags.tasks, wish)),
-                  static_cast<std::size_t>(*flags.task_index)};
-  for (int task = 0; task < *flags.tasks; ++task) meeting.tasks.push_back(fmt::format("task {}", task));
+  Rendezvous rendezvous{{},
+                        assign_roles(config, Words(*flags.tasks), std::vector(*flags.tasks, hint)),
+                        static_cast<std::size_t>(*flags.task_index)};
+  for (int task = 0; task < *flags.tasks; ++task) rendezvous.tasks.push_back(fmt::format("task {}", task));
   if (flags.meet.starts_with("tcp://")) {
-    meeting.address = endpoint_of(flags.meet);
-    meeting.is_local = Address{"", meeting.address->host}.is_loopback() || meeting.address->host == this_host;
+    rendezvous.address = endpoint_of(flags.meet);
+    rendezvous.is_local = Address{"", rendezvous.address->host}.is_loopback() || rendezvous.address->host == this_host;
   } else {
-    meeting.folder = std::filesystem::absolute(flags.meet);
-    meeting.is_local = !environment.contains("_CONDOR_JOB_AD");
+    rendezvous.folder = std::filesystem::absolute(flags.meet);
+    rendezvous.is_local = !environment.contains("_CONDOR_JOB_AD");
   }
-  return meeting;
+  return rendezvous;
 }
 
 }  // namespace
 
-std::optional<Meeting> read_meeting(const TaskFlags& flags, const Config& config, Wish wish,
-                                    const Environment& environment) {
+std::optional<Rendezvous> read_rendezvous(const TaskFlags& flags, const Config& config, RoleHint hint,
+                                          const Environment& environment) {
   if (int{!flags.tf_config.empty()} + int{flags.has_lists()} + int{flags.has_count()} > 1) {
     throw Error("describe the tasks in one way: by --tf_config, by --worker_hosts, or by --tasks");
   }
   if (flags.has_count() || (flags.task_index && !flags.has_lists()))
-    return counted_meeting(flags, config, wish, environment);
+    return counted_rendezvous(flags, config, hint, environment);
   const std::string text =
       flags.tf_config.empty() ? value_of(environment, "TF_CONFIG") : read_text_file(flags.tf_config);
   try {
-    if (!flags.has_lists()) return meeting_of(parse_tf_config(text));
+    if (!flags.has_lists()) return rendezvous_of(parse_tf_config(text));
     if (flags.job_name.empty()) throw Error("--job_name is missing");
-    return meeting_of({{{"ps", split(flags.ps_hosts, ',')}, {"worker", split(flags.worker_hosts, ',')}},
-                       lowercase(flags.job_name),
-                       flags.task_index.value_or(0)});
+    return rendezvous_of({{{"ps", split(flags.ps_hosts, ',')}, {"worker", split(flags.worker_hosts, ',')}},
+                          lowercase(flags.job_name),
+                          flags.task_index.value_or(0)});
   } catch (const Error& error) {
     const std::string source = flags.has_lists()         ? "--worker_hosts"
                                : flags.tf_config.empty() ? "TF_CONFIG"

@@ -4,13 +4,27 @@
 #include <optional>
 
 #include "core/settings/roles.h"
-#include "launcher/describe/task_flags.h"
 #include "launcher/job/rendezvous.h"
 
 namespace poseidon::launcher {
 
+/// What psd_run's command line says of a job whose tasks start separately.
+struct TaskFlags {
+  std::string tf_config;  ///< A file.
+  std::string ps_hosts;
+  std::string worker_hosts;
+  std::string job_name;
+  std::optional<int> task_index;
+  std::optional<int> tasks;
+  std::string meet;
+
+  [[nodiscard]] bool has_lists() const { return !ps_hosts.empty() || !worker_hosts.empty() || !job_name.empty(); }
+  [[nodiscard]] bool has_count() const { return tasks || !meet.empty(); }
+  [[nodiscard]] bool any() const { return !tf_config.empty() || has_lists() || has_count() || task_index; }
+};
+
 /// From the flags, or else from TF_CONFIG. It is empty for an evaluator, which is no part of the job.
-std::optional<Meeting> read_meeting(const TaskFlags& flags, const Config& config, Wish wish,
-                                    const Environment& environment);
+std::optional<Rendezvous> read_rendezvous(const TaskFlags& flags, const Config& config, RoleHint hint,
+                                          const Environment& environment);
 
 }  // namespace poseidon::launcher

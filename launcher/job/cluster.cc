@@ -75,15 +75,14 @@ Cluster cluster_from(const Config& config, std::optional<int> local_workers) {
   }
   check_settings(config, workers.size(), servers.size());
 
-  Cluster cluster{{}, without_brackets(config.master_node)};
+  const std::vector<Role> roles = roles_in_rank_order(config, workers.size(), servers.size());
+  Cluster cluster = cluster_of(Words(roles.size()), roles);
+  for (Node& node : cluster.ranks)
+    node.host = without_brackets((node.role == Role::worker ? workers : servers)[node.index]);
+  cluster.master = without_brackets(config.master_node);
   if (!config.master_address.empty()) {
     const std::string host = Endpoint::parse(config.master_address).host;
     if (host != "0.0.0.0") cluster.master = host;
-  }
-  std::map<Role, int> placed;
-  for (const Role role : roles_in_rank_order(config, workers.size(), servers.size())) {
-    const int index = placed[role]++;
-    cluster.ranks.push_back({role, index, without_brackets((role == Role::worker ? workers : servers)[index])});
   }
   return cluster;
 }
@@ -105,27 +104,6 @@ void check_cluster(const Cluster& cluster, const Config& config) {
 std::string_view name_of(Role role) { return role == Role::worker ? "worker" : "server"; }
 
 std::string log_name(const Node& node) { return fmt::format("{}{}.log", name_of(node.role), node.index); }
-
-std::string encode_layout(const Cluster& cluster) {
-  std::map<std::string_view, std::size_t> numbers;
-  Words entries;
-  for (const Node& node : cluster.ranks) {
-    const std::size_t number =
-        numbers.try_emplace(node.machine.empty() ? node.host : node.machine, numbers.size()).first->second;
-    entries.push_back(name_of(node.role).front() + std::to_string(number));
-  }
-  return join(entries, ",");
-}
-
-Cluster decode_layout(std::string_view layout) {
-  Cluster cluster;
-  std::map<Role, int> placed;
-  for (const std::string& entry : split(layout, ',')) {
-    const Role role = entry.front() == 'w' ? Role::worker : Role::server;
-    cluster.ranks.push_back({role, placed[role]++, entry.substr(1)});
-  }
-  return cluster;
-}
 
 Endpoint Endpoint::parse(std::string_view address) {
   address.remove_prefix(std::string_view("tcp://").size());

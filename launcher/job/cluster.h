@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/settings/config.h"
+#include "launcher/os/json_line.h"
 
 namespace poseidon::launcher {
 
@@ -47,11 +48,6 @@ std::string_view name_of(Role role);
 /// As in "worker1.log".
 std::string log_name(const Node& node);
 
-/// What a rank must know of a Cluster, in one short word: "w0,w1,s0" is two workers, and a server beside the first.
-std::string encode_layout(const Cluster& cluster);
-/// The hosts come back as their numbers.
-Cluster decode_layout(std::string_view layout);
-
 struct Endpoint {
   std::string host;
   int port = 0;
@@ -60,5 +56,6 @@ struct Endpoint {
   static Endpoint parse(std::string_view address);
   [[nodiscard]] std::string address() const;
 };
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Endpoint, host, port)
 
 }  // namespace poseidon::launcher

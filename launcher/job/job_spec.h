@@ -1,4 +1,4 @@
-// A job's whole description, and its translation for mpirun. Nothing here touches a file, a process or the network.
+// A job's whole description: what the user has asked for, and what psd_run has found out about the hosts.
 #pragma once
 
 #include <string>
@@ -7,7 +7,6 @@
 #include "launcher/job/cluster.h"
 #include "launcher/job/login.h"
 #include "launcher/job/mpirun_options.h"
-#include "launcher/job/recovery.h"
 #include "launcher/job/rendezvous.h"
 #include "launcher/job/workload.h"
 
@@ -15,7 +14,15 @@ namespace poseidon::launcher {
 
 constexpr int default_master_port = 5555;
 
-struct Job {
+/// What psd_run does when it is told to stop, or the job fails.
+struct Recovery {
+  int grace_s = 60;
+  int max_restarts = 0;
+  /// Empty: a restart needs every host.
+  std::optional<int> min_workers;
+};
+
+struct JobSpec {
   Cluster cluster;
   Workload workload;
   Config config;
@@ -23,7 +30,7 @@ struct Job {
   MpirunOptions options;
   Recovery recovery;
   /// Where the tasks start separately. An evaluator has none.
-  std::optional<Meeting> meeting;
+  std::optional<Rendezvous> rendezvous;
   bool is_evaluator = false;
   bool is_in_slurm = false;
   bool has_shared_memory = true;  ///< Whether this host has enough for all ranks.
@@ -43,34 +50,22 @@ struct Job {
   /// The subnets between the hosts. Empty until the hosts have been asked.
   Words subnets;
   Endpoint master{"127.0.0.1", default_master_port};
-  int reports_port = 0;        ///< Where the master takes the keepers' reports.
   bool has_master_ip = false;  ///< Whether the user has chosen it.
   /// Where the chief may listen for torch.distributed.
-  Endpoint rendezvous{"127.0.0.1", 29500};
+  Endpoint torch_store{"127.0.0.1", 29500};
   /// Where psd_run takes the keepers' events.
   Endpoint launcher{"127.0.0.1"};
+
+  /// The command by which any host finds one of Poseidon's programs: in the launcher's own `program_folder` first, for
+  /// that is most likely the same version. Without that folder, the PATH is right.
+  [[nodiscard]] Words own_program(const Words& argv) const {
+    if (program_folder.empty()) return argv;
+    const std::string virtualenv = workload.virtualenv.starts_with('/') ? workload.virtualenv + "/bin:" : "";
+    Words words{"env", "PATH=" + program_folder + ':' + virtualenv + workload.path};
+    if (forwarded.contains("LD_LIBRARY_PATH")) words.push_back("LD_LIBRARY_PATH=" + forwarded.at("LD_LIBRARY_PATH"));
+    append(words, argv);
+    return words;
+  }
 };
-
-/// Numbers the other ranks anew. The master, and the last server, move to a host that is left.
-void drop_hosts(Job& job, const Words& hosts);
-
-struct MpirunCommand {
-  std::string hostfile;
-  /// To add to mpirun's environment.
-  Environment variables;
-  /// Where Open MPI may listen, as `confine` takes it. Empty if the user's own parameters leave that open.
-  std::optional<std::string> networks;
-  /// All users of a host can read it, and mpirun sends it in clear. So it has neither the command nor a variable.
-  Words argv;
-};
-
-MpirunCommand translate(const Job& job);
-
-/// What the ranks learn of the settings, and of where the chief is.
-Environment setting_variables(const Job& job);
-
-/// What a rank's keeper gets from psd_run itself: the Workload, each `variable`, each `default` for a variable, the
-/// address for `reports`, and the `networks`.
-Fields briefing_of(const Job& job, std::size_t rank);
 
 }  // namespace poseidon::launcher

@@ -2,17 +2,18 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 
 #include "launcher/job/cluster.h"
-#include "launcher/os/text.h"
+#include "launcher/net/network.h"
+#include "launcher/os/json_line.h"
+
+struct event_base;
+struct evhttp;
+struct evhttp_request;
 
 namespace poseidon::launcher {
-
-struct HttpRequest {
-  std::string method;
-  std::string path;
-};
 
 /// The tokens that let a request in.
 struct HttpTokens {
@@ -20,17 +21,35 @@ struct HttpTokens {
   /// Such a token can do more than read, so nobody is led to send it over a network.
   std::string from_this_machine;
 };
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(HttpTokens, from_anywhere, from_this_machine)
 
 struct HttpResponse {
-  int status = 0;  ///< 0 if no answer came. The body then says why.
+  int status = 0;  ///< 0 if no answer came.
   std::string body{};
   std::string type = "text/plain; charset=utf-8";
 };
 
-/// Serves on threads of its own until the process ends, at the given port, or at a free one if that is taken.
-/// Returns the port. `answer` sees only requests that are small, well formed, and have a token.
-int start_http_server(const Endpoint& wanted, HttpTokens tokens,
-                      std::function<HttpResponse(const HttpRequest&)> answer);
+class HttpServer {
+ public:
+  /// Gets the path of each GET that is small, well formed, and has a token.
+  using Answer = std::function<HttpResponse(std::string_view path)>;
+
+  /// Listens at the given port, or at a free one if that is taken.
+  HttpServer(const Endpoint& wanted, HttpTokens tokens, Answer answer);
+
+  [[nodiscard]] int port() const { return listener_.port(); }
+  /// Returns after a second at the latest.
+  void serve_until_readable(int descriptor);
+
+ private:
+  HttpResponse respond(evhttp_request* request) const;
+
+  Listener listener_;
+  HttpTokens tokens_;
+  Answer answer_;
+  std::shared_ptr<event_base> loop_;
+  std::unique_ptr<evhttp, void (*)(evhttp*)> http_;
+};
 
 HttpResponse ask_master(const Endpoint& master, const std::string& token, const std::string& path);
 

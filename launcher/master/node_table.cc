@@ -1,10 +1,6 @@
 #include "launcher/master/node_table.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
-
-#include "launcher/os/text.h"
 
 namespace poseidon::launcher {
 namespace {
@@ -29,49 +25,14 @@ void mark_straggler(std::vector<NodeStatus>& nodes) {
 
 }  // namespace
 
-Fields NodeReport::fields() const {
-  return {{"role", std::string(name_of(role))},
-          {"index", std::to_string(index)},
-          {"host", host},
-          {"address", address},
-          {"state", state},
-          {"step", std::to_string(step)},
-          {"waited_ms", std::to_string(waited_ms)},
-          {"clock_ms", std::to_string(clock_ms)}};
-}
-
-NodeReport NodeReport::from(const Fields& fields) {
-  const auto text = [&](const char* key) {
-    std::string value = fields.text(key);
-    if (value.empty() || value.size() > 255) throw Error(fmt::format("bad {}", key));
-    std::ranges::replace_if(
-        value, [](char c) { return c < ' ' || c > '~'; }, '?');
-    return value;
-  };
-  const auto number = [&](const char* key, std::int64_t most) {
-    const std::int64_t value = to_integer(fields.text(key)).value_or(-1);
-    if (value < 0 || value > most) throw Error(fmt::format("bad {}", key));
-    return value;
-  };
-  constexpr std::int64_t any = std::int64_t{1} << 53;
-  const Role role = text("role") == name_of(Role::worker) ? Role::worker : Role::server;
-  if (text("role") != name_of(role)) throw Error("bad role");
-  return {role,
-          static_cast<int>(number("index", max_ranks)),
-          text("host"),
-          text("address"),
-          text("state"),
-          number("step", any),
-          number("waited_ms", any),
-          number("clock_ms", any)};
-}
-
 NodeTable::NodeTable(int workers, int servers) : workers_(workers) {
   for (int index = 0; index < workers; ++index) entries_.push_back({{NodeReport{Role::worker, index}}});
   for (int index = 0; index < servers; ++index) entries_.push_back({{NodeReport{Role::server, index}}});
 }
 
-bool NodeTable::note(const NodeReport& report, double now_s) {
+bool NodeTable::note(NodeReport report, double now_s) {
+  const auto is_unprintable = [](char c) { return c < ' ' || c > '~'; };
+  std::ranges::replace_if(report.host, is_unprintable, '?');
   const std::size_t place = report.index + (report.role == Role::server ? workers_ : 0);
   if (place >= entries_.size() || entries_[place].reports.back().role != report.role) throw Error("no such node");
   auto& [reports, heard_s] = entries_[place];

@@ -12,9 +12,6 @@
 
 namespace poseidon::launcher {
 
-/// Of the TlsLines from the keepers to the master.
-constexpr const char* reports_purpose = "reports";
-
 struct NodeReport {
   Role role = Role::worker;
   int index = 0;
@@ -25,11 +22,8 @@ struct NodeReport {
   std::int64_t waited_ms = 0;
   /// The rank's own clock, so that a report's delay does not bend a rate.
   std::int64_t clock_ms = 0;
-
-  [[nodiscard]] Fields fields() const;
-  /// Throws if a field is missing, or is not what a keeper would send.
-  static NodeReport from(const Fields& fields);
 };
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NodeReport, role, index, host, address, state, step, waited_ms, clock_ms)
 
 struct NodeStatus {
   NodeReport report;
@@ -44,7 +38,7 @@ class NodeTable {
   NodeTable(int workers, int servers);
 
   /// Returns whether the node's state has changed. Throws if the job has no such node.
-  bool note(const NodeReport& report, double now_s);
+  bool note(NodeReport report, double now_s);
   /// Workers first.
   [[nodiscard]] std::vector<NodeStatus> status(double now_s) const;
 

@@ -79,11 +79,6 @@ int bind_to(const Descriptor& socket, const std::string& ip, int port) {
 
 }  // namespace
 
-Address Address::parse(std::string_view text) {
-  const Words parts = split(text, '/');
-  return {parts.at(0), parts.at(1), std::stoi(parts.at(2))};
-}
-
 std::string Address::text() const { return fmt::format("{}/{}/{}", interface, ip, prefix); }
 bool Address::is_ipv4() const { return ip.find(':') == std::string::npos; }
 bool Address::is_loopback() const { return ip.starts_with("127.") || ip == "::1"; }

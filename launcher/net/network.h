@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "core/base/hostname.h"
-#include "launcher/os/descriptor.h"
+#include "launcher/os/json_line.h"
 #include "launcher/os/text.h"
 
 namespace poseidon::launcher {
@@ -19,8 +19,7 @@ struct Address {
   std::string ip;
   int prefix = 0;
 
-  /// From and to "eth0/10.0.0.7/24".
-  static Address parse(std::string_view text);
+  /// As in "eth0/10.0.0.7/24".
   [[nodiscard]] std::string text() const;
 
   [[nodiscard]] bool is_ipv4() const;
@@ -30,6 +29,7 @@ struct Address {
   /// `network` is an interface's name or a subnet.
   [[nodiscard]] bool is_on(const std::string& network) const;
 };
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Address, interface, ip, prefix)
 
 /// Whether it is an IPv4 address that another host could call.
 bool is_outer_ipv4(const std::string& host);

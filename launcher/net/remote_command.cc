@@ -10,43 +10,49 @@
 
 namespace poseidon::launcher {
 
-Dialogue::Dialogue(const Login& login, std::string host, const Words& argv, const Environment& environment)
+RemoteCommand::RemoteCommand(const Login& login, std::string host, const Words& argv, const Environment& environment)
     : login_(login), host_(std::move(host)), child_(login.command(host_, argv), environment) {
   fcntl(child_.input.get(), F_SETFL, O_NONBLOCK);
 }
 
-void Dialogue::tell(const Fields& fields) const {
-  const std::string line = fields.line();
-  [[maybe_unused]] const ssize_t written = write(child_.input.get(), line.data(), line.size());
+void RemoteCommand::send(const Json& message) {
+  if (unsent_.size() < std::size_t{1} << 20) unsent_ += to_line(message);
+  flush();
+}
+
+void RemoteCommand::flush() {
+  unsent_.erase(0, std::max<ssize_t>(write(child_.input.get(), unsent_.data(), unsent_.size()), 0));
 }
 
 /// Returns whether it has answered, or never will.
-bool Dialogue::listen() {
+bool RemoteCommand::listen() {
+  flush();
   const bool over = child_.exit().has_value();
   complaints_ += child_.errors.take();
   for (const std::string& line : child_.output.take_lines()) {
-    if (answer_.empty()) answer_ = Fields::from_line(line);  // A login script may print other lines.
+    if (answer_.empty()) answer_ = from_line(line);  // A login script may print other lines.
   }
   return over || !answer_.empty();
 }
 
-void Dialogue::await_answers(std::span<Dialogue* const> dialogues) {
+void RemoteCommand::await_answers(std::span<RemoteCommand* const> commands) {
   constexpr double patience_s = 11;
-  for (Dialogue* dialogue : dialogues) dialogue->answer_ = {};
+  constexpr double flush_s = 0.1;
+  for (RemoteCommand* command : commands) command->answer_ = Json::object();
   for (const auto start = Clock::now(); seconds_since(start) < patience_s;) {
     std::vector<int> awaited{stop_descriptor()};
-    for (Dialogue* dialogue : dialogues) {
-      if (dialogue->listen()) continue;
-      const Child& child = dialogue->child_;
+    for (RemoteCommand* command : commands) {
+      if (command->listen()) continue;
+      const Child& child = command->child_;
       awaited.insert(awaited.end(), {child.descriptor(), child.output.descriptor(), child.errors.descriptor()});
     }
     if (stop_signal() != 0) throw Error(stopped_by_signal());
     if (awaited.size() == 1) return;
-    wait_readable(awaited, patience_s - seconds_since(start));
+    wait_readable(awaited, flush_s);
   }
 }
 
-std::string Dialogue::explain_silence() {
+std::string RemoteCommand::explain_silence() {
   constexpr int ssh_failed = 255;
   constexpr int not_found = 127;
   constexpr int not_runnable = 126;

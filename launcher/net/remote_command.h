@@ -1,3 +1,4 @@
+// One of Poseidon's programs on some host, with which psd_run exchanges messages over the login's standard streams.
 #pragma once
 
 #include <span>
@@ -9,32 +10,33 @@
 
 namespace poseidon::launcher {
 
-/// With one of Poseidon's programs on some host, in lines of Fields.
-class Dialogue {
+class RemoteCommand {
  public:
-  Dialogue(const Login& login, std::string host, const Words& argv, const Environment& environment);
+  RemoteCommand(const Login& login, std::string host, const Words& argv, const Environment& environment);
 
-  [[nodiscard]] const std::string& host() const { return host_; }
+  [[nodiscard]] const std::string& listed_name() const { return host_; }
   Child& child() { return child_; }
 
-  /// Never waits: what the other side has no room for is dropped.
-  void tell(const Fields& fields) const;
+  /// Never waits. A program that has a MiB of messages yet to read misses this one.
+  void send(const Json& message);
   /// Returns when each has answered or ended, or after a time that ssh's own limit fits in. Throws if psd_run is
   /// stopped.
-  static void await_answers(std::span<Dialogue* const> dialogues);
+  static void await_answers(std::span<RemoteCommand* const> commands);
   /// Empty if none came.
-  [[nodiscard]] const Fields& answer() const { return answer_; }
+  [[nodiscard]] const Json& answer() const { return answer_; }
   /// Why none came, and the remedy.
   std::string explain_silence();
 
  private:
+  void flush();
   bool listen();
 
   const Login& login_;
   std::string host_;
   Child child_;
   std::string complaints_;
-  Fields answer_;
+  std::string unsent_;
+  Json answer_;
 };
 
 }  // namespace poseidon::launcher

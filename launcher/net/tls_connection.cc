@@ -49,7 +49,7 @@ SSL_CTX* tls_context() {
 
 }  // namespace
 
-TlsLine::TlsLine(Descriptor socket, std::string_view token, std::string_view purpose, bool is_caller)
+TlsConnection::TlsConnection(Descriptor socket, std::string_view token, std::string_view purpose, bool is_caller)
     : reader_(std::move(socket)),
       key_(std::make_unique<std::string>(derive_secret(token, purpose))),
       tls_(SSL_new(tls_context()), SSL_free) {
@@ -63,9 +63,9 @@ TlsLine::TlsLine(Descriptor socket, std::string_view token, std::string_view pur
   decrypt();
 }
 
-void TlsLine::post(const Fields& fields) { posted_ += fields.line(); }
+void TlsConnection::post(const Json& message) { posted_ += to_line(message); }
 
-bool TlsLine::flush() {
+bool TlsConnection::flush() {
   if (std::size_t taken = 0; is_trusted_ && !posted_.empty()) {
     SSL_write_ex(tls_.get(), posted_.data(), posted_.size(), &taken);
     posted_.clear();
@@ -84,15 +84,15 @@ bool TlsLine::flush() {
   return true;
 }
 
-void TlsLine::send(const Fields& fields) {
-  post(fields);
+void TlsConnection::send(const Json& message) {
+  post(message);
   while (!flush() && stop_signal() == 0) {
     std::array<pollfd, 2> polled{{{descriptor(), POLLOUT, 0}, {stop_descriptor(), POLLIN, 0}}};
     poll(polled.data(), polled.size(), -1);
   }
 }
 
-void TlsLine::decrypt() {
+void TlsConnection::decrypt() {
   ERR_clear_error();
   std::array<char, SSL3_RT_MAX_PLAIN_LENGTH> chunk;
   int size = 0;
@@ -108,7 +108,7 @@ void TlsLine::decrypt() {
   if (has_failed) close();
 }
 
-std::vector<Fields> TlsLine::take() {
+std::vector<Json> TlsConnection::take() {
   const std::string bytes = reader_.take();
   if (bytes.empty()) {
     flush();
@@ -116,17 +116,13 @@ std::vector<Fields> TlsLine::take() {
   }
   BIO_write(SSL_get_rbio(tls_.get()), bytes.data(), static_cast<int>(bytes.size()));
   decrypt();
-  const std::size_t whole = open_line_.rfind('\n') + 1;
-  std::vector<Fields> heard;
-  for (const std::string& line : split(std::string_view(open_line_).substr(0, whole), '\n')) {
-    heard.push_back(Fields::from_line(line));
-  }
-  open_line_.erase(0, whole);
+  std::vector<Json> heard;
+  for (const std::string& line : take_whole_lines(open_line_)) heard.push_back(from_line(line));
   return heard;
 }
 
-std::vector<Fields> TlsLine::await(double patience_s) {
-  std::vector<Fields> heard;
+std::vector<Json> TlsConnection::await(double patience_s) {
+  std::vector<Json> heard;
   for (const auto start = Clock::now(); heard.empty() && !ended() && stop_signal() == 0; heard = take()) {
     if (seconds_since(start) > patience_s) break;
     wait_readable(std::array{descriptor(), stop_descriptor()}, patience_s - seconds_since(start));

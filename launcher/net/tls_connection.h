@@ -1,3 +1,5 @@
+// Messages over TLS 1.3 with a pre-shared key. Only two sides that have the same token, and call for the same purpose,
+// can read or write them. The token itself is never sent.
 #pragma once
 
 #include <memory>
@@ -5,18 +7,15 @@
 #include <string_view>
 #include <vector>
 
-#include "launcher/os/descriptor.h"
 #include "launcher/os/json_line.h"
 
 struct ssl_st;
 
 namespace poseidon::launcher {
 
-/// Lines of Fields over TLS 1.3 with a pre-shared key. Only two sides that have the same token, and call for the same
-/// purpose, can read or write them. The token itself is never sent.
-class TlsLine {
+class TlsConnection {
  public:
-  TlsLine(Descriptor socket, std::string_view token, std::string_view purpose, bool is_caller);
+  TlsConnection(Descriptor socket, std::string_view token, std::string_view purpose, bool is_caller);
 
   /// Negative once it has ended.
   [[nodiscard]] int descriptor() const { return reader_.descriptor(); }
@@ -28,16 +27,16 @@ class TlsLine {
   /// Whether it has ended because the other side could not.
   [[nodiscard]] bool has_other_token() const { return has_other_token_; }
 
-  /// Queues a line, which leaves only once the other side is trusted.
-  void post(const Fields& fields);
+  /// Queues a message, which leaves only once the other side is trusted.
+  void post(const Json& message);
   /// Never waits. Returns false if the socket has no room for all that could leave now.
   bool flush();
   /// Posts, and waits for room, unless this process is being stopped.
-  void send(const Fields& fields);
+  void send(const Json& message);
   /// Never waits. It also carries the handshake on.
-  std::vector<Fields> take();
+  std::vector<Json> take();
   /// For at most that long, until something has come, the line has ended, or psd_run is stopped.
-  std::vector<Fields> await(double patience_s);
+  std::vector<Json> await(double patience_s);
   void close() { reader_ = {}; }
 
  private:

@@ -10,8 +10,9 @@
 #include <array>
 #include <cerrno>
 #include <cmath>
-#include <system_error>
+#include <fstream>
 
+#include "core/base/atomic_file.h"
 #include "launcher/os/text.h"
 
 namespace poseidon::launcher {
@@ -58,6 +59,20 @@ bool write_all(int descriptor, std::string_view text) {
   return true;
 }
 
+void write_file(const std::string& path, std::string_view text, const std::string& what, mode_t mode) try {
+  AtomicFile file(path, mode);
+  file << text;
+  file.commit();
+} catch (const std::system_error& error) {
+  throw Error(what + ": " + error.code().message());
+}
+
+std::string first_line_of(const std::string& path) {
+  std::string line;
+  std::getline(std::ifstream(path), line);
+  return line;
+}
+
 bool wait_readable(std::span<const int> descriptors, double patience_s) {
   std::vector<pollfd> polled;
   for (const int descriptor : descriptors) polled.push_back({descriptor, POLLIN, 0});
@@ -78,11 +93,8 @@ std::string Reader::take() {
 std::vector<std::string> Reader::take_lines() {
   constexpr std::size_t longest_line = 1 << 20;
   open_line_ += take();
-  const std::size_t whole =
-      ended() || open_line_.size() > longest_line ? open_line_.size() : open_line_.rfind('\n') + 1;
-  Words lines = split(std::string_view(open_line_).substr(0, whole), '\n');
-  open_line_.erase(0, whole);
-  return lines;
+  if (ended() || open_line_.size() > longest_line) open_line_ += '\n';
+  return take_whole_lines(open_line_);
 }
 
 }  // namespace poseidon::launcher

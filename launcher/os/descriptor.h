@@ -1,6 +1,8 @@
 // Files, pipes and sockets.
 #pragma once
 
+#include <sys/types.h>
+
 #include <span>
 #include <string>
 #include <string_view>
@@ -42,6 +44,11 @@ struct Pipe {
 Pipe make_pipe();
 
 bool write_all(int descriptor, std::string_view text);
+
+/// Replaces the file whole or not at all. Throws Error with `what` and the cause.
+void write_file(const std::string& path, std::string_view text, const std::string& what, mode_t mode = 0666);
+/// Empty if the file cannot be read.
+std::string first_line_of(const std::string& path);
 
 /// Whether one of them became readable in time. Negative ones are left out.
 bool wait_readable(std::span<const int> descriptors, double patience_s);

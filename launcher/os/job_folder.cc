@@ -9,9 +9,7 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <fstream>
 
-#include "launcher/os/json_line.h"
 #include "launcher/os/text.h"
 #include "launcher/os/token.h"
 
@@ -38,13 +36,6 @@ fs::path user_folder() {
 
 int open_folder(const fs::path& folder) { return open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC); }
 
-std::string first_line_of(const fs::path& path) {
-  std::ifstream file(path);
-  std::string line;
-  std::getline(file, line);
-  return line;
-}
-
 }  // namespace
 
 JobFolder::JobFolder() : path_((user_folder() / "job-XXXXXX").string()) {
@@ -61,15 +52,8 @@ JobFolder::~JobFolder() {
 
 std::string JobFolder::write(const std::string& name, std::string_view text) const {
   std::string path = path_ + '/' + name;
-  const std::string what = "cannot write " + shell_quote(path);
-  const Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, S_IRUSR | S_IWUSR), what);
-  if (!write_all(file.get(), text)) throw_errno(what);
+  write_file(path, text, "cannot write " + shell_quote(path), S_IRUSR | S_IWUSR);
   return path;
-}
-
-void JobFolder::publish(const RunningJob& job) const {
-  const Fields fields{{"master_address", job.master_address}, {"folder", job.folder}, {"token", job.token}};
-  fs::rename(write("job.new", fields.line()), path_ + "/job");
 }
 
 std::string users_own_token() {
@@ -86,13 +70,13 @@ std::vector<RunningJob> running_jobs() {
   std::vector<RunningJob> jobs;
   for (const fs::directory_entry& entry : fs::directory_iterator(user_folder())) {
     // A folder is locked before it is published.
-    const Fields job = Fields::from_line(first_line_of(entry.path() / "job"));
+    const Json job = from_line(first_line_of(entry.path() / "job"));
     const Descriptor folder(open_folder(entry.path()));
     if (job.empty() || !folder) continue;
     if (std::error_code ignored; flock(folder.get(), LOCK_SH | LOCK_NB) == 0) {
       fs::remove_all(entry.path(), ignored);
     } else {
-      jobs.push_back({job.text("master_address"), job.text("folder"), job.text("token")});
+      jobs.push_back(job);
     }
   }
   std::ranges::sort(jobs, {}, &RunningJob::master_address);

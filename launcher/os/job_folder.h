@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "launcher/os/descriptor.h"
+#include "launcher/os/json_line.h"
 
 namespace poseidon::launcher {
 
@@ -14,6 +14,7 @@ struct RunningJob {
   std::string folder;  ///< Where it was started.
   std::string token;   ///< The read token.
 };
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunningJob, master_address, folder, token)
 
 /// A folder under TMPDIR/poseidon-UID, locked for as long as its psd_run lives.
 class JobFolder {
@@ -26,7 +27,7 @@ class JobFolder {
   [[nodiscard]] const std::string& path() const { return path_; }
   /// Returns the file's path.
   [[nodiscard]] std::string write(const std::string& name, std::string_view text) const;
-  void publish(const RunningJob& job) const;
+  void publish(const RunningJob& job) const { std::ignore = write("job", to_line(job)); }
 
  private:
   std::string path_;

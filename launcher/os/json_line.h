@@ -1,50 +1,25 @@
-// How psd_run's processes talk to one another: in words of the form key=value.
+// How psd_run's processes talk to one another: in JSON objects, one a line.
 //
-// Values are percent-encoded, and no word starts with a dash. So any bytes pass unchanged through mpirun's parser of
-// arguments, through whichever login shell a host has, and within a line that shares its stream with other output.
+// Commands, paths and output need not be UTF-8, so each byte of a string travels as the character with its number.
+// A marker opens the object, since the line may share its stream with other output.
 #pragma once
 
-#include <cstdint>
-#include <initializer_list>
-#include <span>
+#include <nlohmann/json.hpp>
+
 #include <string>
 #include <string_view>
-#include <utility>
-#include <vector>
+
+#include "launcher/os/descriptor.h"
 
 namespace poseidon::launcher {
 
-class Fields {
- public:
-  using Field = std::pair<std::string, std::string>;
+using Json = nlohmann::json;
 
-  Fields() = default;
-  Fields(std::initializer_list<Field> fields) : fields_(fields) {}
+std::string to_line(const Json& message);
+/// An empty object if the line has no message.
+Json from_line(std::string_view line);
 
-  /// A key may repeat.
-  Fields& add(std::string key, std::string value);
-  Fields& add_each(const std::string& key, std::span<const std::string> values);
-
-  [[nodiscard]] bool empty() const { return fields_.empty(); }
-  [[nodiscard]] const std::vector<Field>& pairs() const { return fields_; }
-  [[nodiscard]] bool has(std::string_view key) const;
-  /// The key's first value: empty, or 0, if it has none.
-  [[nodiscard]] std::string text(std::string_view key) const;
-  [[nodiscard]] std::int64_t number(std::string_view key) const;
-  [[nodiscard]] std::vector<std::string> all(std::string_view key) const;
-
-  [[nodiscard]] std::vector<std::string> words() const;
-  static Fields from_words(std::span<const std::string> words);
-
-  /// The words behind a marker, and a newline.
-  [[nodiscard]] std::string line() const;
-  /// Empty if the line has no marker.
-  static Fields from_line(std::string_view line);
-
- private:
-  void add_word(std::string_view word);
-
-  std::vector<Field> fields_;
-};
+/// For a peer that sends one message and then waits for the answer. Empty if none comes in time.
+Json await_message(Reader& input, double patience_s);
 
 }  // namespace poseidon::launcher

@@ -1,11 +1,10 @@
 #include "launcher/os/logs.h"
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/chrono.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
 #include <ctime>
 #include <filesystem>
@@ -20,12 +19,7 @@ namespace fs = std::filesystem;
 
 constexpr int append_flags = O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC;
 
-std::string now_as(const char* format) {
-  const std::time_t now = std::time(nullptr);
-  std::tm local{};
-  std::array<char, 32> text{};
-  return {text.data(), std::strftime(text.data(), text.size(), format, localtime_r(&now, &local))};
-}
+std::tm local_time() { return fmt::localtime(std::time(nullptr)); }
 
 /// Returns false if it was there. Whoever may write in its parent may write in it: on a shared file system, the ranks
 /// can be another user's than the launcher.
@@ -47,7 +41,9 @@ bool make_folder(const fs::path& folder) {
 }  // namespace
 
 std::string log_folder_name(const std::string& out) {
-  return (fs::absolute(fs::path(out) / now_as("poseidon_log_%Y%m%d_%H%M%S"))).lexically_normal().string();
+  return (fs::absolute(fs::path(out) / fmt::format("poseidon_log_{:%Y%m%d_%H%M%S}", local_time())))
+      .lexically_normal()
+      .string();
 }
 
 std::string make_new_log_folder(const std::string& out) {
@@ -73,7 +69,7 @@ void check_log_folder(const std::string& folder) {
 }
 
 void write_dated(const Descriptor& log, std::string_view text) {
-  const std::string date = now_as("%Y-%m-%d %H:%M:%S");
+  const std::string date = fmt::format("{:%F %T}", local_time());
   std::string lines;
   for (const std::string& line : split(text, '\n')) lines += fmt::format("{} [{}] {}\n", date, getpid(), line);
   write_all(log.get(), lines);

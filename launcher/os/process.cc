@@ -23,26 +23,39 @@ namespace {
 namespace fs = std::filesystem;
 
 /// Children that came with the process, as the `tee` does in `psd_run ... > >(tee file)`.
-std::set<pid_t> inherited;
+std::set<pid_t> inherited_children;
 
 /// Those still running of the children that this process started, or adopted from them. The others are reaped.
 std::vector<pid_t> own_children() {
   std::vector<pid_t> children;
   for (const fs::directory_entry& entry : fs::directory_iterator("/proc")) {
     const auto pid = static_cast<pid_t>(to_integer(entry.path().filename().string()).value_or(0));
-    if (pid == 0 || inherited.contains(pid)) continue;
+    if (pid == 0 || inherited_children.contains(pid)) continue;
     if (waitpid(pid, nullptr, WNOHANG) == 0 && getsid(pid) != getsid(0)) children.push_back(pid);
   }
   return children;
 }
 
-}  // namespace
-
+/// As exec takes them.
 std::vector<char*> c_strings(const Words& words) {
   std::vector<char*> pointers;
   for (const std::string& word : words) pointers.push_back(const_cast<char*>(word.c_str()));
   pointers.push_back(nullptr);
   return pointers;
+}
+
+Words assignments_of(const Environment& environment) {
+  Words assignments;
+  for (const auto& [name, value] : environment) assignments.push_back(name + '=' + value);
+  return assignments;
+}
+
+}  // namespace
+
+void exec_program(const Words& argv, const Environment& environment) {
+  if (environment.contains("PATH")) setenv("PATH", environment.at("PATH").c_str(), 1);  // For the look-up.
+  execvpe(argv.front().c_str(), c_strings(argv).data(), c_strings(assignments_of(environment)).data());
+  throw_errno("cannot start " + shell_quote(argv.front()));
 }
 
 std::string signal_name(int signal) {
@@ -67,8 +80,7 @@ bool ProcessHandle::wait(double patience_s) const {
 void ProcessHandle::signal(int signal) const { syscall(SYS_pidfd_send_signal, handle_.get(), signal, nullptr, 0); }
 
 Child::Child(const Words& argv, const Environment& environment, int orphan_signal) {
-  Words assignments;
-  for (const auto& [name, value] : environment) assignments.push_back(name + '=' + value);
+  const Words assignments = assignments_of(environment);
   const std::vector<char*> arguments = c_strings(argv);
   std::vector<char*> variables = c_strings(assignments);
   Pipe in = make_pipe();
@@ -150,8 +162,8 @@ std::string output_of(const Words& argv, const Environment& environment) {
 }
 
 void adopt_orphans() {
-  inherited.clear();
-  for (const pid_t child : own_children()) inherited.insert(child);
+  inherited_children.clear();
+  for (const pid_t child : own_children()) inherited_children.insert(child);
   prctl(PR_SET_CHILD_SUBREAPER, 1);
 }
 

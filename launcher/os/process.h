@@ -26,8 +26,8 @@ struct Exit {
   [[nodiscard]] std::string describe() const;
 };
 
-/// As exec takes them.
-std::vector<char*> c_strings(const Words& words);
+/// Replaces this process with the program.
+[[noreturn]] void exec_program(const Words& argv, const Environment& environment);
 
 /// As in "SIGTERM".
 std::string signal_name(int signal);

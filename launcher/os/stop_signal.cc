@@ -72,16 +72,7 @@ int stop_signal_in(const Exit& exit) {
   return std::ranges::count(stop_signals, signal) > 0 ? signal : 0;
 }
 
-StopSignalsBlocked::StopSignalsBlocked() {
-  sigset_t signals;
-  sigemptyset(&signals);
-  for (const int signal : stop_signals) sigaddset(&signals, signal);
-  pthread_sigmask(SIG_BLOCK, &signals, &before_);
-}
-
-StopSignalsBlocked::~StopSignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
-
-std::string shield() {
+std::string without_stop_signals() {
   Words names;
   for (const int signal : stop_signals) names.push_back(signal_name(signal));
   return "env --block-signal=" + join(names, ",") + ' ';

@@ -29,21 +29,9 @@ int stop_descriptor();
 /// The stop signal that a process has died of, or that its status stands for. Otherwise 0.
 int stop_signal_in(const Exit& exit);
 
-/// Open MPI would answer a stop signal by ending the job at once, so its processes must get none. While this lives, the
-/// thread blocks them, and a program that it starts does so for good.
-class StopSignalsBlocked {
- public:
-  StopSignalsBlocked();
-  StopSignalsBlocked(const StopSignalsBlocked&) = delete;
-  StopSignalsBlocked& operator=(const StopSignalsBlocked&) = delete;
-  ~StopSignalsBlocked();
-
- private:
-  sigset_t before_{};
-};
-
-/// The same for a command that another program starts: these words go before it.
-std::string shield();
+/// Open MPI would answer a stop signal by ending the job at once, so its processes must get none. These words go before
+/// a command, and block the signals for it.
+std::string without_stop_signals();
 
 /// Waits for a reader that is stuck, such as a pager, only until a signal comes.
 void write_until_stopped(int descriptor, std::string_view text);

@@ -4,8 +4,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cctype>
-#include <charconv>
 
 namespace poseidon::launcher {
 
@@ -19,6 +17,13 @@ Words split(std::string_view text, char separator) {
   return parts;
 }
 
+Words take_whole_lines(std::string& text) {
+  const std::size_t whole = text.rfind('\n') + 1;
+  Words lines = split(std::string_view(text).substr(0, whole), '\n');
+  text.erase(0, whole);
+  return lines;
+}
+
 std::string join(std::span<const std::string> words, std::string_view separator) {
   return fmt::to_string(fmt::join(words, separator));
 }
@@ -29,27 +34,8 @@ std::string some_of(const Words& names) {
   return fmt::format("{} and {} more", join(std::span(names).first(most), ", "), names.size() - most);
 }
 
-std::string_view trim(std::string_view text) {
-  constexpr std::string_view spaces = " \t\r\n";
-  text.remove_prefix(std::min(text.find_first_not_of(spaces), text.size()));
-  return text.substr(0, text.find_last_not_of(spaces) + 1);
-}
-
-std::optional<std::int64_t> to_integer(std::string_view text) {
-  std::int64_t number = 0;
-  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  return error == std::errc() && stop == text.data() + text.size() ? std::optional(number) : std::nullopt;
-}
-
 std::string count_of(std::size_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
-
-bool is_plain(std::string_view text) {
-  constexpr std::string_view punctuation = "_./:,+-=@";
-  return std::ranges::all_of(text, [&](unsigned char c) {
-    return std::isalnum(c) != 0 || punctuation.find(static_cast<char>(c)) != std::string_view::npos;
-  });
 }
 
 std::string shell_quote(std::string_view word) {

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <openssl/crypto.h>
 #include <openssl/hmac.h>
 #include <openssl/sha.h>
 #include <poseidon/error.h>
@@ -25,11 +24,6 @@ std::string job_token(const std::string& given) {
   return fmt::format("{:02x}", fmt::join(bytes, ""));
 }
 
-JobTokens JobTokens::make(const std::string& given, bool is_meeting) {
-  const std::string token = job_token(given);
-  return {token, given.empty() || is_meeting ? token : job_token("")};
-}
-
 std::string derive_secret(std::string_view token, std::string_view purpose) {
   std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
   if (HMAC(EVP_sha256(), token.data(), static_cast<int>(token.size()),
@@ -44,10 +38,6 @@ std::string read_token_of(const std::string& token) {
   constexpr std::size_t digits = 32;
   if (token.starts_with(mark) && token.size() == mark.size() + digits) return token;
   return std::string(mark) + derive_secret(token, "status").substr(0, digits);
-}
-
-bool is_same_secret(std::string_view given, std::string_view secret) {
-  return given.size() == secret.size() && CRYPTO_memcmp(given.data(), secret.data(), secret.size()) == 0;
 }
 
 }  // namespace poseidon::launcher

@@ -4,11 +4,11 @@
 #include <fnmatch.h>
 
 #include <algorithm>
-#include <cctype>
+#include <filesystem>
 
-#include "core/settings/config_value.h"
 #include "launcher/os/credentials.h"
 #include "launcher/os/token.h"
+#include "launcher/preload/bind.h"
 
 namespace poseidon::launcher {
 namespace {
@@ -28,9 +28,7 @@ constexpr std::string_view of_one_process =
     "TF_CONFIG WANDB_SERVICE POSEIDON_TOKEN _POSEIDON_* OMPI_* PMIX_* PRTE_* SLURM_* SSH_* HOSTNAME TMPDIR";
 
 bool is_variable_name(std::string_view name, std::string_view punctuation = "_") {
-  return !name.empty() && std::ranges::all_of(name, [&](char c) {
-    return std::isalnum(static_cast<unsigned char>(c)) != 0 || punctuation.find(c) != std::string_view::npos;
-  });
+  return !name.empty() && is_alphanumeric(name, punctuation);
 }
 
 bool matches_any(const std::string& name, std::string_view patterns) {
@@ -97,19 +95,17 @@ std::string value_of(const Environment& environment, const std::string& name) {
   return variable != environment.end() ? variable->second : "";
 }
 
-Words assignments_of(const Environment& environment) {
-  Words assignments;
-  for (const auto& [name, value] : environment) assignments.push_back(name + '=' + value);
-  return assignments;
-}
-
-Environment environment_of(const Words& assignments) {
-  Environment environment;
-  for (const std::string& assignment : assignments) {
-    const std::size_t equals = assignment.find('=');
-    environment[assignment.substr(0, equals)] = assignment.substr(equals + 1);
-  }
-  return environment;
+void preload_bind_library(Environment& environment) {
+  if (!environment.contains(networks_variable)) return;
+  const auto add = [&](const char* name, const std::string& entry) {
+    std::string& list = environment[name];
+    if (list.find(entry) == std::string::npos) list += (list.empty() ? "" : ":") + entry;
+  };
+  const std::filesystem::path library = std::filesystem::canonical(bind_library_path());
+  if (library.native().find(' ') == std::string::npos) return add("LD_PRELOAD", library);
+  // LD_PRELOAD is split at spaces too.
+  add("LD_PRELOAD", library.filename());
+  add("LD_LIBRARY_PATH", library.parent_path());
 }
 
 }  // namespace poseidon::launcher

@@ -26,8 +26,7 @@ Environment without_settings(Environment environment);
 /// Empty if it is not set.
 std::string value_of(const Environment& environment, const std::string& name);
 
-/// From and to words of the form NAME=VALUE.
-Words assignments_of(const Environment& environment);
-Environment environment_of(const Words& assignments);
+/// If the environment has `networks_variable`, the programs that start with it will listen only on those networks.
+void preload_bind_library(Environment& environment);
 
 }  // namespace poseidon::launcher

@@ -15,6 +15,7 @@ struct CodeFiles {
   /// The name of the first script that the command names, if this host has it.
   std::string script;
 };
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CodeFiles, digests, script)
 
 /// The scripts and the files of settings that the command names, those that its shell scripts name, and the modules
 /// that its Python imports from the script's folder, from PYTHONPATH, or from the package after `-m`. It runs none of

@@ -7,11 +7,11 @@
 #include <functional>
 #include <system_error>
 
+#include "launcher/job/cluster.h"
 #include "launcher/job/workload.h"
 #include "launcher/os/logs.h"
 #include "launcher/os/process.h"
 #include "launcher/os/variables.h"
-#include "launcher/preflight/cpu_level.h"
 #include "launcher/preflight/host_report.h"
 
 namespace poseidon::launcher {
@@ -63,25 +63,36 @@ void check_program(const Workload& workload, Environment environment) {
   if (output_of({"bash", "--norc", "-c", R"(type -t -- "$0" || :)", first}, environment).empty()) refuse(first);
 }
 
-HostReport examine(const Fields& request) {
-  const Workload workload = Workload::from(request);
+std::string_view own_cpu_level(const Environment& environment) {
+  if (const auto* set = std::ranges::find(cpu_levels, value_of(environment, cpu_level_variable));
+      set != cpu_levels.end())
+    return *set;
+#ifdef __x86_64__
+  if (!__builtin_cpu_supports("fma")) return "default";
+  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq"))
+    return "avx512";
+  if (__builtin_cpu_supports("avx2")) return "avx2";
+#endif
+  return "default";
+}
+
+HostReport examine(const Words& duties, const Json& request) {
+  const Workload workload = own_task().value("workload", request.at("workload"));
   const Environment environment = process_environment();
-  const Words duties = request.all("duty");
   const auto has = [&](std::string_view duty) { return std::ranges::find(duties, duty) != duties.end(); };
 
   HostReport report;
   report.hostname = own_hostname();
   report.version = POSEIDON_VERSION;
   report.addresses = own_addresses();
-  report.cpu_level = own_cpu_level(environment);
+  report.free_port = free_port();
+  report.cpu_level = std::ranges::find(cpu_levels, own_cpu_level(environment)) - cpu_levels.begin();
   if (const Words ends = split(value_of(environment, "SSH_CONNECTION"), ' '); ends.size() == 4) {
     report.launcher_ip = ends[0];
     report.login_ip = ends[2];
   }
-  if (const Fields task = own_task(); !task.empty()) {
-    report.launcher_ip = task.text("launcher_ip");
-    report.login_ip = task.text("login_ip");
-  }
+  report.launcher_ip = own_task().value("launcher_ip", report.launcher_ip);
+  report.login_ip = own_task().value("login_ip", report.login_ip);
   const auto passes = [&](const std::function<void()>& check) {
     try {
       check();
@@ -101,7 +112,7 @@ HostReport examine(const Fields& request) {
   if (has("mpirun") || has("worker")) {
     Environment workers = environment;
     workers["PATH"] = workload.path_here();
-    if (request.has("python_path")) workers["PYTHONPATH"] = request.text("python_path");
+    if (request.contains("python_path")) workers["PYTHONPATH"] = request.at("python_path");
     report.code = find_code_files(workload, workers);
     report.variables = library_variables(environment);
     take_credentials(report.variables);
@@ -112,29 +123,26 @@ HostReport examine(const Fields& request) {
   return report;
 }
 
+Json try_to_reach(const std::vector<Endpoint>& targets) {
+  for (const Endpoint& target : targets) {
+    if (connect_to(target.host, target.port)) continue;
+    return {{"why", std::generic_category().message(errno)}, {"unreached", target.address()}};
+  }
+  return {{"reached", "all"}};
+}
+
 }  // namespace
 
-int check_host(const Fields& request) {
-  HostReport report = examine(request);
-  report.free_port = free_port();
-  write_all(STDOUT_FILENO, report.fields().line());
-
+int check_host(const Words& duties) {
   constexpr double patience_s = 30;  // For a launcher that was lost without a word.
   Reader input{Descriptor(STDIN_FILENO)};
   std::optional<Listener> listener;
-  while (!input.ended() && wait_readable(input.descriptor(), patience_s)) {
-    const Words lines = input.take_lines();
-    if (lines.empty()) continue;
-    const Fields asked = Fields::from_line(lines.front());
-    Fields reply{{"tried", "all"}};
-    if (asked.has("listen")) reply.add("port", std::to_string(listener.emplace(asked.text("listen")).port()));
-    for (const std::string& target : asked.all("reach")) {
-      const Endpoint endpoint = Endpoint::parse(target);
-      if (connect_to(endpoint.host, endpoint.port)) continue;
-      reply.add("why", std::generic_category().message(errno)).add("unreached", target);
-      break;
-    }
-    write_all(STDOUT_FILENO, reply.line());
+  for (Json request; !(request = await_message(input, patience_s)).empty();) {
+    Json reply;
+    if (request.contains("workload")) reply = examine(duties, request);
+    if (request.contains("listen")) reply["port"] = listener.emplace(request.at("listen").get<std::string>()).port();
+    if (request.contains("reach")) reply = try_to_reach(request.at("reach"));
+    write_all(STDOUT_FILENO, to_line(reply));
   }
   return EXIT_SUCCESS;
 }

@@ -8,7 +8,7 @@
 
 namespace poseidon::launcher {
 
-std::string Likeness::compare_code(const std::string& host, const CodeFiles& code) {
+std::string HostComparison::compare_code(const std::string& host, const CodeFiles& code) {
   if (script_.empty()) script_ = code.script;
   Words names;
   std::string other;
@@ -23,13 +23,13 @@ std::string Likeness::compare_code(const std::string& host, const CodeFiles& cod
                      names.size() == 1 ? "differs" : "differ", names.size() == 1 ? "that" : "those", other);
 }
 
-std::string Likeness::find_missing_script(const CodeFiles& code) const {
+std::string HostComparison::find_missing_script(const CodeFiles& code) const {
   if (script_.empty() || code.digests.contains(script_)) return "";
   return fmt::format("the script {} is missing, which {} has; copy it to every host", shell_quote(script_),
                      files_.at(script_).host);
 }
 
-Words Likeness::compare_variables(const Environment& variables) {
+Words HostComparison::compare_variables(const Environment& variables) {
   if (!variables_) variables_ = variables;
   std::set<std::string> names;
   for (const Environment* side : {&variables, &std::as_const(*variables_)}) {

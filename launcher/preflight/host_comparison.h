@@ -10,7 +10,7 @@
 namespace poseidon::launcher {
 
 /// It holds each host's report against those that came before.
-class Likeness {
+class HostComparison {
  public:
   /// How the host's code differs, and the remedy. Empty if it does not.
   std::string compare_code(const std::string& host, const CodeFiles& code);

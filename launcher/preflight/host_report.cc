@@ -5,18 +5,10 @@
 
 #include <algorithm>
 
-#include "launcher/os/variables.h"
-
 namespace poseidon::launcher {
 namespace {
 
 bool is_usable(const Address& address) { return address.is_ipv4() && !address.is_loopback(); }
-
-Words texts_of(const std::vector<Address>& addresses) {
-  Words texts;
-  for (const Address& address : addresses) texts.push_back(address.text());
-  return texts;
-}
 
 /// How many other hosts are on the address's subnet. If one has the same address, as with docker0, it leads nowhere.
 int neighbours_of(const Address& address, const HostReport& host, std::span<const HostReport> all) {
@@ -31,35 +23,6 @@ int neighbours_of(const Address& address, const HostReport& host, std::span<cons
 
 }  // namespace
 
-Fields HostReport::fields() const {
-  Fields fields{
-      {"version", version}, {"hostname", hostname}, {"mpi", mpi}, {"login_ip", login_ip}, {"launcher_ip", launcher_ip}};
-  fields.add("free_port", std::to_string(free_port)).add("script", code.script).add("cpu_level", cpu_level);
-  for (const auto& [name, digest] : code.digests) fields.add("file", digest + '=' + name);
-  fields.add_each("variable", assignments_of(variables));
-  return fields.add_each("address", texts_of(addresses)).add_each("problem", problems);
-}
-
-HostReport HostReport::from(const Fields& fields) {
-  HostReport report{fields.text("hostname"),
-                    fields.text("version"),
-                    fields.text("mpi"),
-                    {},
-                    fields.text("login_ip"),
-                    fields.text("launcher_ip"),
-                    static_cast<int>(fields.number("free_port")),
-                    fields.all("problem")};
-  for (const std::string& text : fields.all("address")) report.addresses.push_back(Address::parse(text));
-  report.code.script = fields.text("script");
-  for (const std::string& file : fields.all("file")) {
-    const std::size_t equals = file.find('=');
-    report.code.digests[file.substr(equals + 1)] = file.substr(0, equals);
-  }
-  report.variables = environment_of(fields.all("variable"));
-  report.cpu_level = fields.text("cpu_level");
-  return report;
-}
-
 bool HostReport::is_same_host(const HostReport& other) const {
   return hostname == other.hostname && std::ranges::equal(addresses, other.addresses, {}, &Address::ip, &Address::ip);
 }
@@ -71,8 +34,9 @@ Address choose_address(const HostReport& host, std::span<const HostReport> all, 
     throw Error("has no IPv4 address but loopback; psd_run logs in over IPv6, but runs MPI over IPv4");
   if (!network.empty()) {
     if (const std::optional<Address> address = address_on(usable, network)) return *address;
-    throw Error(fmt::format("has no address on {} ('network'); it has {}", join(network, " or "),
-                            join(texts_of(usable), ", ")));
+    Words texts;
+    for (const Address& address : usable) texts.push_back(address.text());
+    throw Error(fmt::format("has no address on {} ('network'); it has {}", join(network, " or "), join(texts, ", ")));
   }
 
   const auto login = std::ranges::find(host.addresses, host.login_ip, &Address::ip);

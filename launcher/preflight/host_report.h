@@ -1,15 +1,20 @@
 // What the hosts say of themselves, and what follows from it. Nothing here touches the network.
 #pragma once
 
+#include <array>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "launcher/net/network.h"
-#include "launcher/os/json_line.h"
 #include "launcher/preflight/code_files.h"
 
 namespace poseidon::launcher {
+
+/// PyTorch picks its kernels by the CPU's vector instructions, and its optimizers round differently with each set.
+/// Workers on unlike CPUs would drift apart, so all are held to the lowest *level* among them.
+constexpr const char* cpu_level_variable = "ATEN_CPU_CAPABILITY";
+constexpr auto cpu_levels = std::to_array<std::string_view>({"default", "avx2", "avx512"});
 
 struct HostReport {
   std::string hostname;
@@ -24,13 +29,12 @@ struct HostReport {
   CodeFiles code = {};
   /// The usual libraries', as the host itself sets them. There is no credential among them.
   Environment variables = {};
-  std::string cpu_level = {};
-
-  [[nodiscard]] Fields fields() const;
-  static HostReport from(const Fields& fields);
+  std::ptrdiff_t cpu_level = 0;  ///< What PyTorch would use, as its place in `cpu_levels`.
 
   [[nodiscard]] bool is_same_host(const HostReport& other) const;
 };
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(HostReport, hostname, version, mpi, addresses, login_ip, launcher_ip, free_port,
+                                   problems, code, variables, cpu_level)
 
 /// The address for the job's traffic: the one on `network` if that is given, and else the one that carried the login,
 /// which is known to be routable. `all` includes the host. Throws if there is none.

@@ -1,3 +1,4 @@
+// Reads the import statements of Python source.
 #pragma once
 
 #include <string_view>

@@ -9,7 +9,6 @@
 
 #include "launcher/net/remote_command.h"
 #include "launcher/os/variables.h"
-#include "launcher/preflight/cpu_level.h"
 #include "launcher/preflight/host_comparison.h"
 #include "launcher/preflight/host_report.h"
 
@@ -19,20 +18,20 @@ namespace {
 /// Each takes an ssh process and four descriptors.
 constexpr std::size_t hosts_at_once = 128;
 
-struct Probe : Dialogue {
-  using Dialogue::Dialogue;
+struct Host : RemoteCommand {
+  using RemoteCommand::RemoteCommand;
   HostReport report;
   Address address;
   int port = 0;  ///< At which it listens, for the others to try.
 };
 
-void await_answers(const std::vector<Probe*>& probes) {
-  Dialogue::await_answers(std::vector<Dialogue*>(probes.begin(), probes.end()));
+void await_answers(const std::vector<Host*>& hosts) {
+  RemoteCommand::await_answers(std::vector<RemoteCommand*>(hosts.begin(), hosts.end()));
 }
 
 class Preflight {
  public:
-  Preflight(Job& job, const Environment& environment, const RunLog& log)
+  Preflight(JobSpec& job, const Environment& environment, const RunLog& log)
       : job_(job), environment_(environment), log_(log), spans_hosts_(!job.cluster.is_local()) {
     for (const Node& node : job.cluster.ranks) duties_[node.host].emplace(name_of(node.role));
     duties_[job.cluster.master].emplace("master");
@@ -52,7 +51,7 @@ class Preflight {
     job_.cluster.master = names_.at(job_.cluster.master);
     job_.subnets.assign(subnets_.begin(), subnets_.end());
     if (cpu_levels_.size() > 1 &&
-        job_.forwarded.try_emplace(cpu_level_variable, lowest_cpu_level(cpu_levels_)).second) {
+        job_.forwarded.try_emplace(cpu_level_variable, cpu_levels.at(*cpu_levels_.begin())).second) {
       log_.note(fmt::format("the workers' CPUs differ, so all get {}={}", cpu_level_variable,
                             job_.forwarded.at(cpu_level_variable)));
     }
@@ -61,152 +60,152 @@ class Preflight {
  private:
   /// This host takes part in every batch, as its first.
   void check(std::span<const std::string> far) {
-    std::list<Probe> probes;
-    std::vector<Probe*> all{&probes.emplace_back(job_.login, this_host, command_for(this_host), environment_)};
-    for (const std::string& host : far)
-      all.push_back(&probes.emplace_back(job_.login, host, command_for(host), environment_));
+    std::list<Host> hosts;
+    std::vector<Host*> all{&ask(this_host, hosts)};
+    for (const std::string& name : far) all.push_back(&ask(name, hosts));
     await_answers(all);
-    for (Probe& probe : probes) read_report(probe, probes.front().report);
+    for (Host& host : hosts) read_report(host, hosts.front().report);
     compare_hosts(all);
     throw_problems();
 
-    job_.mpi = probes.front().report.mpi;
-    for (const Probe& probe : probes) identify(probe);
-    if (!far.empty() && (spans_hosts_ || !job_.meeting)) choose_addresses(all);
+    job_.mpi = hosts.front().report.mpi;
+    for (const Host& host : hosts) identify(host);
+    if (!far.empty() && (spans_hosts_ || !job_.rendezvous)) choose_addresses(all);
     throw_problems();
-    if (const auto chief = std::ranges::find(all, job_.cluster.chiefs_host(), &Probe::host); chief != all.end()) {
-      job_.rendezvous = {spans_hosts_ ? (*chief)->address.ip : job_.rendezvous.host, (*chief)->report.free_port};
+    if (const auto chief = std::ranges::find(all, job_.cluster.chiefs_host(), &Host::listed_name); chief != all.end()) {
+      job_.torch_store = {spans_hosts_ ? (*chief)->address.ip : job_.torch_store.host, (*chief)->report.free_port};
     }
-    std::erase_if(all, [&](const Probe* probe) { return probe->report.mpi.empty(); });
+    std::erase_if(all, [&](const Host* host) { return host->report.mpi.empty(); });
     if (spans_hosts_) check_reach(all);
     throw_problems();
   }
 
-  [[nodiscard]] Words command_for(const std::string& host) const {
-    Fields request = job_.workload.fields();
-    for (const std::string& duty : duties_.at(host)) request.add("duty", duty);
-    if (job_.forwarded.contains("PYTHONPATH")) request.add("python_path", job_.forwarded.at("PYTHONPATH"));
-    Words argv = program_lookup(job_.program_folder, job_.workload, job_.forwarded);
-    append(argv, {"psd_run", "@check"});
-    append(argv, request.words());
-    return argv;
+  Host& ask(const std::string& name, std::list<Host>& hosts) const {
+    Words argv{"psd_run", "@preflight"};
+    argv.insert(argv.end(), duties_.at(name).begin(), duties_.at(name).end());
+    Host& host = hosts.emplace_back(job_.login, name, job_.own_program(argv), environment_);
+    Json request{{"workload", job_.workload}};
+    if (job_.forwarded.contains("PYTHONPATH")) request["python_path"] = job_.forwarded.at("PYTHONPATH");
+    host.send(request);
+    return host;
   }
 
-  void read_report(Probe& probe, const HostReport& launcher) {
-    if (probe.answer().empty()) return add_silence(probe);
-    if (const std::string version = probe.answer().text("version"); version != POSEIDON_VERSION) {
-      return add_problem(probe.host(), fmt::format("has Poseidon {}, but the launcher has " POSEIDON_VERSION
-                                                   "; install the same version on every host",
-                                                   version));
+  void read_report(Host& host, const HostReport& launcher) {
+    if (host.answer().empty()) return add_silence(host);
+    if (const std::string version = host.answer().at("version"); version != POSEIDON_VERSION) {
+      return add_problem(host.listed_name(), fmt::format("has Poseidon {}, but the launcher has " POSEIDON_VERSION
+                                                         "; install the same version on every host",
+                                                         version));
     }
-    probe.report = HostReport::from(probe.answer());
-    const std::string& mpi = probe.report.mpi;
+    host.report = host.answer();
+    const std::string& mpi = host.report.mpi;
     if (!mpi.empty() && !launcher.mpi.empty() && mpi != launcher.mpi) {
-      add_problem(probe.host(),
+      add_problem(host.listed_name(),
                   fmt::format("has Open MPI {}, but the launcher has {}; install the same version on every host", mpi,
                               launcher.mpi));
     }
-    for (const std::string& problem : probe.report.problems) add_problem(probe.host(), problem);
+    for (const std::string& problem : host.report.problems) add_problem(host.listed_name(), problem);
   }
 
   /// The launcher's copy counts even if no worker runs there, since that is the one that its user edits.
-  void compare_hosts(std::vector<Probe*> probes) {
-    std::erase_if(probes, [](const Probe* probe) { return probe->report.hostname.empty(); });
-    for (const Probe* probe : probes) {
-      const std::string problem = likeness_.compare_code(probe->report.hostname, probe->report.code);
-      if (!problem.empty()) add_problem(probe->host(), problem);
+  void compare_hosts(std::vector<Host*> hosts) {
+    std::erase_if(hosts, [](const Host* host) { return host->report.hostname.empty(); });
+    for (const Host* host : hosts) {
+      const std::string problem = comparison_.compare_code(host->report.hostname, host->report.code);
+      if (!problem.empty()) add_problem(host->listed_name(), problem);
     }
-    for (const Probe* probe : probes) {
-      if (!duties_.at(probe->host()).contains("worker") || !probe->report.problems.empty()) continue;
-      const std::string problem = job_.meeting ? "" : likeness_.find_missing_script(probe->report.code);
-      if (!problem.empty()) add_problem(probe->host(), problem);
-      compare_variables(*probe);
-      cpu_levels_.insert(probe->report.cpu_level);
+    for (const Host* host : hosts) {
+      if (!duties_.at(host->listed_name()).contains("worker") || !host->report.problems.empty()) continue;
+      const std::string problem = job_.rendezvous ? "" : comparison_.find_missing_script(host->report.code);
+      if (!problem.empty()) add_problem(host->listed_name(), problem);
+      compare_variables(*host);
+      cpu_levels_.insert(host->report.cpu_level);
     }
   }
 
-  void compare_variables(const Probe& probe) {
+  void compare_variables(const Host& host) {
     Environment variables = library_variables(job_.forwarded);
-    variables.insert(probe.report.variables.begin(), probe.report.variables.end());
+    variables.insert(host.report.variables.begin(), host.report.variables.end());
     variables.insert(job_.defaults.begin(), job_.defaults.end());
-    const Words names = likeness_.compare_variables(variables);
+    const Words names = comparison_.compare_variables(variables);
     if (names.empty()) return;
     log_.say(fmt::format("warning: {} has its own {}, unlike the first worker's host; -x gives all workers one value",
-                         job_.meeting ? probe.host() : probe.report.hostname, some_of(names)));
+                         job_.rendezvous ? host.listed_name() : host.report.hostname, some_of(names)));
   }
 
   /// mpirun would start two daemons on a host with two names, and take two hosts with one name for neighbours.
-  void identify(const Probe& probe) {
-    names_[probe.host()] = probe.host();
-    if (probe.report.mpi.empty()) return;
+  void identify(const Host& host) {
+    names_[host.listed_name()] = host.listed_name();
+    if (host.report.mpi.empty()) return;
     const auto& [name, report] =
-        by_hostname_.try_emplace(probe.report.hostname, probe.host(), probe.report).first->second;
-    if (!job_.meeting) names_[probe.host()] = name;  // Each task runs its own rank.
-    if (job_.login.by == Login::By::slurm && name == this_host && name != probe.host()) job_.hostname = probe.host();
+        by_hostname_.try_emplace(host.report.hostname, host.listed_name(), host.report).first->second;
+    if (!job_.rendezvous) names_[host.listed_name()] = name;  // Each task runs its own rank.
+    if (job_.login.by == Login::By::slurm && name == this_host && name != host.listed_name())
+      job_.hostname = host.listed_name();
     const std::string& own = job_.hostname;
-    if (job_.login.by == Login::By::ssh && name == probe.host() &&
+    if (job_.login.by == Login::By::ssh && name == host.listed_name() &&
         (name == own || name == own.substr(0, own.find('.'))) && name != this_host) {
       add_problem(name,
                   fmt::format("is another machine, but Open MPI would take that name for this one, {}; list it by "
                               "its address, or rename this one",
                               own));
     }
-    if (report.is_same_host(probe.report) || name == probe.host()) return;
-    add_problem(probe.host(),
+    if (report.is_same_host(host.report) || name == host.listed_name()) return;
+    add_problem(host.listed_name(),
                 fmt::format("has the same hostname as {}, {}; give each host its own with `hostnamectl set-hostname`",
                             name == this_host ? "the launcher's host" : name, shell_quote(report.hostname)));
   }
 
-  void choose_addresses(const std::vector<Probe*>& probes) {
-    probes[0]->report.login_ip = probes[1]->report.launcher_ip;
+  void choose_addresses(const std::vector<Host*>& hosts) {
+    hosts[0]->report.login_ip = hosts[1]->report.launcher_ip;
     std::vector<HostReport> reports;
-    for (const Probe* probe : probes) reports.push_back(probe->report);
-    for (Probe* probe : probes) {
-      const std::set<std::string>& duties = duties_.at(probe->host());
+    for (const Host* host : hosts) reports.push_back(host->report);
+    for (Host* host : hosts) {
+      const std::set<std::string>& duties = duties_.at(host->listed_name());
       // A host without ranks needs some way to the others, but not the fast one.
       const bool bound = duties.contains("worker") || duties.contains("server") ||
-                         address_on(probe->report.addresses, job_.config.network);
+                         address_on(host->report.addresses, job_.config.network);
       try {
-        probe->address = choose_address(probe->report, reports, bound ? job_.config.network : Words());
+        host->address = choose_address(host->report, reports, bound ? job_.config.network : Words());
       } catch (const Error& error) {
-        add_problem(probe->host(), error.what());
+        add_problem(host->listed_name(), error.what());
         continue;
       }
-      log_.note(fmt::format("{} is {}, and uses {}", probe->host(), probe->report.hostname, probe->address.text()));
-      if (!probe->report.mpi.empty()) subnets_.insert(probe->address.subnet());
-      if (probe->host() == job_.cluster.master && !job_.has_master_ip) job_.master.host = probe->address.ip;
-      if (probe->host() == this_host && spans_hosts_) job_.launcher.host = probe->address.ip;
+      log_.note(fmt::format("{} is {}, and uses {}", host->listed_name(), host->report.hostname, host->address.text()));
+      if (!host->report.mpi.empty()) subnets_.insert(host->address.subnet());
+      if (host->listed_name() == job_.cluster.master && !job_.has_master_ip) job_.master.host = host->address.ip;
+      if (host->listed_name() == this_host && spans_hosts_) job_.launcher.host = host->address.ip;
     }
   }
 
   /// Each host calls the launcher, as its daemon will, and the next host, as its ranks will.
-  void check_reach(const std::vector<Probe*>& probes) {
-    for (const Probe* probe : probes) probe->tell({{"listen", probe->address.ip}});
-    await_answers(probes);
-    for (Probe* probe : probes) {
-      if (probe->answer().empty()) add_silence(*probe);
-      probe->port = static_cast<int>(probe->answer().number("port"));
+  void check_reach(const std::vector<Host*>& hosts) {
+    for (Host* host : hosts) host->send({{"listen", host->address.ip}});
+    await_answers(hosts);
+    for (Host* host : hosts) {
+      if (host->answer().empty()) add_silence(*host);
+      host->port = host->answer().value("port", 0);
     }
     throw_problems();
 
     std::map<std::string, std::string> targets;
-    for (std::size_t at = 0; at < probes.size(); ++at) {
-      Fields request;
-      for (const Probe* target : {probes.front(), probes[(at + 1) % probes.size()]}) {
-        const std::string address = Endpoint{target->address.ip, target->port}.address();
-        targets[address] = fmt::format("{} at {}", target->report.hostname, target->address.ip);
-        request.add("reach", address);
+    for (std::size_t at = 0; at < hosts.size(); ++at) {
+      Json request;
+      for (const Host* target : {hosts.front(), hosts[(at + 1) % hosts.size()]}) {
+        const Endpoint address{target->address.ip, target->port};
+        targets[address.address()] = fmt::format("{} at {}", target->report.hostname, target->address.ip);
+        request["reach"].push_back(address);
       }
-      probes[at]->tell(request);
+      hosts[at]->send(request);
     }
-    await_answers(probes);
-    for (Probe* probe : probes) {
-      if (probe->answer().empty()) add_silence(*probe);
-      if (!probe->answer().has("unreached")) continue;
-      add_problem(probe->host(),
+    await_answers(hosts);
+    for (Host* host : hosts) {
+      if (host->answer().empty()) add_silence(*host);
+      if (!host->answer().contains("unreached")) continue;
+      add_problem(host->listed_name(),
                   fmt::format("cannot reach {} ({}). The hosts need a common network, with all TCP ports open "
                               "between them; name it in 'network', or open the firewall",
-                              targets[probe->answer().text("unreached")], probe->answer().text("why")));
+                              targets[host->answer().value("unreached", "")], host->answer().value("why", "")));
     }
   }
 
@@ -214,9 +213,9 @@ class Preflight {
     problems_.push_back(fmt::format("{}: {}", host == this_host ? own_hostname() + " (this host)" : host, problem));
   }
 
-  void add_silence(Probe& probe) {
-    add_problem(probe.host(), probe.explain_silence());
-    if (probe.host() != this_host) silent_.push_back(probe.host());
+  void add_silence(Host& host) {
+    add_problem(host.listed_name(), host.explain_silence());
+    if (host.listed_name() != this_host) silent_.push_back(host.listed_name());
   }
 
   void throw_problems() const {
@@ -226,7 +225,7 @@ class Preflight {
     throw SilentHosts(text, silent_);
   }
 
-  Job& job_;
+  JobSpec& job_;
   const Environment& environment_;
   const RunLog& log_;
   bool spans_hosts_;
@@ -234,14 +233,16 @@ class Preflight {
   std::map<std::string, std::pair<std::string, HostReport>> by_hostname_;
   std::map<std::string, std::string> names_;  ///< From each name in the cluster to the host's first.
   std::set<std::string> subnets_;
-  std::set<std::string> cpu_levels_;
-  Likeness likeness_;
+  std::set<std::ptrdiff_t> cpu_levels_;
+  HostComparison comparison_;
   Words problems_;
   Words silent_;
 };
 
 }  // namespace
 
-void preflight(Job& job, const Environment& environment, const RunLog& log) { Preflight(job, environment, log).run(); }
+void preflight(JobSpec& job, const Environment& environment, const RunLog& log) {
+  Preflight(job, environment, log).run();
+}
 
 }  // namespace poseidon::launcher

@@ -1,3 +1,4 @@
+// The checks of all hosts before mpirun starts.
 #pragma once
 
 #include <poseidon/error.h>
@@ -15,6 +16,6 @@ struct SilentHosts : Error {
 
 /// Asks all hosts, side by side, whether they can do their part, and reach each other. Throws with each host that
 /// cannot, and why. Otherwise it completes the job: one name for each host, the subnets, and who listens where.
-void preflight(Job& job, const Environment& environment, const RunLog& log);
+void preflight(JobSpec& job, const Environment& environment, const RunLog& log);
 
 }  // namespace poseidon::launcher

@@ -1,6 +1,7 @@
 #include "launcher/rank/events.h"
 
 #include <poll.h>
+#include <sys/epoll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -15,64 +16,66 @@ namespace {
 
 constexpr const char* events_purpose = "events";
 
-std::string voucher_of(const std::string& secret, std::int64_t rank) {
-  return derive_secret(secret, "rank " + std::to_string(rank));
-}
+std::string voucher_of(const Json& identity) { return derive_secret(to_line(identity), "voucher"); }
 
-TlsLine open_line(const Endpoint& launcher, const std::string& token, int rank, const std::string& secret,
-                  const char* kind) {
+TlsConnection call_launcher(const Endpoint& launcher, const std::string& token, const Json& hello) {
   Descriptor socket = connect_to(launcher.host, launcher.port);
   if (!socket) throw_errno("cannot reach psd_run at " + launcher.address());
-  TlsLine line(std::move(socket), token, events_purpose, /*is_caller=*/true);
-  line.post({{"rank", std::to_string(rank)}, {"secret", secret}, {"line", kind}});
-  return line;
+  TlsConnection connection(std::move(socket), token, events_purpose, /*is_caller=*/true);
+  connection.post(hello);
+  return connection;
 }
 
 }  // namespace
 
 EventSender::EventSender(const Endpoint& launcher, const std::string& token, int rank, double timeout_s,
                          const StatusPage& page, int stop)
-    : secret_(job_token("")),
-      lifeline_(open_line(launcher, token, rank, secret_, "life")),
-      line_(open_line(launcher, token, rank, secret_, "events")),
+    : identity_({{"rank", rank}, {"secret", job_token("")}}),
+      lifeline_(call_launcher(launcher, token, {{"identity", identity_}, {"lifeline", true}})),
+      events_(call_launcher(launcher, token, {{"identity", identity_}})),
       page_(page),
       stop_(stop) {
-  write_all(STDOUT_FILENO, Fields{{"voucher", voucher_of(secret_, rank)}}.line());
+  write_all(STDOUT_FILENO, to_line({{"voucher", voucher_of(identity_)}}));
   keep_alive(lifeline(), timeout_s);
-  shorten_retries(line_.descriptor(), timeout_s);
+  shorten_retries(events_.descriptor(), timeout_s);
   while (early_orders_.empty() || !lifeline_.is_trusted()) {
     wait_readable(std::array{orders(), lifeline(), stop_}, timeout_s);
-    for (Fields& fields : line_.take()) early_orders_.push_back(std::move(fields));
-    const bool is_lost = is_cut_off() || line_.ended() || (lifeline_.ended() && !lifeline_.is_trusted());
+    for (Json& message : events_.take()) early_orders_.push_back(std::move(message));
+    const bool is_lost = is_cut_off() || events_.ended() || (lifeline_.ended() && !lifeline_.is_trusted());
     if (is_lost || wait_readable(stop_, 0)) throw Error("psd_run has not let this rank in at " + launcher.address());
   }
-  briefing_ = std::move(early_orders_.front());
+  spec_ = early_orders_.front();
   early_orders_.erase(early_orders_.begin());
 }
 
-void EventSender::send(const char* event, Fields details) {
+void EventSender::send(const char* event, Json details) {
   constexpr int last_chance_ms = 200;
   if (has_given_up_) return;
-  if (page_.heeds_stop) details.add("heeds", "1");
-  line_.post(details.add("event", event).add("state", std::to_string(static_cast<int>(page_.state.load()))));
-  while (!has_given_up_ && !line_.flush()) {
-    std::array<pollfd, 3> polled{{{line_.descriptor(), POLLOUT, 0}, {lifeline(), POLLIN, 0}, {stop_, POLLIN, 0}}};
+  details.update({{"event", event}, {"state", page_.state.load()}, {"heeds", page_.heeds_stop.load()}});
+  events_.post(details);
+  while (!has_given_up_ && !events_.flush()) {
+    std::array<pollfd, 3> polled{{{events_.descriptor(), POLLOUT, 0}, {lifeline(), POLLIN, 0}, {stop_, POLLIN, 0}}};
     if (!lifeline_.ended() && poll(polled.data(), polled.size(), -1) < 0) continue;
     has_given_up_ = poll(polled.data(), 1, last_chance_ms) == 0;
   }
 }
 
+bool EventSender::has_room() const {
+  pollfd polled{events_.descriptor(), POLLOUT, 0};
+  return poll(&polled, 1, 0) > 0;
+}
+
 void EventSender::finish(double patience_s) {
   if (has_given_up_) return;
-  shutdown(line_.descriptor(), SHUT_WR);
-  for (const auto start = Clock::now(); !line_.ended() && seconds_since(start) < patience_s; line_.take()) {
+  shutdown(events_.descriptor(), SHUT_WR);
+  for (const auto start = Clock::now(); !events_.ended() && seconds_since(start) < patience_s; events_.take()) {
     if (is_dismissed() || is_cut_off()) return;
     wait_readable(std::array{orders(), lifeline(), stop_}, patience_s);
   }
 }
 
-std::vector<Fields> EventSender::take_orders() {
-  return early_orders_.empty() ? line_.take() : std::exchange(early_orders_, {});
+std::vector<Json> EventSender::take_orders() {
+  return early_orders_.empty() ? events_.take() : std::exchange(early_orders_, {});
 }
 
 bool EventSender::is_dismissed() { return (!is_cut_off() && lifeline_.ended()) || wait_readable(stop_, 0); }
@@ -82,61 +85,109 @@ bool EventSender::is_cut_off() {
   return lifeline_.broke();
 }
 
-EventReceiver::EventReceiver(const std::string& ip, std::string token, double timeout_s, Brief brief)
-    : server_(ip, std::move(token), events_purpose), timeout_s_(timeout_s), brief_(std::move(brief)) {}
+EventReceiver::EventReceiver(const JobSpec& job, std::string token)
+    : job_(job),
+      token_(std::move(token)),
+      listener_(job.launcher.host),
+      poller_(epoll_create1(EPOLL_CLOEXEC), "cannot watch connections") {
+  watch(EPOLL_CTL_ADD, listener_.descriptor(), false);
+}
 
-void EventReceiver::greet(int number, TlsLine& line, const Fields& hello) {
-  const std::int64_t rank = hello.number("rank");
-  const Caller caller{std::to_string(rank), voucher_of(hello.text("secret"), rank), hello.text("line") == "life"};
-  callers_[number] = caller;
-  if (line.ended()) return;
-  (caller.is_lifeline ? keep_alive : shorten_retries)(number, timeout_s_);
-  if (caller.is_lifeline && has_dismissed_) shutdown(number, SHUT_WR);
-  brief(number, caller);
+void EventReceiver::watch(int operation, int socket, bool has_unsent) const {
+  epoll_event event{has_unsent ? EPOLLIN | EPOLLOUT : EPOLLIN, {.fd = socket}};
+  if (epoll_ctl(poller_.get(), operation, socket, &event) != 0) throw_errno("cannot watch a connection");
+}
+
+void EventReceiver::accept_caller() {
+  // This comes after mpirun's start, so the ranks do not inherit the higher limit.
+  allow_many_descriptors();
+  Descriptor socket = listener_.accept();
+  if (!socket && errno == EMFILE) {
+    if (std::erase_if(callers_, [](const auto& entry) { return !entry.second.connection.is_trusted(); }) > 0) return;
+    throw_errno("each rank takes two connections; raise `ulimit -Hn`");
+  }
+  if (!socket) return;
+  const int number = socket.get();
+  callers_.emplace(number, Caller{TlsConnection(std::move(socket), token_, events_purpose, /*is_caller=*/false)});
+  watch(EPOLL_CTL_ADD, number, false);
+}
+
+void EventReceiver::greet(Caller& caller, const Json& hello) {
+  caller.identity = hello.value("identity", Json::object());
+  caller.voucher = voucher_of(caller.identity);
+  caller.is_lifeline = hello.contains("lifeline");
+  if (caller.connection.ended()) return;
+  const int socket = caller.connection.descriptor();
+  (caller.is_lifeline ? keep_alive : shorten_retries)(socket, job_.config.timeout_s);
+  if (caller.is_lifeline && has_dismissed_) shutdown(socket, SHUT_WR);
+  welcome(caller);
 }
 
 void EventReceiver::vouch(const std::string& voucher) {
-  if (!vouchers_.insert(voucher).second) return;
-  for (const auto& [number, caller] : callers_) {
-    if (caller.voucher == voucher) brief(number, caller);
+  if (voucher.empty() || !vouchers_.insert(voucher).second) return;
+  for (auto& [socket, caller] : callers_) {
+    if (caller.voucher == voucher) welcome(caller);
   }
 }
 
-void EventReceiver::brief(int number, const Caller& caller) {
+void EventReceiver::welcome(Caller& caller) {
   if (caller.is_lifeline || !vouchers_.contains(caller.voucher)) return;
-  server_.send(number, brief_(std::stoul(caller.rank)));
-  for (const Fields& order : orders_) server_.send(number, order);
+  send(caller, rank_spec(job_, caller.identity.at("rank")));
+  for (const Json& message : orders_) send(caller, message);
 }
 
-void EventReceiver::order(const Fields& fields) {
-  orders_.push_back(fields);
-  for (const auto& [number, caller] : callers_) {
-    if (!caller.is_lifeline && vouchers_.contains(caller.voucher)) server_.send(number, fields);
+void EventReceiver::send(Caller& caller, const Json& message) {
+  caller.connection.post(message);
+  if (!caller.connection.flush()) watch(EPOLL_CTL_MOD, caller.connection.descriptor(), true);
+}
+
+void EventReceiver::order(const Json& message) {
+  orders_.push_back(message);
+  for (auto& [socket, caller] : callers_) {
+    if (!caller.is_lifeline && vouchers_.contains(caller.voucher)) send(caller, message);
   }
 }
 
 void EventReceiver::dismiss() {
   has_dismissed_ = true;
-  for (const auto& [number, caller] : callers_) {
-    if (caller.is_lifeline) shutdown(number, SHUT_WR);
+  for (const auto& [socket, caller] : callers_) {
+    if (caller.is_lifeline) shutdown(socket, SHUT_WR);
   }
 }
 
-std::vector<Fields> EventReceiver::take() {
-  std::vector<Fields> events;
-  server_.serve([&](int number, TlsLine& line, std::vector<Fields> heard) {
-    if (!callers_.contains(number) && !heard.empty()) {
-      greet(number, line, heard.front());
-      heard.erase(heard.begin());
+void EventReceiver::hear(Caller& caller, std::vector<Json>& events) {
+  std::vector<Json> heard = caller.connection.take();
+  if (caller.voucher.empty() && !heard.empty()) {
+    greet(caller, heard.front());
+    heard.erase(heard.begin());
+  }
+  if (!vouchers_.contains(caller.voucher)) return;
+  if (caller.connection.ended() && caller.is_lifeline == caller.connection.broke()) {
+    heard.push_back({{"event", caller.is_lifeline ? "lost" : "closed"}});
+  }
+  for (Json& event : heard) events.emplace_back(std::move(event))["rank"] = caller.identity.at("rank");
+}
+
+std::vector<Json> EventReceiver::take() {
+  std::array<epoll_event, 256> ready{};
+  const int count = std::max(epoll_wait(poller_.get(), ready.data(), ready.size(), 0), 0);
+  std::vector<Json> events;
+  bool is_called = false;
+  for (const epoll_event& entry : std::span(ready).first(count)) {
+    const int socket = entry.data.fd;
+    if (socket == listener_.descriptor()) {
+      is_called = true;
+      continue;
     }
-    if (!callers_.contains(number)) return;
-    const auto [rank, voucher, is_lifeline] = callers_.at(number);
-    if (line.ended()) callers_.erase(number);
-    if (!vouchers_.contains(voucher)) return;
-    for (Fields& fields : heard) events.push_back(std::move(fields.add("rank", rank)));
-    if (!line.ended()) return;
-    if (is_lifeline == line.broke()) events.push_back({{"event", is_lifeline ? "lost" : "closed"}, {"rank", rank}});
-  });
+    Caller& caller = callers_.at(socket);
+    hear(caller, events);
+    if (caller.connection.ended()) {
+      callers_.erase(socket);
+    } else if ((entry.events & EPOLLOUT) != 0 && caller.connection.flush()) {
+      watch(EPOLL_CTL_MOD, socket, false);
+    }
+  }
+  if (is_called) accept_caller();
   return events;
 }
 

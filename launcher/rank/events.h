@@ -1,45 +1,43 @@
-// What a rank's keeper tells psd_run, over two TlsLines of its own. mpirun's channel will not do: it drops
+// What a rank's keeper tells psd_run, over two TlsConnections of its own. mpirun's channel will not do: it drops
 // output when it ends a job, and takes a quarter of an hour to notice a lost host.
 //
 // The *lifeline* carries only the kernel's keep-alive probes, so either end learns that the other's host is gone, and a
-// psd_run that is suspended or waits for a pager is not taken for lost. The other connection carries lines of Fields.
+// psd_run that is suspended or waits for a pager is not taken for lost. The other connection carries the events.
 // Each has the session's `state`, `heeds` if the program looks for requests to stop, and one of these as `event`:
 //   started   With `hostname`, and the folder of `logs` there
-//   opened    The command has begun to open a session
+//   status    With a `report` for the master. It comes each second, and when the state changes
 //   print     `out` or `err` is for the terminal
-//   cause     `text` is the error that the runtime printed
-//   saved     The job's checkpoint has the `step`. `stopping` is 1 if a request to stop came before it
+//   cause     `text` is the error that the runtime printed, and `culprit` the rank at fault, if that is another
+//   saved     The job's checkpoint has the `step`. It is `stopping` if a request to stop came before it
 //   signal    One of the rank's processes has got that stop `signal`
 //   asked     The answer to a request to stop
-//   ended     The command has ended by itself, with `status` or by `signal`, after `step` steps. `obeyed` is 1 if it
-//             had seen a request to stop, and `signalled` if it had got a stop signal
+//   ended     The command has ended by itself, with `status` or by `signal`, after `step` steps. It has `obeyed` if it
+//             had seen a request to stop, and was `signalled` if it had got a stop signal
 //   stopped   The keeper has ended it
 //   tail      `tail` is the log's last lines
 // psd_run adds each event's `rank`, and two events of its own:
 //   closed    The keeper has closed its connection
 //   lost      The lifeline has broken
-// The other way comes first the keeper's *briefing*, and then each line has an `order`:
+// The other way comes first the keeper's RankSpec, and then each message has an `order`:
 //   stop      Ask the program to stop
 //   signal    Give a worker's command that `signal`
 //   fail      The job has failed, for that `cause`
 // psd_run *dismisses* a keeper by closing the lifeline. The keeper then ends its rank at once.
 //
 // The job's key does not prove that a caller is a keeper, since srun carries it in clear. So a keeper makes a secret
-// and shows it on both lines, whose traffic the key alone does not decrypt. It prints the secret's *voucher*, a hash,
-// on the output that mpirun gathers. psd_run neither briefs nor heeds a caller until it has read its voucher there.
+// and shows it on both connections, whose traffic the key alone does not decrypt. It prints the secret's *voucher*, a
+// hash, on the output that mpirun gathers. psd_run neither answers nor heeds a caller until it has read that voucher.
 #pragma once
 
-#include <functional>
 #include <map>
 #include <set>
 #include <string>
 #include <vector>
 
 #include "core/keeper/status_page.h"
-#include "launcher/job/cluster.h"
-#include "launcher/net/line_server.h"
-#include "launcher/os/descriptor.h"
-#include "launcher/os/json_line.h"
+#include "launcher/net/network.h"
+#include "launcher/net/tls_connection.h"
+#include "launcher/rank/rank_spec.h"
 
 namespace poseidon::launcher {
 
@@ -50,15 +48,17 @@ class EventSender {
               int stop);
 
   /// What the rank runs, and with which variables. mpirun would carry that in clear.
-  [[nodiscard]] const Fields& briefing() const { return briefing_; }
+  [[nodiscard]] const RankSpec& spec() const { return spec_; }
 
-  void send(const char* event, Fields details = {});
+  void send(const char* event, Json details = {});
+  /// Whether a short event would leave at once.
+  [[nodiscard]] bool has_room() const;
   /// Returns once psd_run has read all. The kernel would drop what waits in a closed socket for a few minutes.
   void finish(double patience_s);
   /// Never waits.
-  std::vector<Fields> take_orders();
+  std::vector<Json> take_orders();
   /// Readable when there may be some.
-  [[nodiscard]] int orders() const { return line_.descriptor(); }
+  [[nodiscard]] int orders() const { return events_.descriptor(); }
 
   /// Readable when one of the next two is about to become true.
   [[nodiscard]] int lifeline() const { return lifeline_.descriptor(); }
@@ -68,49 +68,54 @@ class EventSender {
   bool is_cut_off();
 
  private:
-  std::string secret_;
-  TlsLine lifeline_;
-  TlsLine line_;
-  Fields briefing_;
-  std::vector<Fields> early_orders_;
+  Json identity_;  ///< The rank and the secret.
+  TlsConnection lifeline_;
+  TlsConnection events_;
+  RankSpec spec_;
+  std::vector<Json> early_orders_;
   bool has_given_up_ = false;
   const StatusPage& page_;
   int stop_;
 };
 
+/// psd_run's end. It takes any number of connections on a free port, and never waits for one.
 class EventReceiver {
  public:
-  using Brief = std::function<Fields(std::size_t rank)>;
+  /// The job must outlive it.
+  EventReceiver(const JobSpec& job, std::string token);
 
-  EventReceiver(const std::string& ip, std::string token, double timeout_s, Brief brief);
-
-  [[nodiscard]] int port() const { return server_.port(); }
+  [[nodiscard]] int port() const { return listener_.port(); }
   /// Readable when `take` has work to do.
-  [[nodiscard]] int descriptor() const { return server_.descriptor(); }
-  /// Never waits.
-  std::vector<Fields> take();
+  [[nodiscard]] int descriptor() const { return poller_.get(); }
+  std::vector<Json> take();
   /// Takes one that mpirun has printed.
   void vouch(const std::string& voucher);
   /// These two hold for the keepers that have yet to start too.
-  void order(const Fields& fields);
+  void order(const Json& message);
   void dismiss();
 
  private:
   struct Caller {
-    std::string rank;
-    std::string voucher;
+    TlsConnection connection;
+    Json identity = {};
+    std::string voucher = {};  ///< Empty until it has introduced itself.
     bool is_lifeline = false;
   };
 
-  void greet(int number, TlsLine& line, const Fields& hello);
-  void brief(int number, const Caller& caller);
+  void watch(int operation, int socket, bool has_unsent) const;
+  void accept_caller();
+  void hear(Caller& caller, std::vector<Json>& events);
+  void greet(Caller& caller, const Json& hello);
+  void welcome(Caller& caller);
+  void send(Caller& caller, const Json& message);
 
-  LineServer server_;
-  double timeout_s_;
-  Brief brief_;
-  std::map<int, Caller> callers_;  ///< By their lines' numbers.
+  const JobSpec& job_;
+  std::string token_;
+  Listener listener_;
+  Descriptor poller_;
+  std::map<int, Caller> callers_;  ///< By their sockets.
   std::set<std::string> vouchers_;
-  std::vector<Fields> orders_;
+  std::vector<Json> orders_;
   bool has_dismissed_ = false;
 };
 

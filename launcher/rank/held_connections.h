@@ -1,3 +1,4 @@
+// The keeper's copies of its program's connections to the other ranks. core/keeper/connections.h says why it has them.
 #pragma once
 
 #include <vector>
@@ -7,7 +8,6 @@
 
 namespace poseidon::launcher {
 
-/// The keeper's copies of its program's connections to the other ranks. core/keeper/connections.h says why it has them.
 class HeldConnections {
  public:
   /// Tells the page where to send them.

@@ -1,3 +1,5 @@
+// In `python train.py | tee log`, a stop signal ends `tee` at once, and the program's next print would fail before it
+// has saved. So the keeper holds such pipes open, and reads them in the place of a reader that a stop has ended.
 #pragma once
 
 #include <sys/types.h>
@@ -12,8 +14,6 @@
 
 namespace poseidon::launcher {
 
-/// In `python train.py | tee log`, a stop signal ends `tee` at once, and the program's next print would fail before it
-/// has saved. So the keeper holds such pipes open, and reads them in the place of a reader that a stop has ended.
 class HeldOutput {
  public:
   /// Call it often, with the rank's program, or 0. Returns the output that has no other reader. Never waits.

@@ -7,8 +7,7 @@
 #include <array>
 
 #include "core/base/clock.h"
-#include "launcher/job/confinement.h"
-#include "launcher/net/network.h"
+#include "launcher/master/node_table.h"
 #include "launcher/os/process.h"
 #include "launcher/os/stop_signal.h"
 #include "launcher/os/token.h"
@@ -16,9 +15,8 @@
 #include "launcher/rank/held_connections.h"
 #include "launcher/rank/held_output.h"
 #include "launcher/rank/rank_ending.h"
-#include "launcher/rank/rank_environment.h"
 #include "launcher/rank/rank_output.h"
-#include "launcher/rank/reporter.h"
+#include "launcher/rank/rank_spec.h"
 
 namespace poseidon::launcher {
 namespace {
@@ -29,50 +27,48 @@ constexpr double look_s = 0.25;
 /// For a `tee` that a script has put behind its own output.
 constexpr double straggling_output_s = 1;
 
+const char* state_name(SessionState state, Role role) {
+  if (state == SessionState::none) return "starting";
+  if (state == SessionState::opening) return "joining";
+  if (state == SessionState::open) return role == Role::worker ? "training" : "serving";
+  return state == SessionState::failed ? "failed" : "finished";
+}
+
 class Keeper {
  public:
-  Keeper(const Fields& order, int rank, int stop, StatusPage& page, int page_file, EventSender& events)
-      : cluster_(decode_layout(order.text("layout"))),
-        workload_(Workload::from(events.briefing())),
-        rank_(rank),
-        me_(cluster_.ranks.at(rank)),
-        address_(address_on(own_addresses(), order.all("subnet")).value_or(Address{"lo", "127.0.0.1"})),
-        grace_s_(static_cast<double>(order.number("grace"))),
+  Keeper(RankSpec spec, double grace_s, int stop, StatusPage& page, int page_file, EventSender& events)
+      : spec_(std::move(spec)),
+        address_(address_on(own_addresses(), spec_.subnets).value_or(Address{"lo", "127.0.0.1"})),
+        grace_s_(grace_s),
         stop_(stop),
         page_(page),
         page_file_(page_file),
         events_(events),
-        output_(workload_.logs, log_name(me_), me_.role == Role::worker && me_.index == 0, events) {}
+        output_(spec_.workload.logs, log_name({spec_.role, spec_.index, {}}),
+                spec_.role == Role::worker && spec_.index == 0, events) {}
 
   int run() {
-    const Fields& briefing = events_.briefing();
-    Environment given = environment_of(briefing.all("variable"));
-    given.merge(process_environment());
-    given.merge(environment_of(briefing.all("default")));
-    Environment environment = rank_environment(given, cluster_, rank_, workload_, {usable_cores(), address_.interface});
-    if (briefing.has("networks")) confine(environment, briefing.text("networks"));
+    Environment environment = rank_environment(spec_, process_environment(), usable_cores(), address_.interface);
     environment[status_page_variable] = fmt::format("/proc/{}/fd/{}", getpid(), page_file_);
-    if (me_.role == Role::worker && chdir(workload_.folder.c_str()) != 0)
+    if (spec_.role == Role::worker && chdir(spec_.workload.folder.c_str()) != 0)
       throw_errno("cannot enter the launcher's folder");
-    const std::string master = value_of(given, variable_of("master_address"));
-    Child command(workload_.argv_of(me_, master), environment, SIGKILL);
+    const std::string master = environment.at(variable_of("master_address"));
+    Child command(spec_.workload.argv_of(spec_.role, spec_.index, master), environment, SIGKILL);
     command.input = {};
-    const Reporter reporter(Endpoint::parse(briefing.text("reports")), value_of(given, token_variable), me_,
-                            address_.ip, page_);
 
     RankEnding ending(command, page_, page_file_, grace_s_);
     const std::optional<Exit> exit = watch(command, ending);
     const SessionState state = page_.state;
     const bool parted = state == SessionState::none || state == SessionState::closed ||
-                        (state != SessionState::failed && cluster_.ranks.size() == 1);
+                        (state != SessionState::failed && spec_.ranks == 1);
     tell_news(ending);
     drain(command, 0);
     if (exit) {
-      events_.send("ended", {{"status", std::to_string(exit->status)},
-                             {"signal", std::to_string(exit->signal)},
-                             {"step", std::to_string(page_.step())},
-                             {"obeyed", page_.has_seen_stop ? "1" : "0"},
-                             {"signalled", ending.was_signalled() ? "1" : "0"}});
+      events_.send("ended", {{"status", exit->status},
+                             {"signal", exit->signal},
+                             {"step", page_.step()},
+                             {"obeyed", page_.has_seen_stop.load()},
+                             {"signalled", ending.was_signalled()}});
       drain(command, straggling_output_s);
     } else {
       events_.send("stopped");
@@ -82,11 +78,12 @@ class Keeper {
     end_descendants(last_chance_s);
     tell_of_checkpoint();
     drain(command, 0);
+    report("exited");
     constexpr double week_s = 7 * 24 * 3600;
     events_.finish(week_s);
 
     // Servers wait in vain for a rank that has opened no session.
-    if (exit && exit->ok() && parted && (state != SessionState::none || cluster_.count(Role::server) == 0)) {
+    if (exit && exit->ok() && parted && (state != SessionState::none || spec_.servers == 0)) {
       return EXIT_SUCCESS;
     }
     while (!events_.is_dismissed() && !events_.is_cut_off())
@@ -107,37 +104,57 @@ class Keeper {
       pass_on(command);
       command.reap_others();
       connections_.take();
-      for (const Fields& order : events_.take_orders()) obey(order, ending);
+      for (const Json& order : events_.take_orders()) obey(order, ending);
       if (events_.is_cut_off()) ending.fail("psd_run's host is out of reach of " + own_hostname());
     }
     return command.exit();
   }
 
-  void obey(const Fields& order, RankEnding& ending) {
-    const std::string kind = order.text("order");
+  void obey(const Json& order, RankEnding& ending) {
+    const std::string kind = order.at("order");
     if (kind == "stop") {
       page_.stop_is_requested = true;
       events_.send("asked");
     } else if (kind == "fail") {
-      ending.fail(order.text("cause"));
-    } else if (kind == "signal" && me_.role == Role::worker) {
-      ending.pass_signal(static_cast<int>(order.number("signal")));
+      ending.fail(order.at("cause"));
+    } else if (kind == "signal" && spec_.role == Role::worker) {
+      ending.pass_signal(order.at("signal"));
     }
   }
 
   void tell_news(const RankEnding& ending) {
-    if (page_.state != SessionState::none && !std::exchange(has_told_of_opening_, true)) events_.send("opened");
+    // A psd_run that does not read must not hold the rank up for a mere report.
+    const char* const state = state_name(page_.state, spec_.role);
+    if (state != reported_state_ || (seconds_since(reported_at_) >= 1 && events_.has_room())) report(state);
+    if (const std::optional<RankError> error = page_.take_error()) {
+      events_.send("cause", {{"text", error->text.substr(0, error->text.find('\n'))}, {"culprit", error->culprit}});
+    }
     tell_of_checkpoint();
     if (const int signal = ending.signal(); signal != 0 && !std::exchange(has_told_of_signal_, true)) {
       page_.stop_is_requested = true;
-      events_.send("signal", {{"signal", std::to_string(signal)}});
+      events_.send("signal", {{"signal", signal}});
     }
+  }
+
+  void report(const char* state) {
+    const auto in_ms = [](auto time) { return std::chrono::floor<std::chrono::milliseconds>(time).count(); };
+    reported_state_ = state;
+    reported_at_ = Clock::now();
+    const NodeReport report{spec_.role,
+                            spec_.index,
+                            own_hostname(),
+                            address_.ip,
+                            state,
+                            static_cast<std::int64_t>(page_.step()),
+                            in_ms(page_.waited()),
+                            in_ms(reported_at_.time_since_epoch())};
+    events_.send("status", {{"report", report}});
   }
 
   void tell_of_checkpoint() {
     if (const std::int64_t step = page_.saved_step; std::exchange(told_step_, step) != step) {
       const bool is_stopping = page_.stop_is_requested || page_.has_seen_stop;
-      events_.send("saved", {{"step", std::to_string(step)}, {"stopping", is_stopping ? "1" : "0"}});
+      events_.send("saved", {{"step", step}, {"stopping", is_stopping}});
     }
   }
 
@@ -161,10 +178,7 @@ class Keeper {
     }
   }
 
-  Cluster cluster_;
-  Workload workload_;
-  int rank_;
-  Node me_;
+  RankSpec spec_;
   Address address_;
   double grace_s_;
   int stop_;
@@ -173,7 +187,8 @@ class Keeper {
   HeldConnections connections_{page_};
   HeldOutput piped_;
   std::int64_t told_step_ = 0;
-  bool has_told_of_opening_ = false;
+  std::string reported_state_;
+  Clock::time_point reported_at_;
   bool has_told_of_signal_ = false;
   EventSender& events_;
   RankOutput output_;
@@ -181,21 +196,23 @@ class Keeper {
 
 }  // namespace
 
-int keep_rank(const Fields& order, int rank, int stop) {
+int keep_rank(const KeeperArguments& arguments, int stop) {
   // The page goes by a path, since a descriptor would not get through the scripts that may start the real program.
   const Descriptor file(memfd_create("poseidon-status", MFD_CLOEXEC), "cannot make the status page");
   StatusPage* const page = ftruncate(file.get(), sizeof(StatusPage)) == 0 ? map_status_page(file.get()) : nullptr;
   if (page == nullptr) throw_errno("cannot map the status page");
   page->has_keeper = true;
-  page->step_saved_elsewhere = order.number("saved");
-  EventSender events(Endpoint::parse(order.text("launcher")), value_of(process_environment(), token_variable), rank,
-                     static_cast<double>(order.number("timeout")), *page, stop);
-  events.send("started", {{"hostname", own_hostname()}, {"logs", Workload::from(events.briefing()).logs}});
+  EventSender events(arguments.launcher, value_of(process_environment(), token_variable), arguments.rank,
+                     arguments.timeout_s, *page, stop);
+  RankSpec spec = events.spec();
+  spec.workload = own_task().value("workload", spec.workload);
+  page->step_saved_elsewhere = spec.step_saved_elsewhere;
+  events.send("started", {{"hostname", own_hostname()}, {"logs", spec.workload.logs}});
   try {
-    return Keeper(order, rank, stop, *page, file.get(), events).run();
-  } catch (const Error& error) {
+    return Keeper(std::move(spec), arguments.grace_s, stop, *page, file.get(), events).run();
+  } catch (const std::exception& error) {
     events.send("cause", {{"text", error.what()}});
-    events.send("ended", {{"status", "1"}});
+    events.send("ended", {{"status", EXIT_FAILURE}});
     end_descendants(last_chance_s);
     return EXIT_FAILURE;
   }

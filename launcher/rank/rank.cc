@@ -39,18 +39,19 @@ void take_keepers_name() {
   std::string_view(name).copy(title.data(), title.size());
 }
 
-int be_keeper(const Fields& order, int rank, const Descriptor& front, const ProcessHandle& daemon, pid_t daemons_id) {
+int be_keeper(const KeeperArguments& arguments, const Descriptor& front, const ProcessHandle& daemon,
+              pid_t daemons_id) {
   setsid();
   take_keepers_name();
   catch_stop_signals();
   adopt_orphans();
-  const int status = keep_rank(order, rank, front.get());
+  const int status = keep_rank(arguments, front.get());
   const auto byte = static_cast<char>(status);
   write_all(front.get(), {&byte, 1});
   // The daemon takes a rank for ended only once these are closed.
   close(STDOUT_FILENO);
   close(STDERR_FILENO);
-  if (status != EXIT_SUCCESS) outlast(daemon, daemons_id, static_cast<double>(order.number("grace")));
+  if (status != EXIT_SUCCESS) outlast(daemon, daemons_id, arguments.grace_s);
   return EXIT_SUCCESS;
 }
 
@@ -68,9 +69,10 @@ int be_front(const Descriptor& keeper, const ProcessHandle& daemon) {
 
 }  // namespace
 
-int run_rank(const Fields& order) {
-  const std::optional<std::int64_t> rank = to_integer(value_of(process_environment(), "OMPI_COMM_WORLD_RANK"));
-  if (!rank) throw Error("only Open MPI's mpirun can start a rank");
+int run_rank(const Words& words) {
+  const std::optional<int> rank = to_number<int>(value_of(process_environment(), "OMPI_COMM_WORLD_RANK"));
+  if (!rank || words.size() != 3) throw Error("only psd_run's mpirun can start a rank");
+  const KeeperArguments arguments{*rank, Endpoint::parse(words[0]), std::stod(words[1]), std::stod(words[2])};
   const pid_t daemons_id = getppid();
   const ProcessHandle daemon(daemons_id);
   adopt_orphans();
@@ -80,7 +82,7 @@ int run_rank(const Fields& order) {
   if (keeper < 0) throw_errno("cannot start the keeper");
   close(ends[keeper == 0 ? 0 : 1]);
   const Descriptor other(ends[keeper == 0 ? 1 : 0]);
-  return keeper == 0 ? be_keeper(order, static_cast<int>(*rank), other, daemon, daemons_id) : be_front(other, daemon);
+  return keeper == 0 ? be_keeper(arguments, other, daemon, daemons_id) : be_front(other, daemon);
 }
 
 }  // namespace poseidon::launcher

@@ -1,3 +1,4 @@
+// How a keeper lets its rank end: which signals the command gets, and for how long the keeper waits.
 #pragma once
 
 #include <optional>
@@ -13,8 +14,6 @@ namespace poseidon::launcher {
 /// may be saving, and has that time from its last write, for up to half of the grace.
 constexpr double notice_failure_s = 5;
 
-/// How a keeper lets its rank end: which signals the command gets, and for how long the keeper waits.
-///
 /// The *program* is the process that has opened the session. The command may be a script that has started it, and that
 /// a signal ends long before the program has saved.
 class RankEnding {

@@ -30,26 +30,16 @@ void RankOutput::write(Stream stream, std::string_view text) {
         "print",
         {{"err", fmt::format("psd_run: warning: {} on {} is incomplete: {}\n", name_, own_hostname(), cause)}});
   }
-  if (is_chief_) events_.send("print", {{stream == Stream::output ? "out" : "err", std::string(text)}});
   keep_end(tail_ += text);
+  if (is_chief_) return events_.send("print", {{stream == Stream::output ? "out" : "err", text}});
 
-  std::string& lines = open_lines_.at(static_cast<std::size_t>(stream)) += text;
-  std::size_t first = 0;
-  for (std::size_t end = 0; (end = lines.find('\n', first)) != std::string::npos; first = end + 1) {
-    read_line(std::string_view(lines).substr(first, end - first));
+  std::string& open_line = open_lines_.at(static_cast<std::size_t>(stream));
+  for (const std::string& line : take_whole_lines(open_line += text)) {
+    // A warning may follow a progress bar on the same line.
+    const std::size_t warning = line.find("poseidon: warning: ");
+    if (warning != std::string::npos) events_.send("print", {{"err", line.substr(warning) + '\n'}});
   }
-  keep_end(lines.erase(0, first));
-}
-
-/// The runtime's words may follow a progress bar's on the same line.
-void RankOutput::read_line(std::string_view line) {
-  constexpr std::string_view error = "poseidon: error: ";
-  if (const std::size_t at = line.find(error); at != std::string_view::npos) {
-    events_.send("cause", {{"text", std::string(line.substr(at + error.size()))}});
-  } else if (const std::size_t warning = line.find("poseidon: warning: ");
-             warning != std::string_view::npos && !is_chief_) {
-    events_.send("print", {{"err", fmt::format("{}\n", line.substr(warning))}});
-  }
+  keep_end(open_line);
 }
 
 std::string RankOutput::last_lines() const {

@@ -1,3 +1,4 @@
+// Where a rank's output goes: all of it to the rank's log. The terminal gets the chief's, and everyone's warnings.
 #pragma once
 
 #include <array>
@@ -9,7 +10,6 @@
 
 namespace poseidon::launcher {
 
-/// Where a rank's output goes: all of it to the rank's log. The terminal gets the chief's, and everyone's warnings.
 class RankOutput {
  public:
   enum class Stream : std::uint8_t { output, errors };
@@ -20,8 +20,6 @@ class RankOutput {
   [[nodiscard]] std::string last_lines() const;
 
  private:
-  void read_line(std::string_view line);
-
   std::string name_;
   Descriptor log_;
   bool is_chief_;

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "launcher/describe/host_sources.h"
+#include "launcher/job/mpirun_command.h"
 #include "launcher/os/credentials.h"
 #include "launcher/os/job_folder.h"
 #include "launcher/os/stop_signal.h"
@@ -17,10 +18,34 @@
 namespace poseidon::launcher {
 namespace {
 
+/// Numbers the other ranks anew. The master, and the last server, move to a host that is left.
+void drop_hosts(JobSpec& job, const Words& hosts) {
+  const auto is_lost = [&](const std::string& host) { return std::ranges::count(hosts, host) > 0; };
+  Cluster& cluster = job.cluster;
+  const bool had_servers = cluster.count(Role::server) > 0;
+  std::erase_if(cluster.ranks, [&](const Node& node) { return is_lost(node.host); });
+  if (cluster.count(Role::worker) == 0) return;
+  if (had_servers && cluster.count(Role::server) == 0)
+    cluster.ranks.push_back({Role::server, 0, cluster.chiefs_host()});
+  std::map<Role, Words> lists;
+  for (Node& node : cluster.ranks) {
+    node.index = static_cast<int>(lists[node.role].size());
+    lists[node.role].push_back(node.host);
+  }
+  job.config.given["worker_nodes"] = join(lists[Role::worker], ",");
+  job.config.given["server_nodes"] = join(lists[Role::server], ",");
+  job.config.given["servers"] = std::to_string(lists[Role::server].size());
+  if (is_lost(cluster.master)) {
+    cluster.master = this_host;
+    job.has_master_ip = false;
+  }
+  if (!job.has_master_ip) job.master.host = JobSpec().master.host;  // The preflight finds one for other hosts.
+}
+
 class Attempts {
  public:
-  Attempts(const Job& job, const std::string& out, const Environment& inherited, const RunLog& log,
-           const std::function<void(Job&)>& gather)
+  Attempts(const JobSpec& job, const std::string& out, const Environment& inherited, const RunLog& log,
+           const std::function<void(JobSpec&)>& gather)
       : whole_job_(job),
         out_(out),
         inherited_(inherited),
@@ -31,7 +56,7 @@ class Attempts {
     // After `sbatch --export`, srun would drop what the script has set.
     if (job.login.by == Login::By::slurm) environment_["SLURM_EXPORT_ENV"] = "ALL";
     // srun would send these in clear. The ranks that may have them get them from psd_run.
-    if (!job.meeting) environment_.erase(token_variable);
+    if (!job.rendezvous) environment_.erase(token_variable);
     if (job.login.by == Login::By::slurm) {
       std::erase_if(environment_, [&](const auto& variable) {
         return job.withheld.contains(variable.first) ||
@@ -64,9 +89,9 @@ class Attempts {
 
  private:
   /// Every attempt asks all hosts, so one that has come back takes part again.
-  Job checked_job(Job candidate, const std::string& logs, bool is_restart) const {
+  JobSpec checked_job(JobSpec candidate, const std::string& logs, bool is_restart) const {
     while (true) {
-      Job job = candidate;
+      JobSpec job = candidate;
       job.workload.logs = logs;
       try {
         preflight(job, environment_, log_);
@@ -86,8 +111,15 @@ class Attempts {
   }
 
   int attempt(bool is_restart) {
-    const JobTokens tokens = JobTokens::make(value_of(inherited_, token_variable), whole_job_.meeting.has_value());
-    Job job = whole_job_;
+    // The keepers prove that they have the *key*. The tasks of a rendezvous share their token already. Elsewhere, a
+    // token that the user knows may have been sent in clear, so it can only read.
+    const std::string given = value_of(inherited_, token_variable);
+    const std::string token = job_token(given);
+    const std::string key = given.empty() || whole_job_.rendezvous ? token : job_token("");
+    HttpTokens readers{{read_token_of(token)}, token};
+    if (token != key) readers.from_anywhere.push_back(token);
+
+    JobSpec job = whole_job_;
     if (gather_) gather_(job);
     const JobFolder folder;
     const std::string logs = make_new_log_folder(expand_home(out_, std::getenv("HOME")));
@@ -97,18 +129,16 @@ class Attempts {
       rmdir(logs.c_str());
       throw;
     }
-    MasterProcess master(job, tokens, environment_);
-    job.master.port = master.port();
-    job.reports_port = master.reports_port();
-    Environment environment = environment_;
-    environment[token_variable] = tokens.key;
-    EventReceiver events(job.launcher.host, tokens.key, job.config.timeout_s,
-                         [&](std::size_t rank) { return briefing_of(job, rank); });
+    EventReceiver events(job, key);
     job.launcher.port = events.port();
+    MasterProcess master(job, readers, environment_);
+    job.master.port = master.port();
+    Environment environment = environment_;
+    environment[token_variable] = key;
     if (job.cluster.chiefs_host() != saving_host_) job.step_saved_elsewhere = saved_step_;
 
-    job.hostfile = folder.write("hostfile", translate(job).hostfile);
-    folder.publish({job.master.address(), job.workload.folder, read_token_of(tokens.token)});
+    job.hostfile = folder.write("hostfile", mpirun_command(job).hostfile);
+    folder.publish({job.master.address(), job.workload.folder, read_token_of(token)});
     log_.say(fmt::format(
         "{} and {} on {}; the master is at {}, and the logs are in {}",
         count_of(job.cluster.count(Role::worker), "worker"), count_of(job.cluster.count(Role::server), "server"),
@@ -121,20 +151,20 @@ class Attempts {
     return ending.status;
   }
 
-  const Job& whole_job_;
+  const JobSpec& whole_job_;
   const std::string& out_;
   const Environment& inherited_;
   Environment environment_;
   const RunLog& log_;
-  const std::function<void(Job&)>& gather_;
+  const std::function<void(JobSpec&)>& gather_;
   std::int64_t saved_step_ = 0;
   std::string saving_host_;
 };
 
 }  // namespace
 
-int run_attempts(const Job& job, const std::string& out, const Environment& environment, const RunLog& log,
-                 const std::function<void(Job&)>& gather) {
+int run_attempts(const JobSpec& job, const std::string& out, const Environment& environment, const RunLog& log,
+                 const std::function<void(JobSpec&)>& gather) {
   return Attempts(job, out, environment, log, gather).run();
 }
 

@@ -1,32 +1,30 @@
+// psd_run's hold on its ps_master. The master gets its setup, with the tokens, and then the keepers' reports, over its
+// standard input. It ends when that is closed, or when psd_run has been silent and out of reach for twice the
+// `timeout`.
 #pragma once
 
 #include <optional>
 
-#include "core/base/clock.h"
 #include "launcher/job/job_spec.h"
+#include "launcher/master/http.h"
 #include "launcher/net/remote_command.h"
-#include "launcher/os/token.h"
 
 namespace poseidon::launcher {
 
-/// psd_run's hold on its ps_master. The master's order, with the tokens, goes over its standard input. The master ends
-/// when that is closed, or when it has heard from nobody for twice the job's `timeout`.
 class MasterProcess {
  public:
   /// Returns once the master listens.
-  MasterProcess(const Job& job, const JobTokens& tokens, const Environment& environment);
+  MasterProcess(const JobSpec& job, const HttpTokens& tokens, const Environment& environment);
 
-  [[nodiscard]] int port() const { return static_cast<int>(dialogue_.answer().number("port")); }
-  [[nodiscard]] int reports_port() const { return static_cast<int>(dialogue_.answer().number("reports_port")); }
-
-  /// Keeps the master alive. If it has ended, says how, once.
-  std::optional<Exit> tend();
+  [[nodiscard]] int port() const { return command_.answer().value("port", 0); }
+  /// Takes a NodeReport. Never waits.
+  void report(const Json& report) { command_.send(report); }
+  /// Empty while it runs.
+  std::optional<Exit> exit() { return command_.child().exit(); }
   void stop();
 
  private:
-  Dialogue dialogue_;
-  Clock::time_point last_word_ = Clock::now();
-  bool lost_ = false;
+  RemoteCommand command_;
 };
 
 }  // namespace poseidon::launcher

@@ -21,22 +21,21 @@ Outcome::Outcome(const Cluster& cluster, const std::string& logs) : workers_(clu
   for (const Node& node : cluster.ranks) ranks_.push_back({node, logs});
 }
 
-void Outcome::note(const Fields& event) {
-  const auto number = static_cast<std::size_t>(event.number("rank"));
-  if (number >= ranks_.size()) return;
-  Rank& rank = ranks_[number];
-  if (event.has("state") && !rank.exit) rank.state = static_cast<SessionState>(event.number("state"));
+void Outcome::note(const Json& event) {
+  Rank& rank = ranks_.at(event.at("rank"));
+  if (!rank.exit) rank.state = event.value("state", rank.state);
   if (rank.node.role == Role::worker && rank.state != SessionState::none && opener_ == nullptr) opener_ = &rank;
-  if (event.has("tail")) rank.tail = event.text("tail");
-  heeds_stop_ |= event.has("heeds");
+  rank.tail = event.value("tail", rank.tail);
+  heeds_stop_ |= event.value("heeds", false);
 
-  const std::string kind = event.text("event");
+  const std::string kind = event.at("event");
   if (kind == "started") {
-    rank.hostname = event.text("hostname");
-    if (event.has("logs")) rank.logs = event.text("logs");
+    rank.hostname = event.at("hostname");
+    rank.logs = event.value("logs", rank.logs);
     ++talking_;
   } else if (kind == "cause") {
-    rank.cause = event.text("text");
+    rank.cause = event.at("text");
+    rank.culprit = event.value("culprit", -1);
     if (rank.state == SessionState::failed) note_sign(Sign::error, rank);
   } else if (kind == "ended" && !rank.exit) {
     note_end(rank, event);
@@ -44,12 +43,12 @@ void Outcome::note(const Fields& event) {
     rank.stopped = true;
     if (!failure()) note_sign(Sign::stop, rank);
   } else if (kind == "signal") {
-    if (ranks_signal_.number == 0 && !failure()) ranks_signal_ = {static_cast<int>(event.number("signal")), name(rank)};
+    if (ranks_signal_.number == 0 && !failure()) ranks_signal_ = {event.at("signal"), name(rank)};
   } else if (kind == "asked") {
     rank.has_answered = true;
   } else if (kind == "saved") {
-    saved_step_ = event.number("step");
-    has_saved_in_stop_ = event.number("stopping") != 0;
+    saved_step_ = event.at("step");
+    has_saved_in_stop_ = event.at("stopping");
     ++saves_;
   } else if (kind == "lost") {
     rank.is_over = true;
@@ -65,12 +64,12 @@ void Outcome::note_sign(Sign sign, const Rank& rank) {
   if (!is_closed_) signs_.emplace_back(sign, &rank);
 }
 
-void Outcome::note_end(Rank& rank, const Fields& event) {
-  const Exit exit{static_cast<int>(event.number("status")), static_cast<int>(event.number("signal"))};
+void Outcome::note_end(Rank& rank, const Json& event) {
+  const Exit exit{event.value("status", 0), event.value("signal", 0)};
   rank.exit = exit;
-  rank.step = event.number("step");
-  rank.was_signalled = event.number("signalled") != 0;
-  was_cut_short_ |= rank.was_signalled || event.number("obeyed") != 0;
+  rank.step = event.value("step", std::int64_t{0});
+  rank.was_signalled = event.value("signalled", false);
+  was_cut_short_ |= rank.was_signalled || event.value("obeyed", false);
   // The keepers send signals too, once the job has failed.
   const bool is_consequence = rank.was_signalled && failure();
   ended_.push_back(&rank);
@@ -81,12 +80,11 @@ void Outcome::note_end(Rank& rank, const Fields& event) {
   }
 }
 
-std::string Outcome::describe(const Fields& event) const {
-  const auto number = static_cast<std::size_t>(event.number("rank"));
-  const std::string kind = event.text("event");
-  if (number >= ranks_.size() || kind == "closed" || kind == "tail") return "";
+std::string Outcome::describe(const Json& event) const {
+  const std::string kind = event.at("event");
+  if (kind == "status" || kind == "closed" || kind == "tail") return "";
   if (kind == "saved") return saves_ == 1 ? "the job has a checkpoint" : "";
-  const Rank& rank = ranks_[number];
+  const Rank& rank = ranks_.at(event.at("rank"));
   const std::string news = kind == "ended" ? rank.exit->describe() : kind == "cause" ? rank.cause : kind;
   return fmt::format("{}: {}", name(rank), news);
 }
@@ -159,7 +157,7 @@ std::optional<Failure> Outcome::absence() const {
 }
 
 Failure Outcome::explain(Sign sign, const Rank& rank) const {
-  if (sign == Sign::error) return error(rank);
+  if (sign == Sign::error) return blame(rank.culprit >= 0 ? ranks_.at(rank.culprit) : rank, rank.cause);
   if (sign == Sign::loss) return loss(rank);
   if (sign == Sign::vanishing) return blame(rank, "psd_run's process beside " + name(rank) + " was killed");
   if (sign != Sign::stop) return crash(rank);
@@ -178,14 +176,6 @@ Failure Outcome::crash(const Rank& rank) const {
   Failure failure = blame(rank, cause);
   if (!exit.ok()) failure.status = exit.code();
   return failure;
-}
-
-Failure Outcome::error(const Rank& reporter) const {
-  // The runtime's errors open with the rank at fault, which need not be the one that tells.
-  const auto culprit = std::ranges::find_if(ranks_, [&](const Rank& rank) {
-    return reporter.cause.starts_with(fmt::format("{} {} on ", name_of(rank.node.role), rank.node.index));
-  });
-  return blame(culprit != ranks_.end() ? *culprit : reporter, reporter.cause);
 }
 
 Failure Outcome::loss(const Rank& first) const {

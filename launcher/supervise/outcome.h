@@ -30,9 +30,9 @@ class Outcome {
  public:
   Outcome(const Cluster& cluster, const std::string& logs);
 
-  void note(const Fields& event);
+  void note(const Json& event);
   /// For the log, once it has been noted. Empty if it is not worth a line.
-  [[nodiscard]] std::string describe(const Fields& event) const;
+  [[nodiscard]] std::string describe(const Json& event) const;
 
   /// psd_run is ending the job, so what happens to a rank from now on is not its cause.
   void close() { is_closed_ = true; }
@@ -75,17 +75,17 @@ class Outcome {
     bool has_answered = false;
     std::int64_t step = 0;
     std::string cause{};
+    int culprit = -1;  ///< Of its cause, if that is another rank.
     std::string tail{};
   };
 
   enum class Sign : std::uint8_t { crash, abort, error, loss, stop, vanishing };
 
   void note_sign(Sign sign, const Rank& rank);
-  void note_end(Rank& rank, const Fields& event);
+  void note_end(Rank& rank, const Json& event);
   [[nodiscard]] std::optional<Failure> absence() const;
   [[nodiscard]] Failure explain(Sign sign, const Rank& rank) const;
   [[nodiscard]] Failure crash(const Rank& rank) const;
-  [[nodiscard]] Failure error(const Rank& reporter) const;
   [[nodiscard]] Failure loss(const Rank& first) const;
   static Failure blame(const Rank& rank, std::string cause);
   static std::string name(const Rank& rank);

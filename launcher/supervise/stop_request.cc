@@ -24,7 +24,7 @@ bool StopRequest::pursue() {
   const double waited_s = seconds_since(*asked_at_);
   const bool knows_all = waited_s > signal_spread_s && (outcome_.all_answered() || waited_s > answer_s);
   if (knows_all && !outcome_.heeds_stop() && !had_failed_ && !std::exchange(has_passed_signal_, true)) {
-    events_.order({{"order", "signal"}, {"signal", std::to_string(signal() == SIGINT ? SIGINT : SIGTERM)}});
+    events_.order({{"order", "signal"}, {"signal", signal() == SIGINT ? SIGINT : SIGTERM}});
   }
   if (is_stop_urgent()) {
     why_forced_ = "at once by a further Ctrl-C";

@@ -1,3 +1,5 @@
+// Turns a signal, to psd_run or to a rank, into a request to the workers, and gives them time to save. If none looks
+// for such requests, they get the signal.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +13,6 @@
 
 namespace poseidon::launcher {
 
-/// Turns a signal, to psd_run or to a rank, into a request to the workers, and gives them time to save. If none looks
-/// for such requests, they get the signal.
 class StopRequest {
  public:
   StopRequest(int grace_s, EventReceiver& events, const Outcome& outcome, const RunLog& log)

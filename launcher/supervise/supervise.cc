@@ -9,8 +9,11 @@
 #include <limits>
 
 #include "core/base/clock.h"
-#include "launcher/job/confinement.h"
+#include "core/base/quiet_thread.h"
+#include "core/keeper/stop_signals.h"
+#include "launcher/job/mpirun_command.h"
 #include "launcher/os/stop_signal.h"
+#include "launcher/os/variables.h"
 #include "launcher/rank/rank_ending.h"
 #include "launcher/supervise/outcome.h"
 #include "launcher/supervise/stop_request.h"
@@ -28,29 +31,45 @@ constexpr double last_words_s = 1;
 constexpr double servers_s = 1;
 constexpr double exit_s = 10;
 
+Child start_mpirun(const JobSpec& job, Environment environment, const RunLog& log) {
+  MpirunCommand command = mpirun_command(job);
+  log.note("hosts: " + join(split(command.hostfile, '\n'), " "));
+  log.note("running " + shell_line(command.argv));
+  command.variables.merge(environment);
+  command.variables["PATH"] = own_folder() + ':' + command.variables["PATH"];  // For the agent.
+  preload_bind_library(command.variables);
+  const SignalsBlocked inherited_by_mpirun(stop_signals);
+  return {command.argv, command.variables};
+}
+
 class Supervisor {
  public:
-  Supervisor(const Job& job, const Words& argv, const Environment& environment, EventReceiver& events,
+  Supervisor(const JobSpec& job, const Environment& environment, MasterProcess& master, EventReceiver& events,
              const RunLog& log)
-      : job_(job), events_(events), log_(log), outcome_(job.cluster, job.workload.logs), mpirun_(argv, environment) {
+      : job_(job),
+        master_(master),
+        events_(events),
+        log_(log),
+        outcome_(job.cluster, job.workload.logs),
+        mpirun_(start_mpirun(job, environment, log)) {
     mpirun_.input = {};
   }
 
-  Ending run(MasterProcess& master) {
+  Ending run() {
     while (!mpirun_.exit() && seconds_since(start_) < kill_at_s_) {
       wait_readable(std::array{mpirun_.descriptor(), mpirun_.output.descriptor(), mpirun_.errors.descriptor(),
                                events_.descriptor(), stop_signal() == 0 ? stop_descriptor() : -1},
                     tick_s);
       relay();
-      if (kill_at_s_ == never_s) steer(master);
+      if (kill_at_s_ == never_s) steer();
     }
     mpirun_.signal(SIGKILL);
     const std::optional<Exit> exit = mpirun_.exit();
-    master.stop();
     // A keeper's last words can come after mpirun has heard of its end.
     while (relay() || wait_readable(events_.descriptor(), outcome_.all_closed() ? 0 : last_words_s)) {
       if (seconds_since(start_) > kill_at_s_ + last_words_s) break;
     }
+    master_.stop();
     end_descendants(last_words_s);
     return {report(exit), outcome_.saved_step()};
   }
@@ -58,19 +77,20 @@ class Supervisor {
  private:
   /// Returns whether there was anything.
   bool relay() {
-    const std::vector<Fields> events = events_.take();
-    for (const Fields& event : events) note(event);
+    const std::vector<Json> events = events_.take();
+    for (const Json& event : events) note(event);
     Words lines = mpirun_.output.take_lines();
     append(lines, mpirun_.errors.take_lines());
     for (const std::string& line : lines) hear_mpirun(line);
     return !events.empty() || !lines.empty();
   }
 
-  void note(const Fields& event) {
-    if (event.text("event") == "print") {
-      show(STDOUT_FILENO, event.text("out"));
-      return show(STDERR_FILENO, event.text("err"));
+  void note(const Json& event) {
+    if (event.at("event") == "print") {
+      show(STDOUT_FILENO, event.value("out", ""));
+      return show(STDERR_FILENO, event.value("err", ""));
     }
+    if (event.contains("report")) master_.report(event.at("report"));
     outcome_.note(event);
     news_ = true;
     if (const std::string text = outcome_.describe(event); !text.empty()) log_.note(text);
@@ -79,9 +99,9 @@ class Supervisor {
   /// Its words mostly tell of what followed from a failure. Whoever gave it options wants to see them.
   void hear_mpirun(const std::string& line) {
     if (line.find_first_not_of("- ") == std::string::npos) return;
-    const Fields ours = Fields::from_line(line);
-    if (ours.has("voucher")) return events_.vouch(ours.text("voucher"));
-    if (ours.has("failed_login")) return note_failed_login(ours.text("failed_login"));
+    const Json ours = from_line(line);
+    if (ours.contains("voucher")) return events_.vouch(ours.at("voucher"));
+    if (ours.contains("failed_login")) return note_failed_login(ours.at("failed_login"));
     log_.note("mpirun: " + line);
     if (!job_.options.words.empty()) show(STDERR_FILENO, line + '\n');
     constexpr std::size_t kept_lines = 30;
@@ -113,7 +133,7 @@ class Supervisor {
     return failure ? notice_failure_s + job_.recovery.grace_s + last_words_s : never_s;
   }
 
-  void steer(MasterProcess& master) {
+  void steer() {
     const double now_s = seconds_since(start_);
     const bool is_forced = stop_.pursue();
     if (std::exchange(news_, false) || stop_.signal() != 0) end_at_s_ = std::min(end_at_s_, now_s + patience_s());
@@ -130,7 +150,8 @@ class Supervisor {
       outcome_.close();
       events_.dismiss();
       kill_at_s_ = now_s + mpirun_grace_s;
-    } else if (const std::optional<Exit> lost = master.tend(); lost && stop_.signal() == 0) {
+    } else if (const std::optional<Exit> lost = master_.exit();
+               lost && stop_.signal() == 0 && !std::exchange(has_lost_master_, true)) {
       log_.say(fmt::format("warning: ps_master {}. Training goes on, but --status gets no answer", lost->describe()));
     }
   }
@@ -167,7 +188,8 @@ class Supervisor {
     return EXIT_SUCCESS;
   }
 
-  const Job& job_;
+  const JobSpec& job_;
+  MasterProcess& master_;
   EventReceiver& events_;
   const RunLog& log_;
   Outcome outcome_;
@@ -181,6 +203,7 @@ class Supervisor {
   double kill_at_s_ = never_s;
   bool news_ = false;
   bool has_told_of_failure_ = false;
+  bool has_lost_master_ = false;
   bool mid_line_ = false;
   std::optional<Failure> own_failure_;  ///< Why psd_run ended a job in which no rank had failed.
   std::deque<std::string> mpirun_lines_;
@@ -188,20 +211,9 @@ class Supervisor {
 
 }  // namespace
 
-Ending supervise(const Job& job, Environment environment, MasterProcess& master, EventReceiver& events,
+Ending supervise(const JobSpec& job, const Environment& environment, MasterProcess& master, EventReceiver& events,
                  const RunLog& log) {
-  MpirunCommand command = translate(job);
-  log.note("hosts: " + join(split(command.hostfile, '\n'), " "));
-  log.note("running " + shell_line(command.argv));
-  command.variables.merge(environment);
-  command.variables["PATH"] = own_folder() + ':' + command.variables["PATH"];  // For the agent.
-  if (command.networks) confine(command.variables, *command.networks);
-  std::optional<Supervisor> supervisor;
-  {
-    const StopSignalsBlocked inherited_by_mpirun;
-    supervisor.emplace(job, command.argv, command.variables, events, log);
-  }
-  return supervisor->run(master);
+  return Supervisor(job, environment, master, events, log).run();
 }
 
 }  // namespace poseidon::launcher

@@ -1,3 +1,4 @@
+// Runs mpirun, passes on the chief's output, sees to it that everything ends, and says why it did.
 #pragma once
 
 #include "launcher/job/job_spec.h"
@@ -12,8 +13,7 @@ struct Ending {
   std::int64_t saved_step = 0;
 };
 
-/// Runs mpirun, passes on the chief's output, sees to it that everything ends, and says why it did.
-Ending supervise(const Job& job, Environment environment, MasterProcess& master, EventReceiver& events,
+Ending supervise(const JobSpec& job, const Environment& environment, MasterProcess& master, EventReceiver& events,
                  const RunLog& log);
 
 }  // namespace poseidon::launcher

@@ -7,6 +7,7 @@
 #include <array>
 #include <map>
 
+#include "core/settings/original.h"
 #include "launcher/net/network.h"
 #include "launcher/os/job_folder.h"
 #include "launcher/os/process.h"
@@ -18,39 +19,40 @@
 namespace poseidon::launcher {
 namespace {
 
-class Follower {
+class LoginServer {
  public:
-  Follower(const Job& job, TlsLine line, Environment environment, const RunLog& log)
-      : line_(std::move(line)), environment_(std::move(environment)), log_(log) {
-    const std::string name = log_name(job.cluster.ranks[job.meeting->me]);
+  LoginServer(const JobSpec& job, TlsConnection chief, Environment environment, const RunLog& log)
+      : chief_(std::move(chief)), environment_(std::move(environment)), log_(log) {
+    const std::string name = log_name(job.cluster.ranks[job.rendezvous->me]);
     Workload workload = job.workload;
     workload.logs = make_new_log_folder(job.workload.logs.substr(0, job.workload.logs.rfind('/') + 1));
     open_log(workload.logs, name);
     log.say("this task's log is " + shell_quote(workload.logs + '/' + name));
     ranks_log_ = Descriptor(open((workload.logs + '/' + name).c_str(), O_RDONLY | O_CLOEXEC), "cannot read " + name);
 
-    const SocketEnds ends = ends_of(line_.descriptor());
-    Fields own = workload.fields();
-    own.add("login_ip", ends.mine).add("launcher_ip", ends.theirs).add("tmpdir", value_of(environment_, "TMPDIR"));
-    environment_[task_variable] = own.line();
+    const SocketEnds ends = ends_of(chief_.descriptor());
+    environment_[task_variable] = to_line({{"workload", workload},
+                                           {"login_ip", ends.mine},
+                                           {"launcher_ip", ends.theirs},
+                                           {"tmpdir", value_of(environment_, "TMPDIR")}});
     environment_["TMPDIR"] = temporary_.path();  // Open MPI's daemons on one machine would share their files.
   }
 
-  int run(std::vector<Fields> orders) {
+  int run(std::vector<Json> orders) {
     constexpr double tail_s = 0.1;
     constexpr double chiefs_answer_s = 5;
-    for (;; orders = line_.take()) {
+    for (;; orders = chief_.take()) {
       const bool is_behind = show_output();
-      for (const Fields& order : orders) {
-        if (order.has("end")) return end(static_cast<int>(order.number("end")), order.text("why"));
+      for (const Json& order : orders) {
+        if (order.contains("end")) return end(order.at("end"), order.at("why"));
         obey(order);
       }
-      if (line_.ended()) return end(EXIT_FAILURE, "error: the chief has gone: it was killed, or is cut off");
+      if (chief_.ended()) return end(EXIT_FAILURE, "error: the chief has gone: it was killed, or is cut off");
       if (stop_signal() != 0 && !has_started_) throw Error(stopped_by_signal());
       pass_on_signals();
       if (urged_at_ && seconds_since(*urged_at_) > chiefs_answer_s)
         return end(EXIT_FAILURE, "error: the chief does not answer");
-      std::vector<int> watched{line_.descriptor()};
+      std::vector<int> watched{chief_.descriptor()};
       for (auto login = logins_.begin(); login != logins_.end();) {
         Child& child = login->second;
         watched.insert(watched.end(), {child.descriptor(), child.output.descriptor(), child.errors.descriptor()});
@@ -61,37 +63,38 @@ class Follower {
   }
 
  private:
-  void obey(const Fields& order) {
-    if (order.has("say")) log_.say(order.text("say"));
-    if (order.has("run")) {
+  void obey(const Json& order) {
+    if (order.contains("say")) log_.say(order.value("say", ""));
+    if (order.contains("run")) {
       has_started_ = true;
-      logins_.try_emplace(order.text("id"), Words{"/bin/sh", "-c", order.text("run")}, environment_);
+      logins_.try_emplace(order.at("id").get<int>(), Words{"/bin/sh", "-c", order.at("run")}, environment_);
     }
-    const auto login = logins_.find(order.text("id"));
+    const auto login = logins_.find(order.value("id", 0));
     if (login == logins_.end()) return;
     Child& child = login->second;
-    write_all(child.input.get(), order.text("in"));
-    if (order.has("eof") || order.has("hangup")) child.input = {};
-    if (order.has("hangup")) child.signal(SIGTERM);
+    write_all(child.input.get(), order.value("in", ""));
+    if (order.contains("eof") || order.contains("hangup")) child.input = {};
+    if (order.contains("hangup")) child.signal(SIGTERM);
   }
 
   /// Returns whether it still runs.
-  bool report(const std::string& id, Child& child) {
+  bool report(int id, Child& child) {
     const std::optional<Exit> exit = child.exit();
-    const Fields news{{"id", id}, {"out", child.output.take()}, {"err", child.errors.take()}};
-    if (!news.text("out").empty() || !news.text("err").empty()) line_.send(news);
-    if (exit) line_.send({{"id", id}, {"exit", std::to_string(exit->code())}});
+    const std::string out = child.output.take();
+    const std::string err = child.errors.take();
+    if (!out.empty() || !err.empty()) chief_.send({{"id", id}, {"out", out}, {"err", err}});
+    if (exit) chief_.send({{"id", id}, {"exit", exit->code()}});
     return !exit;
   }
 
   void pass_on_signals() {
     if (stop_signal() != 0 && !std::exchange(has_told_of_signal_, true)) {
       log_.say(signal_name(stop_signal()) + ": asking the job to stop");
-      line_.send({{"signal", std::to_string(stop_signal())}});
+      chief_.send({{"signal", stop_signal()}});
     }
     if (is_stop_urgent() && !urged_at_) {
       urged_at_ = Clock::now();
-      line_.send({{"urgent", "yes"}});
+      chief_.send({{"urgent", true}});
     }
   }
 
@@ -112,12 +115,12 @@ class Follower {
     return status;
   }
 
-  TlsLine line_;
+  TlsConnection chief_;
   Environment environment_;
   const RunLog& log_;
   JobFolder temporary_;
   Descriptor ranks_log_;
-  std::map<std::string, Child> logins_;
+  std::map<int, Child> logins_;
   bool has_started_ = false;
   bool has_told_of_signal_ = false;
   std::optional<Clock::time_point> urged_at_;
@@ -125,40 +128,41 @@ class Follower {
 
 }  // namespace
 
-int run_task(const Job& job, const MeetingKey& key, const Environment& environment, const RunLog& log) {
-  Joined joined = join_leader(job, key, log);
-  return Follower(job, std::move(joined.line), environment, log).run(std::move(joined.first_lines));
+int run_task(const JobSpec& job, const RendezvousToken& token, const Environment& environment, const RunLog& log) {
+  Joined joined = join_chief(job, token, log);
+  return LoginServer(job, std::move(joined.connection), environment, log).run(std::move(joined.first_messages));
 }
 
-void become_evaluator(const Job& job) {
+void become_evaluator(const JobSpec& job) {
   const Workload& workload = job.workload;
-  const Words argv = workload.quoted ? shell_argv(workload.command.front(), {"--distributed=False"}) : workload.command;
-  setenv(variable_of("distributed").c_str(), "False", 1);
-  setenv("PATH", workload.path_here().c_str(), 1);
-  unsetenv(token_variable);
-  execvp(argv.front().c_str(), c_strings(argv).data());
-  throw_errno("cannot start " + shell_quote(argv.front()));
+  const Words argv = workload.quoted ? shell_argv(workload.command.front(), {original::lone_flag}) : workload.command;
+  Environment environment = process_environment();
+  environment[variable_of("distributed")] = "False";
+  environment["PATH"] = workload.path_here();
+  environment.erase(token_variable);
+  exec_program(argv, environment);
 }
 
 int run_login(const Words& arguments) {
   constexpr int failed = 255;  // As ssh.
-  if (arguments.size() < 4) throw Error("@login needs a port, a host and a command");
+  if (arguments.size() < 3) throw Error("@login needs a port, a host and a command");
   catch_stop_signals();
-  Descriptor socket = connect_to("127.0.0.1", static_cast<int>(to_integer(arguments[1]).value_or(0)));
+  Descriptor socket = connect_to("127.0.0.1", static_cast<int>(to_integer(arguments[0]).value_or(0)));
   if (!socket) throw_errno("cannot reach the chief's psd_run");
-  TlsLine line(std::move(socket), value_of(process_environment(), token_variable), meeting_purpose, /*is_caller=*/true);
-  line.send({{"host", arguments[2]}, {"run", join(std::span(arguments).subspan(3), " ")}});
+  TlsConnection chief(std::move(socket), value_of(process_environment(), token_variable), rendezvous_purpose,
+                      /*is_caller=*/true);
+  chief.send({{"host", arguments[1]}, {"run", join(std::span(arguments).subspan(2), " ")}});
   Reader input{Descriptor(STDIN_FILENO)};
-  while (!line.ended() && stop_signal() == 0) {
-    wait_readable(std::array{line.descriptor(), input.descriptor(), stop_descriptor()}, 3600);
+  while (!chief.ended() && stop_signal() == 0) {
+    wait_readable(std::array{chief.descriptor(), input.descriptor(), stop_descriptor()}, 3600);
     if (!input.ended()) {
-      if (const std::string text = input.take(); !text.empty()) line.send({{"in", text}});
-      if (input.ended()) line.send({{"eof", "yes"}});
+      if (const std::string text = input.take(); !text.empty()) chief.send({{"in", text}});
+      if (input.ended()) chief.send({{"eof", true}});
     }
-    for (const Fields& news : line.take()) {
-      write_all(STDOUT_FILENO, news.text("out"));
-      write_all(STDERR_FILENO, news.text("err"));
-      if (news.has("exit")) return static_cast<int>(news.number("exit"));
+    for (const Json& news : chief.take()) {
+      write_all(STDOUT_FILENO, news.value("out", ""));
+      write_all(STDERR_FILENO, news.value("err", ""));
+      if (news.contains("exit")) return news.at("exit");
     }
   }
   write_all(STDERR_FILENO, "the task has gone\n");

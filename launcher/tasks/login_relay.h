@@ -1,5 +1,5 @@
-// A task other than the leader runs what the leader's logins ask for, as sshd would. A login sends `in` and `eof`, and
-// gets `out`, `err` and `exit`.
+// A stand-in for ssh and sshd: a task other than the chief runs what the chief's logins ask for. A login sends `in` and
+// `eof`, and gets `out`, `err` and `exit`.
 #pragma once
 
 #include "launcher/job/job_spec.h"
@@ -8,12 +8,12 @@
 namespace poseidon::launcher {
 
 /// Takes part in the job, shows its rank's output, and returns the job's status.
-int run_task(const Job& job, const MeetingKey& key, const Environment& environment, const RunLog& log);
+int run_task(const JobSpec& job, const RendezvousToken& token, const Environment& environment, const RunLog& log);
 
 /// Replaces this process with the command, which runs alone.
-[[noreturn]] void become_evaluator(const Job& job);
+[[noreturn]] void become_evaluator(const JobSpec& job);
 
-/// `psd_run @login PORT HOST WORDS...`, on the leader's machine.
+/// `psd_run @login PORT HOST WORDS...`, on the chief's machine.
 int run_login(const Words& arguments);
 
 }  // namespace poseidon::launcher

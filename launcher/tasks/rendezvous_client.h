@@ -1,3 +1,4 @@
+// A task's side of the rendezvous: it calls the chief.
 #pragma once
 
 #include <optional>
@@ -9,14 +10,14 @@
 namespace poseidon::launcher {
 
 struct Joined {
-  TlsLine line;
-  std::vector<Fields> first_lines;
+  TlsConnection connection;
+  std::vector<Json> first_messages;
 };
 
-/// Calls the leader until it has let this task in. Throws if it refuses, or at the deadline.
-Joined join_leader(const Job& job, const MeetingKey& key, const RunLog& log);
+/// Calls the chief until it has let this task in. Throws if it refuses, or at the deadline.
+Joined join_chief(const JobSpec& job, const RendezvousToken& token, const RunLog& log);
 
-/// For a leader that meets by a folder. Throws if the notice there is not an earlier job's, but a running leader's.
-void check_no_other_leader(const Job& job, const MeetingKey& key);
+/// For a chief that meets by a folder. Throws if the file there is not an earlier job's, but a running chief's.
+void check_no_other_chief(const JobSpec& job, const RendezvousToken& token);
 
 }  // namespace poseidon::launcher

@@ -1,8 +1,8 @@
-// The leader's side of a meeting. A caller's first line says what it is:
-//   task    With its `rank`, the meeting's `summary` and its `hostname`. It gets `refused`, or `say` lines while it
-//           waits, and at last `end` with the job's status. It may send a `signal`, and then `urgent`
+// The chief's side of the rendezvous. A caller's first message says what the caller is:
+//   task    With its `rank`, the rendezvous's `summary` and its `hostname`. It gets `refused`, or `say` messages while
+//           it waits, and at last `end` with the job's status. It may send a `signal`, and then `urgent`
 //   login   With a `host` and a `run` line for the shell. It stands in for ssh: see launcher/tasks/login_relay.h
-// The lines of a login carry its `id` between the leader and the task.
+// The messages of a login carry its `id` between the chief and the task.
 #pragma once
 
 #include <atomic>
@@ -21,48 +21,48 @@
 namespace poseidon::launcher {
 
 /// It serves on a thread of its own, while the job is launched.
-class Leader {
+class RendezvousServer {
  public:
-  Leader(const Job& job, MeetingKey key, const RunLog& log);
-  Leader(const Leader&) = delete;
-  Leader& operator=(const Leader&) = delete;
-  ~Leader();
+  RendezvousServer(const JobSpec& job, RendezvousToken token, const RunLog& log);
+  RendezvousServer(const RendezvousServer&) = delete;
+  RendezvousServer& operator=(const RendezvousServer&) = delete;
+  ~RendezvousServer();
 
   /// Before each attempt. Waits for all tasks, and tells the job how to reach them. Throws with those that are missing
   /// at the deadline.
-  void gather(Job& job);
-  /// Gives every task the job's status, and the leader's last words.
+  void gather(JobSpec& job);
+  /// Gives every task the job's status, and the chief's last words.
   void end(int status);
 
  private:
   struct Caller {
-    TlsLine line;
+    TlsConnection connection;
     std::string ip;
-    std::string id;
+    std::uint64_t id;
     Clock::time_point since = Clock::now();
     std::optional<std::size_t> rank = {};  ///< Of a task.
     std::string hostname = {};
-    std::string task_id = {};  ///< Of the task that a login goes to.
+    std::uint64_t task_id = 0;  ///< Of the task that a login goes to. Ids start at 1.
   };
 
   /// In the place of the addresses at which it has listened so far.
   void listen_at(const std::set<std::string>& ips);
   void serve();
-  void hear(Caller& caller, const Fields& fields);
-  void admit_task(Caller& caller, const Fields& hello);
-  void admit_login(Caller& caller, const Fields& hello);
+  void hear(Caller& caller, const Json& message);
+  void admit_task(Caller& caller, const Json& hello);
+  void admit_login(Caller& caller, const Json& hello);
   void part_from(const Caller& caller);
-  Caller* with_id(const std::string& id);
+  Caller* with_id(std::uint64_t id);
   Caller* task_of(std::size_t rank);
   Words missing_tasks();
-  void tell_tasks(const Fields& fields);
+  void tell_tasks(const Json& message);
 
-  const Job& job_;
-  const Meeting& meeting_;
-  MeetingKey key_;
+  const JobSpec& job_;
+  const Rendezvous& rendezvous_;
+  RendezvousToken token_;
   const RunLog& log_;
   /// Where a task that has not come yet may call.
-  std::set<std::string> meeting_ips_;
+  std::set<std::string> rendezvous_ips_;
   int port_;
 
   std::mutex mutex_;  ///< Guards this group.

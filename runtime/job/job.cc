@@ -37,15 +37,15 @@ std::optional<Launch> find_launch(const Environment& environment) {
 /// What a rank tells the others when it joins.
 struct Handshake {
   std::string host;
-  Wish wish = Wish::to_work;
+  RoleHint hint = RoleHint::to_work;
   Settings settings;
 
-  [[nodiscard]] bool follows() const { return wish == Wish::to_serve; }
+  [[nodiscard]] bool follows() const { return hint == RoleHint::to_serve; }
 
   [[nodiscard]] ByteString encode() const {
     ByteString payload;
     write_bytes(payload, bytes_of(host));
-    write(payload, wish);
+    write(payload, hint);
     for (const auto& [key, value] : settings) {
       write_bytes(payload, bytes_of(key));
       write_bytes(payload, bytes_of(value));
@@ -55,7 +55,7 @@ struct Handshake {
 
   static Handshake decode(ConstBytes payload) {
     ByteReader reader(payload);
-    Handshake handshake{std::string(text_of(reader.read_bytes())), reader.read<Wish>(), {}};
+    Handshake handshake{std::string(text_of(reader.read_bytes())), reader.read<RoleHint>(), {}};
     while (!reader.empty()) {
       const std::string key(text_of(reader.read_bytes()));
       handshake.settings[key] = text_of(reader.read_bytes());
@@ -141,7 +141,7 @@ std::vector<ByteString> Job::allgather_world(std::uint64_t round, ByteString min
   return payloads;
 }
 
-void Job::join(Wish wish) {
+void Job::join(RoleHint hint) {
   if (config_error_) throw Error(*config_error_);
   engine_.set_timeouts(config_.timeout_s, config_.stall_timeout_s);
   if (!config_.distributed) {
@@ -150,20 +150,20 @@ void Job::join(Wish wish) {
     config_ = alone;
   }
 
-  Handshake mine{own_hostname(), wish, shared_settings(config_)};
+  Handshake mine{own_hostname(), hint, shared_settings(config_)};
   mine.settings.emplace(version_key, POSEIDON_VERSION);
   std::vector<Handshake> handshakes;
   for (const ByteString& payload : allgather_world(0, mine.encode())) handshakes.push_back(Handshake::decode(payload));
   const std::size_t leader = std::ranges::min_element(handshakes, {}, &Handshake::follows) - handshakes.begin();
   std::vector<std::string> hosts;
-  std::vector<Wish> wishes;
+  std::vector<RoleHint> hints;
   for (std::size_t rank = 0; rank < handshakes.size(); ++rank) {
     compare_settings(handshakes, leader, rank);
     hosts.push_back(handshakes[rank].host);
-    wishes.push_back(handshakes[rank].wish);
+    hints.push_back(handshakes[rank].hint);
   }
   if (mine.follows()) take_settings(handshakes[leader].settings);
-  take_roles(hosts, wishes);
+  take_roles(hosts, hints);
   recorder_.open();
   allgather_world(1, {});  // No worker may send a request before the servers listen.
   SessionState opening = SessionState::opening;
@@ -179,8 +179,8 @@ void Job::take_settings(const Settings& settings) {
   engine_.set_timeouts(config_.timeout_s, config_.stall_timeout_s);
 }
 
-void Job::take_roles(const std::vector<std::string>& hosts, const std::vector<Wish>& wishes) {
-  const std::vector<Role> roles = assign_roles(config_, hosts, wishes);
+void Job::take_roles(const std::vector<std::string>& hosts, const std::vector<RoleHint>& hints) {
+  const std::vector<Role> roles = assign_roles(config_, hosts, hints);
   std::map<std::string, int> numbers;
   std::vector<int> host_numbers;
   std::vector<int> worker_ranks;

@@ -29,8 +29,8 @@ class Job {
   ~Job();
 
   /// Compares the ranks' settings and gives each its role. Any other fault in the settings is thrown here.
-  /// A rank that wishes to serve *follows*: it takes the settings of the first rank that does not.
-  void join(Wish wish);
+  /// A rank that can only serve *follows*: it takes the settings of the first rank that does not.
+  void join(RoleHint hint);
 
   [[nodiscard]] const Config& config() const { return config_; }
   Engine& engine() { return engine_; }
@@ -71,7 +71,7 @@ class Job {
   std::unique_ptr<Wire> connect(const Settings& settings);
   std::vector<ByteString> allgather_world(std::uint64_t round, ByteString mine);
   void take_settings(const Settings& settings);
-  void take_roles(const std::vector<std::string>& hosts, const std::vector<Wish>& wishes);
+  void take_roles(const std::vector<std::string>& hosts, const std::vector<RoleHint>& hints);
 
   Config config_;
   std::optional<Error> config_error_;

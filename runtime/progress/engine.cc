@@ -152,7 +152,7 @@ void Engine::before_mpi_ends(std::function<void()> close_job) {
       close_job();
       if (liveness_.phase() != Phase::failed) return;
     } catch (const Error& error) {
-      if (liveness_.phase() != Phase::failed) log_line(std::string("error: ") + error.what());
+      if (liveness_.phase() != Phase::failed) log_error(error.what());
     }
     // MPI would wait for ranks that never come.
     static_cast<void>(std::fflush(nullptr));
@@ -290,7 +290,8 @@ void Engine::check_stall(Stall& stall, const Awaited& awaited) {
     return liveness_.fail(Liveness::Fault::error,
                           fmt::format("{} has finished, but {} still needs it for {}; every worker must take the same "
                                       "steps and make the same calls",
-                                      name(peer), me, awaited.describe()));
+                                      name(peer), me, awaited.describe()),
+                          peer);
   }
   if (stall.stalled_s < std::min(stall.next_warning_s, stall_timeout_s_)) return;
 
@@ -303,7 +304,9 @@ void Engine::check_stall(Stall& stall, const Awaited& awaited) {
   const double waited_s = std::min(stall.next_warning_s, stall_timeout_s_);
   const std::string text =
       fmt::format("{} has kept {} waiting for {:g} s, for {}", who, me, waited_s, awaited.describe());
-  if (stall.stalled_s >= stall_timeout_s_) return liveness_.fail(Liveness::Fault::error, text + " ('stall_timeout')");
+  if (stall.stalled_s >= stall_timeout_s_) {
+    return liveness_.fail(Liveness::Fault::error, text + " ('stall_timeout')", peers.empty() ? -1 : peers.front());
+  }
   log_line("warning: " + text);
   stall.next_warning_s += warning_interval_s;
 }

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <set>
 
-#include "core/base/log.h"
 #include "core/keeper/status_page.h"
 #include "core/settings/config.h"
 
@@ -39,6 +38,7 @@ void Liveness::tell_all(Kind kind, const Notice* notice) {
   if (notice != nullptr) {
     write(payload, notice->fault);
     write_bytes(payload, bytes_of(notice->cause));
+    write(payload, notice->culprit);
   }
   for (int rank = 0; rank < transport_.size(); ++rank) {
     if (rank != transport_.rank()) transport_.send_control(rank, {liveness_channel}, payload);
@@ -53,9 +53,9 @@ void Liveness::hear(int rank, ConstBytes payload) {
   peer.finished |= kind == Kind::finished;
   peer.left |= kind == Kind::left;
   if (kind != Kind::notice) return;
-  peer.notice = {reader.read<Fault>(), std::string(text_of(reader.read_bytes()))};
+  peer.notice = {reader.read<Fault>(), std::string(text_of(reader.read_bytes())), reader.read<int>()};
   // Whoever notices a silence first, the chief reports it: the reporter's exit ends a job under a bare mpirun.
-  fail(peer.notice->fault == Fault::silence ? Fault::silence : Fault::none, peer.notice->cause);
+  fail(peer.notice->fault == Fault::silence ? Fault::silence : Fault::none, peer.notice->cause, peer.notice->culprit);
 }
 
 void Liveness::tick(Clock::time_point now) {
@@ -109,13 +109,17 @@ void Liveness::fail_if_silent(double limit_s) {
   const auto silent = std::ranges::find_if(peers_, [&](const Peer& peer) { return peer.silent_s >= limit_s; });
   if (silent == peers_.end()) return;
   const std::string& me = name(transport_.rank());
+  const auto rank = static_cast<int>(silent - peers_.begin());
   if (is_cut_off()) {
     return fail(Fault::silence,
-                fmt::format("{} has heard from no other host for {:g} s ('timeout'): it is cut off", me, timeout_s_));
+                fmt::format("{} has heard from no other host for {:g} s ('timeout'): it is cut off", me, timeout_s_),
+                transport_.rank());
   }
-  fail(Fault::silence, fmt::format("{} has been silent for {:g} s ('timeout'): it has died, is stopped, or is cut off "
-                                   "from {}",
-                                   name(static_cast<int>(silent - peers_.begin())), timeout_s_, me));
+  fail(Fault::silence,
+       fmt::format("{} has been silent for {:g} s ('timeout'): it has died, is stopped, or is cut off "
+                   "from {}",
+                   name(rank), timeout_s_, me),
+       rank);
 }
 
 /// If several hosts fall silent together and no other is heard, the fault is on this side.
@@ -129,7 +133,7 @@ bool Liveness::is_cut_off() const {
   return silent_hosts.size() > 1;
 }
 
-void Liveness::fail(Fault fault, std::string cause) {
+void Liveness::fail(Fault fault, std::string cause, int culprit) {
   std::optional<Notice>& mine = self().notice;
   if (mine) {
     if (mine->fault != Fault::unexplained || fault != Fault::error) return;
@@ -138,7 +142,7 @@ void Liveness::fail(Fault fault, std::string cause) {
     if (must_report_) cause_ = std::move(cause);
     return;
   }
-  mine = {fault, std::move(cause)};
+  mine = {fault, std::move(cause), culprit};
   self().activity = activity_();
   phase_ = Phase::failing;
   own_status_page().state = SessionState::failed;
@@ -161,6 +165,7 @@ void Liveness::settle(bool wire_usable) {
       std::ranges::find_if(peers_, [](const Peer& peer) { return peer.notice && peer.notice->fault != Fault::none; });
   const Notice& notice = origin != peers_.end() ? *origin->notice : *self().notice;
   cause_ = notice.cause;
+  culprit_ = notice.culprit;
   const auto waiter = std::ranges::find_if(
       peers_, [&](const Peer& peer) { return !peer.activity.empty() && (peer.notice || peer.silent_s < timeout_s_); });
   if (notice.fault == Fault::silence && waiter != peers_.end()) cause_ += "; " + waiter->activity;
@@ -174,7 +179,7 @@ void Liveness::settle(bool wire_usable) {
 }
 
 void Liveness::report() {
-  if (std::exchange(must_report_, false)) log_line("error: " + cause_);
+  if (std::exchange(must_report_, false)) log_error(cause_, culprit_);
 }
 
 void Liveness::finish() {

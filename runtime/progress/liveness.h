@@ -41,8 +41,8 @@ class Liveness {
   /// Sends heartbeats, looks for silent peers, and settles a failure.
   void tick(Clock::time_point now);
 
-  /// Only the first fault counts.
-  void fail(Fault fault, std::string cause);
+  /// Only the first fault counts. `culprit` is the rank at fault, if that is another.
+  void fail(Fault fault, std::string cause, int culprit = -1);
   /// Settles at once, for when the wire itself is broken.
   void give_up();
   /// Prints the cause if that falls to this rank, and it has not yet.
@@ -68,6 +68,7 @@ class Liveness {
   struct Notice {
     Fault fault = Fault::none;
     std::string cause;
+    int culprit = -1;
   };
 
   /// There is one for this rank too.
@@ -102,6 +103,7 @@ class Liveness {
   double settle_s_;
   Phase phase_ = Phase::running;
   std::string cause_;
+  int culprit_ = -1;
   bool is_reporter_ = false;
   bool must_report_ = false;
   bool wire_usable_ = true;

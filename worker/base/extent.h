@@ -1,10 +1,10 @@
+// The shape of one sample. In memory the channel varies fastest (HWC). A vector has height and width 1.
 #pragma once
 
 #include <cstdint>
 
 namespace worker {
 
-/// The shape of one sample. In memory the channel varies fastest (HWC). A vector has height and width 1.
 struct Extent {
   std::int64_t channels = 0;
   std::int64_t height = 1;

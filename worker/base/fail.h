@@ -1,3 +1,4 @@
+// Ends the job: `poseidon::run` prints the text once, however many workers fail alike.
 #pragma once
 
 #include <fmt/format.h>
@@ -7,7 +8,6 @@
 
 namespace worker {
 
-/// Ends the job: `poseidon::run` prints the text once, however many workers fail alike.
 template <class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
   throw std::runtime_error(fmt::format(format, std::forward<Args>(args)...));

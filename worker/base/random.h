@@ -1,10 +1,10 @@
+// SplitMix64. The standard library's distributions differ between its versions, and every host must draw alike.
 #pragma once
 
 #include <cstdint>
 
 namespace worker {
 
-/// SplitMix64. The standard library's distributions differ between its versions, and every host must draw alike.
 class Random {
  public:
   enum class Use : std::uint8_t { order, weights };

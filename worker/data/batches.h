@@ -1,3 +1,4 @@
+// Which samples each step and each worker takes.
 #pragma once
 
 #include <cstdint>

@@ -1,3 +1,4 @@
+// Reads the images and their labels.
 #pragma once
 
 #include <cstdint>

@@ -1,3 +1,4 @@
+// Floats that start as zero, and keep their address when the Buffer moves.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +8,6 @@
 
 namespace worker {
 
-/// Floats that start as zero, and keep their address when the Buffer moves.
 class Buffer {
  public:
   explicit Buffer(std::int64_t size);

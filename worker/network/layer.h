@@ -1,3 +1,4 @@
+// A layer's computations, and the layers that there are.
 #pragma once
 
 #include <cstdint>

@@ -1,3 +1,4 @@
+// Reads a model's description.
 #pragma once
 
 #include <string>

@@ -1,3 +1,4 @@
+// The model in memory, and its training step.
 #pragma once
 
 #include <poseidon/poseidon.h>

@@ -1,3 +1,4 @@
+// The optimizer, and the schedules of its rate.
 #pragma once
 
 #include <cstdint>

@@ -91,9 +91,9 @@ def test_servers_take_the_settings_that_only_the_workers_were_given(here):
 
 
 def test_the_chiefs_streams_stay_apart_and_whole(here):
-    script = here.script("talk", "seq 200000; seq 50000 >&2; printf '\\xff no end of line'")
-    job = here.run("-n", 1, "--", script)
-    assert job.stdout == "".join(f"{line + 1}\n" for line in range(200000)) + "\ufffd no end of line"
+    script = here.script("talk", 'seq 200000; seq 50000 >&2; printf "$1$V no end of line"')
+    job = here.run("-n", 1, "-x", "V=\udcc3", "--", script, "\udcff")  # Neither byte is UTF-8.
+    assert job.stdout == "".join(f"{line + 1}\n" for line in range(200000)) + "\ufffd\ufffd no end of line"
     assert job.stderr.splitlines()[1:] == [str(line + 1) for line in range(50000)]
 
 

@@ -1,5 +1,6 @@
 """The master of a running job."""
 
+import contextlib
 import json
 import os
 import re
@@ -28,7 +29,8 @@ def connect_to_master(job):
 
 
 def status_of(job, request):
-    with connect_to_master(job) as connection:
+    """None if the master hangs up."""
+    with connect_to_master(job) as connection, contextlib.suppress(ConnectionError, IndexError):
         connection.sendall(request.encode())
         return int(connection.makefile().readline().split()[1])
 
@@ -79,14 +81,15 @@ def test_requests_without_the_token_or_out_of_bounds_are_refused(here, job):
         f"GET /nothing HTTP/1.1\r\n{authorized}\r\n": 404,
         f"DELETE /status HTTP/1.1\r\n{authorized}\r\n": 405,
         f"POST /report HTTP/1.1\r\n{authorized}Content-Length: 1000000000\r\n\r\n": 413,
-        f"GET /status HTTP/1.1\r\n{authorized}Padding: {'x' * 100_000}\r\n\r\n": 431,
-        "GET /status HTTP/1.1\r\n": 408,
+        f"GET /status HTTP/1.1\r\n{authorized}Padding: {'x' * 7000}\r\n\r\n": 200,
+        "GET /status HTTP/1.1\r\n": None,
         "hello\r\n\r\n": 400,
     }
     for _ in range(100):
         here.cleanup.enter_context(connect_to_master(job))
     assert "worker  2" in here.run("--status").stdout
     assert [status_of(job, request) for request in expected] == list(expected.values())
+    assert status_of(job, f"GET /status HTTP/1.1\r\n{authorized}Padding: {'x' * 9000}\r\n\r\n") in (400, None)
     here.stop_training()
     job.succeeded()
 

@@ -85,7 +85,7 @@ def test_hosts_without_poseidon_or_the_folder_or_with_other_versions(hosts):
         site.lab.run(1, "mount", "--bind", "/dev/null", program)
     site.lab.run(1, "mount", "-t", "tmpfs", "tmpfs", site.programs)
     site.lab.run(2, "mount", "-t", "tmpfs", "tmpfs", site.folder.parent)
-    replace_on_host(site, 3, site.programs / "psd_run", "echo @poseidon version=0.0.1")
+    replace_on_host(site, 3, site.programs / "psd_run", """echo '@poseidon {"version": "0.0.1"}'""")
     (site.folder / "double").unlink()
     replace_on_host(site, 4, site.programs / "ps_server", "echo Open MPI 3.1.6")
     site.lab.run(4, "mount", "--bind", site.folder / "double", shutil.which("mpirun"))

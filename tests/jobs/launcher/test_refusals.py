@@ -24,6 +24,13 @@ def test_a_file_as_people_save_it(here, name, text):
     assert hostfile(here, name, text) == ["a.invalid", "b.invalid", "a.invalid"]
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_hostfile_as_people_save_it(here, end):
+    (here.folder / "hosts").write_bytes(end.join(["\ufeffa.invalid slots=2", "# Ours", "b.invalid"]).encode())
+    lines = here.run("--hostfile", "hosts", "--dry-run").stdout.split("\n# command\n")[0].splitlines()
+    assert lines[1:] == ["a.invalid", "a.invalid", "b.invalid"]
+
+
 @pytest.mark.parametrize(
     ("text", "error"),
     [

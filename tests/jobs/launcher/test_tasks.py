@@ -94,7 +94,7 @@ def test_a_chief_without_the_token_gets_nothing_run_and_never_sees_it(here):
         job = here.start("--tasks", 2, "--task_index", 1, "--meet", address, "--", "true", env=TOKEN)
         with server.accept()[0] as line:
             heard = line.recv(1 << 16)
-            line.sendall(b"@poseidon id=1 run=touch%20ran\n")
+            line.sendall(b'@poseidon {"id": 1, "run": "touch ran"}\n')
             assert job.status == 2
     assert "has another token" in job.last_line
     assert not (here.folder / "ran").exists()

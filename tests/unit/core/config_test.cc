@@ -296,14 +296,19 @@ TEST_F(ConfigFile, TakesListsUpToTheLimit) {
 TEST_F(ConfigFile, RefusesWhatIsTooLargeOrTooDeep) {
   EXPECT_THAT(refusal("c.toml", std::string((4 << 20) + 1, ' ')), HasSubstr("over the limit of 4 MiB"));
   EXPECT_THAT(refusal("c.json", R"({"roles": )" + std::string(1000000, '[')), HasSubstr("no nesting"));
-  for (const std::string& text :
-       {"roles = " + std::string(1000000, '['), repeat("a.", 500000) + "a = 1", "[" + repeat("',='.", 500000) + "a]",
-        "a = \"\"\"x\"\"\"\"\n" + repeat("a.", 500000)}) {
-    EXPECT_THAT(refusal("c.toml", text), HasSubstr("nesting is over the limit of 16 levels"));
+  EXPECT_THAT(refusal("c.toml", "roles = " + std::string(1000000, '[')), HasSubstr("maximum nested value depth"));
+  for (const std::string& text : {repeat("a.", 500000) + "a = 1", "[" + repeat("',='.", 500000) + "a]",
+                                  "a = {" + repeat("a.", 500000), repeat("[[a]]\n", 500000)}) {
+    EXPECT_THAT(refusal("c.toml", text), HasSubstr("over the limit of 1000 sections, or dots in a line"));
   }
-  EXPECT_THAT(refusal("c.toml", repeat("[[a]]\n", 500000)), HasSubstr("over the limit of 1000 keys and sections"));
+  EXPECT_EQ(read("c.toml", "worker_nodes = [" + repeat("'10.0.0.1',", 4096) + "]").worker_nodes.size(), 4096U);
   EXPECT_LT(refusal("c.json", "{\"" + std::string(100000, 'a')).size(), 400U);
   EXPECT_LT(refusal("c.toml", std::string(100000, 'a') + " = 1").size(), 400U);
+}
+
+TEST_F(ConfigFile, TakesAnyEndsOfLines) {
+  EXPECT_EQ(read("c.toml", "# Old Macs\rservers = 2\r\ntimeout = 5\r").servers, 2);
+  EXPECT_EQ(read("c.json", "{ // Old Macs\r\"servers\": 2}").servers, 2);
 }
 
 TEST_F(ConfigFile, TextAndCommentsAreNotNesting) {

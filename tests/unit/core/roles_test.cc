@@ -15,15 +15,15 @@ using testing::HasSubstr;
 /// `hosts` has one letter a rank, and the result W or S for each. An error comes back as its text. `programs` has u for
 /// a user's, and s for ps_server. The other ranks run psd_worker.
 std::string roles_of(const Settings& settings, std::string_view hosts, std::string_view programs = "") {
-  std::vector<Wish> wishes;
-  for (const char program : programs) wishes.push_back(program == 'u' ? Wish::to_work : Wish::to_serve);
-  wishes.resize(hosts.size(), Wish::half_serve);
+  std::vector<RoleHint> hints;
+  for (const char program : programs) hints.push_back(program == 'u' ? RoleHint::to_work : RoleHint::to_serve);
+  hints.resize(hosts.size(), RoleHint::half_serve);
   std::vector<std::string> names;
   for (const char host : hosts) names.emplace_back(1, host);
   const Config config = load_config(settings, {});
   try {
     std::string letters;
-    for (const Role role : assign_roles(config, names, wishes)) letters += role == Role::server ? 'S' : 'W';
+    for (const Role role : assign_roles(config, names, hints)) letters += role == Role::server ? 'S' : 'W';
     return letters;
   } catch (const Error& error) {
     return error.what();

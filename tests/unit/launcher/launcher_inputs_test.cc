@@ -110,9 +110,9 @@ struct TlsPair {
         called(Descriptor(ends[1]), "token", "purpose", false) {}
 
   /// What the called side hears.
-  std::vector<Fields> carry(const Fields& fields) {
-    caller.post(fields);
-    std::vector<Fields> heard;
+  std::vector<Json> carry(const Json& message) {
+    caller.post(message);
+    std::vector<Json> heard;
     for (int turn = 0; turn < 1000 && heard.empty(); ++turn, caller.take()) heard = called.take();
     return heard;
   }
@@ -122,20 +122,20 @@ struct TlsPair {
     socketpair(AF_UNIX, SOCK_STREAM, 0, made.data());
     return made;
   }();
-  TlsLine caller;
-  TlsLine called;
+  TlsConnection caller;
+  TlsConnection called;
 };
 
-TEST(TlsLine, CarriesLinesOfAnySizeWithoutWaiting) {
+TEST(TlsConnection, CarriesMessagesOfAnySizeWithoutWaiting) {
   TlsPair pair("token", "purpose");
   for (const std::size_t size : {0, 1, 16384, 3 << 20}) {
-    const std::vector<Fields> heard = pair.carry({{"text", std::string(size, 'x')}});
+    const std::vector<Json> heard = pair.carry({{"text", std::string(size, 'x')}});
     ASSERT_EQ(heard.size(), 1U);
-    EXPECT_EQ(heard[0].text("text").size(), size);
+    EXPECT_EQ(heard[0].value("text", "").size(), size);
   }
 }
 
-TEST(TlsLine, TakesNoOtherTokenNorTheReadTokenNorOneForAnotherPurpose) {
+TEST(TlsConnection, TakesNoOtherTokenNorTheReadTokenNorOneForAnotherPurpose) {
   for (const auto& [token, purpose] : {std::pair<std::string, std::string>("other", "purpose"),
                                        {read_token_of("token"), "purpose"},
                                        {"token", "other"}}) {

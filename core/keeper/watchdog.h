@@ -7,7 +7,7 @@
 #include <string>
 #include <thread>
 
-#include "core/base/log.h"
+#include "core/keeper/status_page.h"
 
 namespace poseidon {
 
@@ -16,7 +16,7 @@ class Watchdog {
   Watchdog(double patience_s, std::string complaint)
       : thread_([patience_s, complaint = std::move(complaint), over = over_.get_future()] {
           if (over.wait_for(std::chrono::duration<double>(patience_s)) == std::future_status::ready) return;
-          log_line("error: " + complaint);
+          log_error(complaint);
           std::_Exit(EXIT_FAILURE);
         }) {}
   Watchdog(const Watchdog&) = delete;

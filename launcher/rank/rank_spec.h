@@ -1,0 +1,35 @@
+// What psd_run tells a rank's keeper, and the environment that the keeper makes of it for the rank's command.
+#pragma once
+
+#include "launcher/job/job_spec.h"
+
+namespace poseidon::launcher {
+
+struct RankSpec {
+  Role role = Role::worker;
+  int index = 0;
+  Workload workload;
+  Environment variables;
+  /// Those that the rank gets unless its task has its own.
+  Environment defaults;
+  Words subnets;
+  int ranks = 1;
+  int servers = 0;
+  int local_workers = 0;
+  std::int64_t step_saved_elsewhere = 0;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankSpec, role, index, workload, variables, defaults, subnets, ranks, servers,
+                                   local_workers, step_saved_elsewhere)
+
+RankSpec rank_spec(const JobSpec& job, std::size_t rank);
+
+/// What the ranks learn of the settings, and of where the chief is.
+Environment setting_variables(const JobSpec& job);
+
+/// Takes the keeper's own environment, its host's `cores`, and the `interface` that carries the job's traffic.
+Environment rank_environment(const RankSpec& spec, Environment own, int cores, const std::string& interface);
+
+/// Those that this process may run on, or fewer if its container has a quota.
+int usable_cores();
+
+}  // namespace poseidon::launcher
