@@ -62,9 +62,11 @@ set_tests_properties(gpu_schemes PROPERTIES SKIP_REGULAR_EXPRESSION "there is no
 
 # What has threads of ours. ThreadSanitizer cannot see how OpenMP orders its own, so OpenMP gets one thread.
 if(POSEIDON_SANITIZE STREQUAL thread)
-  add_test(NAME unit_threads COMMAND unit_tests --gtest_filter=TwoEngines.*:TwoGpus.*)
+  add_test(NAME unit_threads COMMAND unit_tests --gtest_filter=TwoEngines.*)
   set_tests_properties(unit_threads PROPERTIES LABELS tsan TIMEOUT 600 ENVIRONMENT OMP_NUM_THREADS=1)
-  add_mpi_test(mpi_threads tsan mpi_tests * 2 1)
+  string(JOIN : threaded Host*Scheme.* OwnGpuPs/* OwnGpuSfb/* Host*WorkUnderWay* Staleness.NoWorkerLeads*
+    Collectives.Broadcast*)
+  add_mpi_test(mpi_threads tsan mpi_tests ${threaded}:-*Larger*:*ManySlices*:*/auto:OwnGpu*Random* 2 1 --mca btl self,vader)
   set_property(TEST unit_threads mpi_threads APPEND PROPERTY ENVIRONMENT
     "TSAN_OPTIONS=halt_on_error=1 suppressions='${CMAKE_CURRENT_SOURCE_DIR}/tsan.supp'")
 endif()

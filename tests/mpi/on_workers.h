@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -52,7 +54,13 @@ inline std::string error_of(const std::function<void()>& call) {
 constexpr const char* no_gpu = "there is no GPU here, or the build has no CUDA";
 
 /// ctest picks the tests that need a GPU by "Gpu" in their names.
+///
+/// A session's first model measures the hosts, which takes longer than most tests. So a suite's tests share a session
+/// for as long as they ask for the same settings.
 class InAnyPlace : public testing::Test {
+ public:
+  static void TearDownTestSuite() { close_session(); }
+
  protected:
   [[nodiscard]] virtual Where where() const = 0;
 
@@ -61,8 +69,23 @@ class InAnyPlace : public testing::Test {
   }
 
   void run(const Settings& settings, const std::function<void(Session&, const Place&)>& body) const {
-    on_workers(settings, [&](Session& session) { body(session, Place(session, where())); });
+    if (settings != open_settings) {
+      close_session();
+      open_session = std::make_unique<Session>(settings);
+      if (open_session->is_server()) close_session();  // It serves until the workers have run all those tests.
+    }
+    open_settings = settings;
+    if (open_session) body(*open_session, Place(*open_session, where()));
   }
+
+ private:
+  static void close_session() {
+    open_settings.reset();
+    if (const std::unique_ptr<Session> session = std::move(open_session)) session->close();
+  }
+
+  static inline std::optional<Settings> open_settings;
+  static inline std::unique_ptr<Session> open_session;
 };
 
 }  // namespace poseidon::test

@@ -20,19 +20,23 @@ class EveryScheme : public InAnyPlace, public testing::WithParamInterface<std::t
   static Settings settings() { return {{"scheme", scheme()}, {"block_size", "6000"}}; }
 };
 
-auto schemes_in(Where where) {
-  return testing::Combine(testing::Values(where), testing::Values("ps", "allreduce", "sfb", "auto"));
-}
+auto only(Where where, const std::string& scheme) { return testing::Values(std::tuple(where, scheme)); }
 std::string scheme_name(const testing::TestParamInfo<EveryScheme::ParamType>& test) {
   return std::get<std::string>(test.param);
 }
 
-INSTANTIATE_TEST_SUITE_P(Host, EveryScheme, schemes_in(Where::host), scheme_name);
-INSTANTIATE_TEST_SUITE_P(OwnGpu, EveryScheme, schemes_in(Where::own_gpu), scheme_name);
+// Each is a suite of its own, so that the tests of one scheme follow each other and share their session.
+INSTANTIATE_TEST_SUITE_P(HostPs, EveryScheme, only(Where::host, "ps"), scheme_name);
+INSTANTIATE_TEST_SUITE_P(HostAllreduce, EveryScheme, only(Where::host, "allreduce"), scheme_name);
+INSTANTIATE_TEST_SUITE_P(HostSfb, EveryScheme, only(Where::host, "sfb"), scheme_name);
+INSTANTIATE_TEST_SUITE_P(HostAuto, EveryScheme, only(Where::host, "auto"), scheme_name);
+INSTANTIATE_TEST_SUITE_P(OwnGpuPs, EveryScheme, only(Where::own_gpu, "ps"), scheme_name);
+INSTANTIATE_TEST_SUITE_P(OwnGpuAllreduce, EveryScheme, only(Where::own_gpu, "allreduce"), scheme_name);
+INSTANTIATE_TEST_SUITE_P(OwnGpuSfb, EveryScheme, only(Where::own_gpu, "sfb"), scheme_name);
+INSTANTIATE_TEST_SUITE_P(OwnGpuAuto, EveryScheme, only(Where::own_gpu, "auto"), scheme_name);
 // The servers' path is the same on any GPU.
-INSTANTIATE_TEST_SUITE_P(SharedGpu, EveryScheme,
-                         testing::Combine(testing::Values(Where::shared_gpu), testing::Values("allreduce", "sfb")),
-                         scheme_name);
+INSTANTIATE_TEST_SUITE_P(SharedGpuAllreduce, EveryScheme, only(Where::shared_gpu, "allreduce"), scheme_name);
+INSTANTIATE_TEST_SUITE_P(SharedGpuSfb, EveryScheme, only(Where::shared_gpu, "sfb"), scheme_name);
 
 std::mt19937_64 generator_for(std::initializer_list<std::size_t> keys) {
   std::seed_seq seeds(keys);
@@ -170,15 +174,6 @@ class RandomJob {
   std::optional<Model> model_;
 };
 
-TEST_P(EveryScheme, RandomModelsGiveTheReference) {
-  run(settings(), [](Session& session, const Place& place) {
-    for (std::size_t seed = 0; seed < 16; ++seed) {
-      RandomJob job(session, place, seed);
-      for (std::size_t step = 0; step < 3; ++step) job.run_step(step);
-    }
-  });
-}
-
 TEST_P(EveryScheme, TensorsLargerThanEveryWindowGiveTheReference) {
   run({{"scheme", scheme()}, {"block_size", "700001"}, {"num_push_threads", "1"}},
       [](Session& session, const Place& place) {
@@ -200,6 +195,15 @@ TEST_P(EveryScheme, TensorsLargerThanEveryWindowGiveTheReference) {
           EXPECT_TRUE(buffer.doubles() == mean) << name_of(dtype);
         }
       });
+}
+
+TEST_P(EveryScheme, RandomModelsGiveTheReference) {
+  run(settings(), [](Session& session, const Place& place) {
+    for (std::size_t seed = 0; seed < 16; ++seed) {
+      RandomJob job(session, place, seed);
+      for (std::size_t step = 0; step < 3; ++step) job.run_step(step);
+    }
+  });
 }
 
 TEST_P(EveryScheme, FactorsOfManySlicesAndUnequalRowsGiveTheReference) {
