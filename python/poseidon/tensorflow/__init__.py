@@ -2,14 +2,15 @@
 
 import keras
 
-from poseidon.tensorflow import _fit, _lineage, _preprocessing
-from poseidon.tensorflow._checkpoint import Checkpoint
+from poseidon.tensorflow import _fit
+from poseidon.tensorflow._checkpoint.callback import Checkpoint
 from poseidon.tensorflow._optimizer import DistributedOptimizer
+from poseidon.tensorflow._weights import preprocessing, replicated
 
 __all__ = ["Checkpoint", "DistributedOptimizer"]
 
 # A script that resumes from a file may never call DistributedOptimizer, and `adapt` comes before it.
 if keras.backend.backend() == "tensorflow":
     _fit.install()
-    _lineage.install()
-    _preprocessing.install()
+    replicated.install()
+    preprocessing.install()

@@ -12,12 +12,15 @@ import tensorflow as tf
 from poseidon._native import Error
 from poseidon._start import communicator
 from poseidon._stores import stores_of
-from poseidon.tensorflow import _batch, _files, _first_call, _lineage, _metrics, _xla
-from poseidon.tensorflow._agreement import SameLogs, SameWeights
-from poseidon.tensorflow._checkpoint import Checkpoint
-from poseidon.tensorflow._distribution import Distribution, distributions_of, optimizers_of
-from poseidon.tensorflow._hooks import Function, around, replaced
+from poseidon.tensorflow._base import xla
+from poseidon.tensorflow._base.patching import Function, around, replaced
+from poseidon.tensorflow._batch import combined, metrics
+from poseidon.tensorflow._callbacks import files
+from poseidon.tensorflow._callbacks.logs import SameLogs, SameWeights
+from poseidon.tensorflow._checkpoint.callback import Checkpoint
 from poseidon.tensorflow._optimizer import DistributedOptimizer, distribute_at_first_use
+from poseidon.tensorflow._step.distribution import Distribution, distributions_of, optimizers_of
+from poseidon.tensorflow._weights import first_call, replicated
 
 _ON_SOME = (
     "A model that was loaded, or that has had a DistributedOptimizer, is trained by all workers together. To train a "
@@ -29,12 +32,12 @@ _fitting: dict[int, SameLogs] = {}  # By the model's id.
 
 def _distributions_for(model: Any) -> list[Distribution]:
     """A model that has lost its own, in a file or by a new `compile`, gets them back."""
-    if not distributions_of(model) and _lineage.is_marked(model):
+    if not distributions_of(model) and replicated.is_marked(model):
         for optimizer in optimizers_of(model):
             DistributedOptimizer(optimizer)
     distributions = distributions_of(model)
     if distributions:
-        _lineage.mark(model)
+        replicated.mark(model)
     return distributions
 
 
@@ -56,18 +59,18 @@ class _Steps:
         own_step = getattr(model, f"{kind}_step")
 
         def step(data: Any) -> Any:
-            _metrics.watch_users_classes()
+            metrics.watch_users_classes()
             starting = [each for each in distributions if not each.has_applied]
-            _first_call.waiting.update(starting)
+            first_call.waiting.update(starting)
             try:
                 # Not by a tensor: the step may be a `tf.function`, whose trace outlives this one.
                 with (
                     tf.control_dependencies([tf.numpy_function(self._begin, [_batch_size(data)], tf.bool)]),
-                    replaced(_batch.now, "model", model if self._is_combined else None),
+                    replaced(combined.now, "model", model if self._is_combined else None),
                 ):
                     return own_step(data)
             finally:
-                _first_call.waiting.difference_update(starting)
+                first_call.waiting.difference_update(starting)
 
         with replaced(model, "_jit_compile", False), replaced(model, f"{kind}_step", step):
             before = getattr(model, f"{kind}_function")
@@ -77,12 +80,12 @@ class _Steps:
 
     def _begin(self, samples: int) -> bool:
         self._count, self._samples = self._count + 1, int(samples)
-        _batch.now.step = _batch.Step(self._samples) if self._is_combined else None
+        combined.now.step = combined.Step(self._samples) if self._is_combined else None
         return True
 
     def __call__(self, iterator: Any) -> Any:
         self._count = 0
-        with replaced(_batch.now, "step", None), replaced(_batch.now, "is_alone", False):
+        with replaced(combined.now, "step", None), replaced(combined.now, "is_alone", False):
             logs = self._run(iterator)
         if (agreement := _fitting.get(self._model_id)) is None:
             return logs
@@ -127,7 +130,7 @@ def _fit(fit: Function, model: Any, call: inspect.BoundArguments, is_distributed
             agreement = _fitting[id(model)] = SameLogs()
             stack.callback(_fitting.pop, id(model), None)
             stack.enter_context(replaced(model, "evaluate", _validating_together(model)))
-            callbacks = [agreement, *_files.with_one_writer(callbacks, stack), SameWeights()]
+            callbacks = [agreement, *files.with_one_writer(callbacks, stack), SameWeights()]
         for checkpoint in checkpoints:
             stack.enter_context(checkpoint.attached(model, call.arguments.get("x"), callbacks, agreement))
         ordered = [*callbacks, *checkpoints]  # What is saved is what all the others have left.
@@ -144,7 +147,7 @@ def _mark_those_loaded_earlier() -> None:
     """Loading builds the optimizer, which otherwise has variables only once it has trained."""
     for model in [each for each in gc.get_objects() if issubclass(type(each), keras.Model)]:
         if getattr(getattr(model, "optimizer", None), "built", False) and model.train_function is None:
-            _lineage.mark(model)
+            replicated.mark(model)
             distribute_at_first_use(model.optimizer)
 
 
@@ -155,8 +158,8 @@ def install() -> None:
     def _(compile: Function, model: Any, *args: Any, **kwargs: Any) -> None:
         compile(model, *args, **kwargs)
         if distributions_of(model):
-            _lineage.mark(model)
-        elif model.optimizer is not None and _lineage.is_marked(model):
+            replicated.mark(model)
+        elif model.optimizer is not None and replicated.is_marked(model):
             distribute_at_first_use(model.optimizer)
 
     @around(keras.Model, "make_train_function")
@@ -165,25 +168,25 @@ def install() -> None:
         if not distributions or (getattr(model.train_function, "distributions", None) == distributions and not force):
             return make(model, force)
         if model.jit_compile:
-            _xla.note(communicator())
+            xla.note(communicator())
         model.train_function = _Steps(model, "train", make, distributions)
         return model.train_function
 
     @around(keras.Model, "fit")
     def _(fit: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
         distributions = _distributions_for(model)
-        _first_call.waiting.difference_update(distributions)
-        (_first_call.own.discard if distributions else _first_call.own.add)(model)
-        with replaced(_batch.now, "is_alone", not distributions):
+        first_call.waiting.difference_update(distributions)
+        (first_call.own.discard if distributions else first_call.own.add)(model)
+        with replaced(combined.now, "is_alone", not distributions):
             return _fit(fit, model, inspect.signature(fit).bind(model, *args, **kwargs), bool(distributions))
 
     @around(keras.Model, "evaluate")
     def _(evaluate: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
         """No step trains on what it returns."""
-        with replaced(_batch.now, "is_alone", True):
+        with replaced(combined.now, "is_alone", True):
             return evaluate(model, *args, **kwargs)
 
     @around(keras.Model, "predict")
     def _(predict: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
-        with replaced(_batch.now, "is_alone", _batch.now.is_alone or model in _first_call.own):
+        with replaced(combined.now, "is_alone", combined.now.is_alone or model in first_call.own):
             return predict(model, *args, **kwargs)

@@ -8,9 +8,11 @@ import tensorflow as tf
 
 from poseidon._native import Error
 from poseidon._start import communicator
-from poseidon.tensorflow import _batch_norm, _first_call, _losses, _metrics, _writes
-from poseidon.tensorflow._distribution import Distribution
-from poseidon.tensorflow._hooks import Function, around
+from poseidon.tensorflow._base import writes
+from poseidon.tensorflow._base.patching import Function, around
+from poseidon.tensorflow._batch import batch_norm, losses, metrics
+from poseidon.tensorflow._step.distribution import Distribution
+from poseidon.tensorflow._weights import first_call
 
 Optimizer = TypeVar("Optimizer")
 
@@ -58,7 +60,7 @@ def distribute_at_first_use(optimizer: Any) -> None:
 
 @functools.cache
 def _install() -> None:
-    for module in (_batch_norm, _first_call, _losses, _metrics, _writes):
+    for module in (batch_norm, first_call, losses, metrics, writes):
         module.install()
 
     @around(keras.optimizers.LossScaleOptimizer, "__init__")

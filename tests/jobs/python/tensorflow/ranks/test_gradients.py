@@ -23,7 +23,9 @@ from tf_reference import (
 )
 
 import poseidon
-from poseidon.tensorflow import DistributedOptimizer, _exchange, _xla
+from poseidon.tensorflow import DistributedOptimizer
+from poseidon.tensorflow._base import xla
+from poseidon.tensorflow._step import exchange
 
 v1 = tf.compat.v1
 
@@ -65,9 +67,9 @@ def test_a_layer_leaves_before_backward_goes_on():
             loss = tf.reduce_mean(tf.square(watched(x @ first) @ second))
         optimizer.apply(tape.gradient(loss, [first, second]), [first, second])
 
-    take = _exchange.Slot.take
+    take = exchange.Slot.take
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_exchange.Slot, "take", lambda *args: events.append("leaves") or take(*args))
+        patch.setattr(exchange.Slot, "take", lambda *args: events.append("leaves") or take(*args))
         for _ in range(3):
             step(tf.zeros((2, 200)))
     assert events == ["leaves", "backward", "leaves"] * 3
@@ -121,7 +123,7 @@ def test_an_overflow_on_one_worker_makes_all_skip_the_step(session, outside):
 
 
 def test_xla_is_turned_off_with_a_note(capfd, session):
-    _xla.note.cache_clear()  # A job gets it once.
+    xla.note.cache_clear()  # A job gets it once.
     compare_loops(wrap=lambda step: tf.function(step, jit_compile=True))
     assert ("jit_compile is off" in capfd.readouterr().err) == session.is_chief
 

@@ -7,7 +7,7 @@ from keras import layers
 
 import poseidon
 from poseidon.tensorflow import DistributedOptimizer
-from poseidon.tensorflow._distribution import Distribution
+from poseidon.tensorflow._step.distribution import Distribution
 
 WORKERS, BATCH, STEPS, WORDS = poseidon.init().size, 4, 3, 11
 

@@ -15,9 +15,9 @@ import tensorflow as tf
 from poseidon._arrays import Array, as_bytes
 from poseidon._native import Error
 from poseidon._start import communicator
-from poseidon.tensorflow._meeting import Stage, meet
-from poseidon.tensorflow._terms import Tensor
-from poseidon.tensorflow._xla import leave_xla
+from poseidon.tensorflow._base.meeting import Stage, meet
+from poseidon.tensorflow._base.xla import leave_xla
+from poseidon.tensorflow._gradients.terms import Tensor
 
 Packed = tuple[str, Sequence[int], Any]
 

@@ -16,13 +16,16 @@ from poseidon._arrays import Array, as_bytes
 from poseidon._native import CheckpointFolder, Error, Saved, SaveFailed
 from poseidon._start import communicator, init
 from poseidon._stores import stores_of
-from poseidon.tensorflow import _meeting, _preprocessing, _progress, _shuffling
-from poseidon.tensorflow._agreement import SameLogs, Tally, catch_up, numbers
-from poseidon.tensorflow._distribution import optimizers_of
-from poseidon.tensorflow._hooks import replaced
-from poseidon.tensorflow._meeting import Stage, meet
-from poseidon.tensorflow._place import Place
-from poseidon.tensorflow._variables import form_of
+from poseidon.tensorflow._base import meeting
+from poseidon.tensorflow._base.meeting import Stage, meet
+from poseidon.tensorflow._base.patching import replaced
+from poseidon.tensorflow._base.variables import form_of
+from poseidon.tensorflow._callbacks.logs import SameLogs, Tally, catch_up, numbers
+from poseidon.tensorflow._checkpoint import shuffling
+from poseidon.tensorflow._checkpoint import state as _progress
+from poseidon.tensorflow._checkpoint.cursor import Place
+from poseidon.tensorflow._step.distribution import optimizers_of
+from poseidon.tensorflow._weights import preprocessing
 
 Reason = Literal["interval", "callback", "stop"]
 
@@ -68,8 +71,8 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         self._callbacks, self._agreement = callbacks, agreement
         self._open()
         if self._is_resuming() and self._saved and self._saved.is_own and "shuffling" in self._notes:
-            _shuffling.restore(data, self._notes["shuffling"])
-        self._shuffling = _shuffling.state_of(data)
+            shuffling.restore(data, self._notes["shuffling"])
+        self._shuffling = shuffling.state_of(data)
         build = model._maybe_symbolic_build
 
         def take_iterator(iterator: Any = None, **others: Any) -> Any:
@@ -81,7 +84,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             """An epoch may have no batch left."""
             return type(model)._get_metrics_result_or_logs(model, logs or self._logs)
 
-        _meeting.savers[self._number] = self._save_in_epoch
+        meeting.savers[self._number] = self._save_in_epoch
         try:
             with (
                 replaced(model, "_maybe_symbolic_build", take_iterator),
@@ -89,7 +92,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             ):
                 yield
         finally:
-            del _meeting.savers[self._number]
+            del meeting.savers[self._number]
             self._is_attached, self._start = False, {}
             self._fits += 1
             model._initial_epoch = None
@@ -157,7 +160,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         self._is_done = notes["epoch"] >= epochs
         # The callbacks begin the epoch on the weights of its start. Whether it goes on from later ones is known then.
         _progress.assign(self._variables(), values if self._is_done else values | start)
-        _preprocessing.refresh(self.model)
+        preprocessing.refresh(self.model)
         self.model._initial_epoch, self._values = notes["epoch"], values
         if self._is_done:
             self._start = _progress.values_of(self._variables())

@@ -9,7 +9,7 @@ from poseidon._arrays import Array, export
 from poseidon._lease import Reusable
 from poseidon._native import FactorKind
 from poseidon._rows import RowHistory
-from poseidon.tensorflow._variables import Variable, name_of, plain
+from poseidon.tensorflow._base.variables import Variable, name_of, plain
 
 
 class Slot:

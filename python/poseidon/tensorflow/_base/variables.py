@@ -12,8 +12,8 @@ from poseidon import _native
 from poseidon._arrays import Array, as_bytes
 from poseidon._communicator import Communicator
 from poseidon._fingerprints import Fingerprints, differing
-from poseidon.tensorflow import _writes
-from poseidon.tensorflow._meeting import Stage, meet
+from poseidon.tensorflow._base import writes
+from poseidon.tensorflow._base.meeting import Stage, meet
 
 Variable = Any
 Named = Mapping[str, Variable]
@@ -86,7 +86,7 @@ class Store:
         if self._run:
             self._run(variable.initializer, {variable.initializer.inputs[1]: values})  # The graph may be final.
             return
-        with tf.init_scope(), _writes.not_the_scripts():
+        with tf.init_scope(), writes.not_the_scripts():
             plain(variable).assign(values)
 
     def fingerprints_of(self, variables: Named) -> Fingerprints:

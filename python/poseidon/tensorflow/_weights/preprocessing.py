@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from poseidon import _native
 from poseidon._arrays import as_bytes
-from poseidon.tensorflow._hooks import Function, around
+from poseidon.tensorflow._base.patching import Function, around
 
 _LOOKUP = keras.layers.StringLookup.__base__  # Also of IntegerLookup, and within TextVectorization.
 _KINDS = (keras.layers.Normalization, keras.layers.Discretization, _LOOKUP)

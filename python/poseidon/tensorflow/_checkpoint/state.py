@@ -9,8 +9,8 @@ import numpy as np
 
 from poseidon._arrays import Array, as_bytes, export
 from poseidon._values import ADDABLE
-from poseidon.tensorflow._distribution import optimizers_of, variables_of
-from poseidon.tensorflow._variables import Named, numbered, plain
+from poseidon.tensorflow._base.variables import Named, numbered, plain
+from poseidon.tensorflow._step.distribution import optimizers_of, variables_of
 
 _CALLBACKS = {
     keras.callbacks.EarlyStopping: ("best", "best_epoch", "wait"),

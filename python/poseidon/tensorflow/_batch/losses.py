@@ -16,24 +16,24 @@ from keras.src.losses.losses import LossFunctionWrapper
 from keras.src.trainers.compile_utils import CompileLoss
 
 from poseidon._arrays import Array
-from poseidon.tensorflow import _batch
-from poseidon.tensorflow._hooks import Function, around
-from poseidon.tensorflow._terms import Tensor
+from poseidon.tensorflow._base.patching import Function, around
+from poseidon.tensorflow._batch import combined
+from poseidon.tensorflow._gradients.terms import Tensor
 
 _calls: list[Any] = []  # The losses that are being computed, the outermost first.
 
 
 def _combine(own: Array, divisor: Array | None = None) -> tuple[np.float64, np.float64]:
     """The combined batch's loss, and the factor for this worker's gradient."""
-    if _batch.now.step is None:
+    if combined.now.step is None:
         return np.float64(own), np.float64(1)
-    parts = _batch.share("a loss", own, 1.0 if divisor is None else divisor)
+    parts = combined.share("a loss", own, 1.0 if divisor is None else divisor)
     all_divisors = 1.0 if divisor is None else math.fsum(part.arrays[1] for part in parts)
     if not all_divisors:
         return np.float64(0), np.float64(0)
     loss = sum(part.arrays[0] * part.arrays[1] for part in parts) / all_divisors
     factor = (1 if divisor is None else divisor) * sum(part.samples for part in parts)
-    return np.float64(loss), np.float64(factor / (all_divisors * (_batch.samples() or 1)))
+    return np.float64(loss), np.float64(factor / (all_divisors * (combined.samples() or 1)))
 
 
 def _standing_for(own: Tensor, value: Tensor, factor: Tensor) -> Tensor:
@@ -62,16 +62,16 @@ def _is_overlap(loss: Any) -> bool:
 def install() -> None:
     @around(LossFunctionWrapper, "call")
     def _(call: Function, loss: Any, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        if not (_batch.is_combined() and _is_overlap(loss)):
+        if not (combined.is_combined() and _is_overlap(loss)):
             return call(loss, y_true, y_pred)
         truth, guess = keras_loss.squeeze_or_expand_to_same_rank(y_true, y_pred)
         own = tf.stack([tf.reduce_sum(each) for each in (truth, guess, truth * guess)])
-        truths, guesses, hits = tf.unstack(_batch.summed("an overlap", own))
+        truths, guesses, hits = tf.unstack(combined.summed("an overlap", own))
         first = tf.math.divide_no_nan(hits, truths)  # Of two made-up values that have the combined batch's three sums.
         return call(loss, tf.stack([truths, tf.zeros_like(truths)]), tf.stack([first, guesses - first]))
 
     def note_call(call: Function, loss: Any, *args: Any, **kwargs: Any) -> Any:
-        if _batch.now.model is None:
+        if combined.now.model is None:
             return call(loss, *args, **kwargs)
         _calls.append(loss)
         try:
@@ -93,14 +93,14 @@ def install() -> None:
     ) -> Tensor:
         reduced = functools.partial(reduce, values, sample_weight, mask, dtype=dtype)
         own = reduced(reduction=reduction)
-        if not _batch.is_combined() or (sample_weight is None and mask is None and any(map(_is_overlap, _calls))):
+        if not combined.is_combined() or (sample_weight is None and mask is None and any(map(_is_overlap, _calls))):
             return own
         # Any other may be a step on the way to a mean, as when a script divides a sum by its batch's size.
         is_compiled = len(_calls) == 2 and isinstance(_calls[0], CompileLoss)
         if reduction is None or reduction == "none":  # Keras's own step takes the gradient of the terms' sum.
-            is_summed = is_compiled and _has_keras_step(_batch.now.model) and own.shape.rank != 0
+            is_summed = is_compiled and _has_keras_step(combined.now.model) and own.shape.rank != 0
             return (
-                _standing_for(own, own, tf.math.divide_no_nan(np.float64(1), _batch.fraction())) if is_summed else own
+                _standing_for(own, own, tf.math.divide_no_nan(np.float64(1), combined.fraction())) if is_summed else own
             )
         is_weighted_mean = reduction == "mean_with_sample_weight" or (reduction != "sum" and mask is not None)
         if not (is_compiled or is_weighted_mean) or own.shape.rank != 0:
@@ -109,6 +109,6 @@ def install() -> None:
         if reduction != "sum":
             terms = reduced(reduction="none")
             is_reduced = terms.shape.rank == 0  # By the user's function, which is taken for a mean over the batch.
-            inputs.append(_batch.fraction() if is_reduced else _divisor(terms, sample_weight, mask, reduction))
-        value, factor = _batch.in_python(_combine, inputs, [tf.float64] * 2)
+            inputs.append(combined.fraction() if is_reduced else _divisor(terms, sample_weight, mask, reduction))
+        value, factor = combined.in_python(_combine, inputs, [tf.float64] * 2)
         return _standing_for(own, tf.ensure_shape(value, ()), tf.ensure_shape(factor, ()))

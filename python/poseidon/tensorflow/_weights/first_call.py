@@ -21,10 +21,12 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from poseidon._arrays import as_bytes
 from poseidon._native import Error, checksum
 from poseidon._start import communicator
-from poseidon.tensorflow import _batch, _preprocessing, _writes
-from poseidon.tensorflow._hooks import Function, around
-from poseidon.tensorflow._meeting import Stage, meet
-from poseidon.tensorflow._variables import Named, Store, Variable, name_of, plain
+from poseidon.tensorflow._base import writes
+from poseidon.tensorflow._base.meeting import Stage, meet
+from poseidon.tensorflow._base.patching import Function, around
+from poseidon.tensorflow._base.variables import Named, Store, Variable, name_of, plain
+from poseidon.tensorflow._batch import combined
+from poseidon.tensorflow._weights import preprocessing
 
 waiting: weakref.WeakSet[object] = weakref.WeakSet()
 """The optimizers that have not applied anything yet. Without any, layers are left alone."""
@@ -111,7 +113,7 @@ def _checksum_of_model(model: Any) -> int:
 def check_start(models: Iterable[Any]) -> Named:
     """Before a first update. Refuses what differs and is past mending, and returns weights that are not."""
     noted = _take_noted()
-    states = _preprocessing.states([*models, *(layer for layer, _ in noted.values())])
+    states = preprocessing.states([*models, *(layer for layer, _ in noted.values())])
     remedy = "give `adapt` the same data on every worker, or every worker the same vocabulary or statistics"
     mine = {name: ([value], remedy) for name, (_, value) in zip(_numbered([k for k, _ in states]), states, strict=True)}
     if tf.executing_eagerly():
@@ -127,7 +129,7 @@ def check_start(models: Iterable[Any]) -> Named:
     for name, (_, remedy) in mine.items():
         if all(name in theirs for theirs in everyones.values()):
             for worker in (
-                k for k, theirs in others if not any(map(_preprocessing.are_alike, expected[name], theirs[name]))
+                k for k, theirs in others if not any(map(preprocessing.are_alike, expected[name], theirs[name]))
             ):
                 between = " and ".join(map(communicator().native.worker_name, (first, worker)))
                 raise Error(f"{name} differs between {between}: {remedy}")
@@ -136,7 +138,7 @@ def check_start(models: Iterable[Any]) -> Named:
 
 
 def _is_in_eager_step() -> bool:
-    return bool(tf.executing_eagerly() and (record.could_possibly_record() or _batch.now.step))
+    return bool(tf.executing_eagerly() and (record.could_possibly_record() or combined.now.step))
 
 
 def _before_call(call: Function, layer: Any, args: Any, kwargs: Any) -> None:
@@ -160,7 +162,7 @@ def _before_call(call: Function, layer: Any, args: Any, kwargs: Any) -> None:
             _weights_of(layer), lambda word: meet(communicator(), Stage.changes, word).values()
         )
         Store(communicator()).offer(weights)
-        _preprocessing.refresh(layer)
+        preprocessing.refresh(layer)
     elif layer not in _noted and not (layer in own and tf.executing_eagerly()):
         if not any(map(keras.backend.is_keras_tensor, keras.tree.flatten((args, kwargs)))):
             _noted[layer] = _checksum_of_model(layer)
@@ -168,9 +170,9 @@ def _before_call(call: Function, layer: Any, args: Any, kwargs: Any) -> None:
 
 def install() -> None:
     def note_adding(add: Function, variable: Variable, /, *args: Any, **kwargs: Any) -> Any:
-        if waiting and variable.trainable and tf.executing_eagerly() and _writes.is_the_scripts():
+        if waiting and variable.trainable and tf.executing_eagerly() and writes.is_the_scripts():
             inner = plain(variable)
-            if not _batch.now.is_alone and _before_adding(inner) is None:
+            if not combined.now.is_alone and _before_adding(inner) is None:
                 _added_to[id(inner)] = weakref.ref(inner), _checksum(inner)
         return add(variable, *args, **kwargs)
 
@@ -180,7 +182,7 @@ def install() -> None:
     @around(keras.Layer, "__call__")
     def _(call: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         global _depth
-        if not waiting or is_building or _batch.now.is_alone:
+        if not waiting or is_building or combined.now.is_alone:
             return call(layer, *args, **kwargs)
         # A layer may open a tape of its own round its parts.
         if not _depth or _is_in_eager_step():

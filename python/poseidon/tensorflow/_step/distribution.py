@@ -8,13 +8,16 @@ import tensorflow as tf
 
 from poseidon._communicator import Communicator
 from poseidon._native import Error
-from poseidon.tensorflow import _batch, _first_call, _lineage, _sessions, _writes
-from poseidon.tensorflow._average import average_in_graph, average_now
-from poseidon.tensorflow._exchange import Exchange
-from poseidon.tensorflow._order import after_earlier_exchanges, call_between_writes
-from poseidon.tensorflow._staleness import StoredVariables
-from poseidon.tensorflow._variables import Named, Store, Variable, companions_of, numbered, plain
-from poseidon.tensorflow._xla import leave_xla
+from poseidon.tensorflow._base import writes
+from poseidon.tensorflow._base.order import after_earlier_exchanges, call_between_writes
+from poseidon.tensorflow._base.variables import Named, Store, Variable, companions_of, numbered, plain
+from poseidon.tensorflow._base.xla import leave_xla
+from poseidon.tensorflow._batch import combined
+from poseidon.tensorflow._step import sessions
+from poseidon.tensorflow._step.average import average_in_graph, average_now
+from poseidon.tensorflow._step.exchange import Exchange
+from poseidon.tensorflow._step.staleness import StoredVariables
+from poseidon.tensorflow._weights import first_call, replicated
 
 
 def _method_name(optimizer: Any) -> str:
@@ -40,8 +43,8 @@ class Distribution:
         self._apply = getattr(optimizer, _method_name(optimizer))
         self._numbers: dict[int, int] = {}
         setattr(optimizer, _method_name(optimizer), self)
-        _first_call.forget()
-        _first_call.waiting.add(self)
+        first_call.forget()
+        first_call.waiting.add(self)
 
     @staticmethod
     def of(optimizer: Any) -> "Distribution | None":
@@ -50,17 +53,17 @@ class Distribution:
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
             inner = Distribution.of(optimizer.inner_optimizer)
             if inner is not None:
-                _first_call.waiting.discard(inner)
+                first_call.waiting.discard(inner)
                 del optimizer.inner_optimizer.apply
                 return found if isinstance(found, Distribution) else Distribution(optimizer, inner.comm)
         return found if isinstance(found, Distribution) else None
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[misc]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        _first_call.waiting.discard(self)
+        first_call.waiting.discard(self)
         self.has_applied = True
         is_keras = isinstance(self._optimizer, keras.Optimizer)
-        with _writes.not_the_scripts():
+        with writes.not_the_scripts():
             return (self._apply_as_keras if is_keras else self._apply_pairs)(*args, **kwargs)
 
     def _apply_as_keras(self, grads: Sequence[Any], trainable_variables: Iterable[Variable] | None = None) -> Any:
@@ -93,7 +96,7 @@ class Distribution:
     def _exchange_for(self, variables: Sequence[Variable], in_session: bool) -> Exchange:
         numbers = tuple(self._numbers.setdefault(id(plain(each)), len(self._numbers)) for each in variables)
         if in_session or numbers not in self.exchanges:
-            untrained, statistics = ({}, _sessions.statistics()) if in_session else self._companions(variables)
+            untrained, statistics = ({}, sessions.statistics()) if in_session else self._companions(variables)
             self.exchanges[numbers] = Exchange(
                 self.comm,
                 list(zip(numbers, variables, strict=True)),
@@ -106,13 +109,13 @@ class Distribution:
     def _companions(self, variables: Sequence[Variable]) -> tuple[dict[str, Variable], list[Variable]]:
         untrained, statistics, layers = companions_of(variables)
         for layer in layers:
-            _lineage.mark(layer)
-        return untrained | dict(_first_call.check_start(layers)), statistics
+            replicated.mark(layer)
+        return untrained | dict(first_call.check_start(layers)), statistics
 
     def _rate(self) -> Variable | None:
         """In `fit`, where a callback may set it for each batch on the chief alone."""
         rate = getattr(getattr(self._optimizer, "inner_optimizer", self._optimizer), "_learning_rate", None)
-        return plain(rate) if _batch.now.step and isinstance(rate, keras.Variable) else None
+        return plain(rate) if combined.now.step and isinstance(rate, keras.Variable) else None
 
     def _stored_for(self, variables: Sequence[Variable]) -> StoredVariables:
         if not tf.compat.v1.executing_eagerly_outside_functions():
@@ -142,7 +145,7 @@ class Distribution:
         in_session = not tf.compat.v1.executing_eagerly_outside_functions()
         exchange = self._exchange_for(variables, in_session)
         if tf.executing_eagerly():
-            result = apply(average_now(exchange, gradients, _batch.samples()))
+            result = apply(average_now(exchange, gradients, combined.samples()))
             exchange.note_update(Store(self.comm))
             return result
 
@@ -156,9 +159,9 @@ class Distribution:
             updated = (each for each, gradient in zip(variables, gradients, strict=True) if gradient is not None)
             before = after_earlier_exchanges(plain(next(updated, variables[0])))
         scale = [plain(self._optimizer.dynamic_scale)] if hasattr(self._optimizer, "dynamic_scale") else []
-        token = _sessions.watch(exchange) if in_session else tf.constant(0, tf.int64)
+        token = sessions.watch(exchange) if in_session else tf.constant(0, tf.int64)
         with tf.control_dependencies(before):
-            means, ends = average_in_graph(exchange, gradients, token, _batch.samples, scale)
+            means, ends = average_in_graph(exchange, gradients, token, combined.samples, scale)
         with tf.control_dependencies(ends):
             result = apply(means)
         if not in_session:

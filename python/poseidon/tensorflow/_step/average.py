@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from poseidon._arrays import Array
 from poseidon._native import Error
-from poseidon.tensorflow._exchange import Common, Exchange, Rows
-from poseidon.tensorflow._overlap import birth_of, run_early
-from poseidon.tensorflow._terms import Tensor, Terms, terms_of
-from poseidon.tensorflow._variables import Variable, plain
+from poseidon.tensorflow._base.variables import Variable, plain
+from poseidon.tensorflow._gradients.overlap import birth_of, run_early
+from poseidon.tensorflow._gradients.terms import Tensor, Terms, terms_of
+from poseidon.tensorflow._step.exchange import Common, Exchange, Rows
 
 # A call into Python takes 0.1 ms, so smaller variables wait for the next large one.
 _LARGE_VALUES = 1 << 15

@@ -9,8 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from poseidon._native import Error
-from poseidon.tensorflow._exchange import Exchange
-from poseidon.tensorflow._variables import Store, Variable, name_of
+from poseidon.tensorflow._base.variables import Store, Variable, name_of
+from poseidon.tensorflow._step.exchange import Exchange
 
 _v1 = tf.compat.v1
 

@@ -9,11 +9,12 @@ import numpy as np
 from poseidon._fingerprints import check_alike
 from poseidon._start import communicator, init
 from poseidon._stores import stores_of
-from poseidon.tensorflow import _batch, _first_call, _metrics, _preprocessing
-from poseidon.tensorflow._distribution import state_of
-from poseidon.tensorflow._exchange import Exchange
-from poseidon.tensorflow._meeting import Stage, meet
-from poseidon.tensorflow._variables import Named, Store, form_of, numbered
+from poseidon.tensorflow._base.meeting import Stage, meet
+from poseidon.tensorflow._base.variables import Named, Store, form_of, numbered
+from poseidon.tensorflow._batch import combined, metrics
+from poseidon.tensorflow._step.distribution import state_of
+from poseidon.tensorflow._step.exchange import Exchange
+from poseidon.tensorflow._weights import first_call, preprocessing
 
 Logs = dict[str, Any]
 
@@ -88,16 +89,16 @@ class SameLogs(keras.callbacks.Callback):  # type: ignore[misc]
         means = _means(meet(communicator(), Stage.logs, self.tally).values())
         return _merged(logs, _with_arrays(means)) if isinstance(logs, dict) else logs
 
-    def _results(self, sums: list[Any], parts: list[list[_batch.Packed]]) -> Logs:
-        totals = [sum(map(_batch.unpacked, everyones)) for everyones in zip(*parts, strict=True)]
+    def _results(self, sums: list[Any], parts: list[list[combined.Packed]]) -> Logs:
+        totals = [sum(map(combined.unpacked, everyones)) for everyones in zip(*parts, strict=True)]
         with keras.StatelessScope(state_mapping=list(zip(sums, totals, strict=True))):
             return numbers(self.model.get_metrics_result())
 
     def _agree(self, were_combined: bool) -> Logs:
         """The worker with the most steps has the whole metrics. It computes the logs, and all others take them."""
-        sums = _metrics.sums_of(self.model, were_combined)
+        sums = metrics.sums_of(self.model, were_combined)
         everyones = meet(
-            communicator(), Stage.end_of_epoch, (self.tally, [_batch.packed(each.numpy()) for each in sums])
+            communicator(), Stage.end_of_epoch, (self.tally, [combined.packed(each.numpy()) for each in sums])
         )
         tallies: list[Tally] = [tally for tally, _ in everyones.values()]
         leader = max(everyones, key=lambda worker: tallies[worker]["steps"])
@@ -156,14 +157,14 @@ class SameWeights(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _take_chiefs(self, state: Named) -> None:
         Store(communicator()).make_equal(0, state, "the chief's weights")
-        _preprocessing.refresh(self.model)
+        preprocessing.refresh(self.model)
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         communicator().settled()
         check_alike(communicator(), communicator().allgather("fit()", [form_of(each) for each in self.model.weights]))
         self._take_chiefs(state_of(self.model))
-        _first_call.forget()
-        _first_call.check_start([self.model])
+        first_call.forget()
+        first_call.check_start([self.model])
         self.model._initial_epoch = init().broadcast(self.model._initial_epoch or 0)
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:

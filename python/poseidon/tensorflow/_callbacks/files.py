@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from poseidon._start import communicator
-from poseidon.tensorflow._hooks import replaced
+from poseidon.tensorflow._base.patching import replaced
 
 _PATHS = {
     keras.callbacks.ModelCheckpoint: "filepath",

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
 
-from poseidon.tensorflow._hooks import Function, around
+from poseidon.tensorflow._base.patching import Function, around
 
 # By their ids.
 _lately: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()

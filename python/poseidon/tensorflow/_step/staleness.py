@@ -9,9 +9,9 @@ import tensorflow as tf
 from poseidon._arrays import Array, export
 from poseidon._communicator import Communicator
 from poseidon._stores import Stored, stores_of
-from poseidon.tensorflow._order import after_earlier_exchanges
-from poseidon.tensorflow._variables import Store, Variable, companions_of, numbered, plain
-from poseidon.tensorflow._xla import leave_xla
+from poseidon.tensorflow._base.order import after_earlier_exchanges
+from poseidon.tensorflow._base.variables import Store, Variable, companions_of, numbered, plain
+from poseidon.tensorflow._base.xla import leave_xla
 
 
 def _numpy_type(variable: Variable) -> Any:

@@ -6,17 +6,18 @@ import keras
 import tensorflow as tf
 
 from poseidon._start import communicator
-from poseidon.tensorflow import _batch, _first_call, _lineage
-from poseidon.tensorflow._hooks import Function, around
-from poseidon.tensorflow._terms import Tensor
+from poseidon.tensorflow._base.patching import Function, around
+from poseidon.tensorflow._batch import combined
+from poseidon.tensorflow._gradients.terms import Tensor
+from poseidon.tensorflow._weights import first_call, replicated
 
 
 def _is_trained_together(layer: Any) -> bool:
-    if _batch.now.is_alone or _first_call.is_building or communicator().is_asynchronous:
+    if combined.now.is_alone or first_call.is_building or communicator().is_asynchronous:
         return False
-    if _batch.is_combined() or (_first_call.waiting and tf.compat.v1.executing_eagerly_outside_functions()):
-        _lineage.mark(layer)
-    return _lineage.is_marked(layer)
+    if combined.is_combined() or (first_call.waiting and tf.compat.v1.executing_eagerly_outside_functions()):
+        replicated.mark(layer)
+    return replicated.is_marked(layer)
 
 
 def install() -> None:
@@ -30,6 +31,6 @@ def install() -> None:
         # In 64 bits, the difference of the squares keeps the digits that 32 bits have.
         mean, variance = tf.cast(mean, tf.float64), tf.cast(variance, tf.float64)
         own = tf.cast(count, tf.float64) * tf.stack([tf.ones_like(mean), mean, variance + tf.square(mean)])
-        sums = _batch.summed(f"a BatchNormalization of {channels} channels", own)
+        sums = combined.summed(f"a BatchNormalization of {channels} channels", own)
         mean, square = tf.unstack(tf.math.divide_no_nan(sums[1:], sums[0]))
         return tf.cast(mean, inputs.dtype), tf.cast(tf.maximum(square - tf.square(mean), 0), inputs.dtype)

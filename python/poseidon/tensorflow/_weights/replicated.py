@@ -10,7 +10,7 @@ from typing import Any
 import keras
 from keras.src.models import cloning
 
-from poseidon.tensorflow._hooks import Function, around
+from poseidon.tensorflow._base.patching import Function, around
 
 _marked: weakref.WeakSet[Any] = weakref.WeakSet()
 

@@ -17,9 +17,10 @@ from poseidon._drift import DriftCheck
 from poseidon._fingerprints import check_alike, differing
 from poseidon._gather import gather
 from poseidon._native import Error
-from poseidon.tensorflow import _first_call, _meeting, _writes
-from poseidon.tensorflow._slot import Slot
-from poseidon.tensorflow._variables import Named, Store, Variable, form_of, numbered, plain
+from poseidon.tensorflow._base import meeting, writes
+from poseidon.tensorflow._base.variables import Named, Store, Variable, form_of, numbered, plain
+from poseidon.tensorflow._gradients.slot import Slot
+from poseidon.tensorflow._weights import first_call
 
 _numbers = itertools.count()
 _UNEVEN = "If the workers' data is uneven, use `model.fit`, or give all the same number of steps"
@@ -114,7 +115,7 @@ class Exchange:
 
     def note_update(self, store: Store) -> bool:
         """Right after the optimizer has applied the means."""
-        untouched = {name: each for name, each in self._named().items() if not _writes.was_written(plain(each))}
+        untouched = {name: each for name, each in self._named().items() if not writes.was_written(plain(each))}
         self._drift.note_update(lambda: store.fingerprints_of(untouched))
         return True
 
@@ -159,7 +160,7 @@ class Exchange:
         }
         with self.comm.all_or_nothing(_UNEVEN):
             self._send()
-            words: dict[int, Word] = _meeting.meet(self.comm, _meeting.Stage.gradients, mine)
+            words: dict[int, Word] = meeting.meet(self.comm, meeting.Stage.gradients, mine)
             if len({word["number"] for word in words.values()}) > 1:
                 raise Error("the workers are at different optimizers, or apply one to different variables")
             if self._number is None:
@@ -173,7 +174,7 @@ class Exchange:
         names = [name for name, _ in everyones[0]]
         self._names = [name if names.count(name) == 1 else f"{name} ({index})" for index, name in enumerate(names)]
         self._number = next(_numbers)
-        _meeting.exchanges[self._number] = self
+        meeting.exchanges[self._number] = self
 
     def _complete(
         self, words: Mapping[int, Word], rows: Mapping[int, Rows], common: Mapping[int, Common]
@@ -215,9 +216,9 @@ class Exchange:
     def _check_start(self) -> None:
         """The first gradients are there already, and nothing has been sent. They must all be of the same weights."""
         store = Store(self.comm)
-        unseen = {name: each for name, each in self._named().items() if not _first_call.has_made_equal(each)}
+        unseen = {name: each for name, each in self._named().items() if not first_call.has_made_equal(each)}
         share = functools.partial(self.comm.allgather, "the first step")
-        everyones = share(store.fingerprints_of(_first_call.without_passing_changes(unseen, share)))
+        everyones = share(store.fingerprints_of(first_call.without_passing_changes(unseen, share)))
         for name in differing(everyones)[:1]:
             worker = next(k for k, theirs in enumerate(everyones) if theirs[name] != everyones[0][name])
             raise Error(

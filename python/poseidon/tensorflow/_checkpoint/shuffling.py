@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from poseidon.tensorflow._batch import packed, unpacked
+from poseidon.tensorflow._batch.combined import packed, unpacked
 
 
 def _is_order(value: Any) -> bool:

@@ -15,10 +15,10 @@ import tensorflow as tf
 
 from poseidon._arrays import Array
 from poseidon._start import communicator
-from poseidon.tensorflow import _batch
-from poseidon.tensorflow._hooks import Function, around, replaced
-from poseidon.tensorflow._terms import Tensor
-from poseidon.tensorflow._variables import Variable
+from poseidon.tensorflow._base.patching import Function, around, replaced
+from poseidon.tensorflow._base.variables import Variable
+from poseidon.tensorflow._batch import combined
+from poseidon.tensorflow._gradients.terms import Tensor
 
 _NOTED_BYTES = 1 << 22
 
@@ -57,7 +57,7 @@ def _note_size(name: str) -> None:
 
 def _pieces(name: str, can_join: bool, *mine: Array) -> list[Array]:
     """The combined batch, or each worker's where they do not fit together. For each input: all values, and shapes."""
-    pieces = [part.arrays for part in _batch.share("a metric", *mine)] if _batch.now.step else [list(mine)]
+    pieces = [part.arrays for part in combined.share("a metric", *mine)] if combined.now.step else [list(mine)]
     if sum(np.asarray(each).nbytes for each in mine) > _NOTED_BYTES:
         _note_size(name)
     inputs = [[np.asarray(each) for each in everyones] for everyones in zip(*pieces, strict=True)]
@@ -80,7 +80,7 @@ def _update_whole(metric: Any, update: Function, arguments: Any) -> None:
     can_join = not any(isinstance(each, tf.RaggedTensor | tf.SparseTensor) for each in tf.nest.flatten(arguments))
     mine.append(tf.constant(0))  # It counts the pieces, even of an update that takes no tensor.
     types = [*(each.dtype for each in mine), *[tf.int64] * len(mine)]
-    found = _batch.in_python(functools.partial(_pieces, metric.name, can_join), mine, types)
+    found = combined.in_python(functools.partial(_pieces, metric.name, can_join), mine, types)
 
     def update_with(piece: Tensor) -> list[Tensor]:
         tensors = []
@@ -99,14 +99,14 @@ def _update_whole(metric: Any, update: Function, arguments: Any) -> None:
         return [piece + 1]
 
     count = tf.size(found[len(mine) - 1])
-    with replaced(_batch.now, "model", None):
+    with replaced(combined.now, "model", None):
         tf.while_loop(lambda piece: piece < count, update_with, [tf.constant(0)], parallel_iterations=1)
 
 
 def _update_users(update: Any, metric: Any, /, *args: Any, **kwargs: Any) -> Any:
     autograph = tf.__internal__.autograph
     bound = autograph.tf_convert(update.__get__(metric, type(metric)), autograph.control_status_ctx(), False)
-    if _batch.is_combined() and _is_whole(metric):
+    if combined.is_combined() and _is_whole(metric):
         return _update_whole(metric, bound, (args, kwargs))
     return bound(*args, **kwargs)
 
@@ -125,15 +125,17 @@ def install() -> None:
     @around(keras.metrics.Mean, "update_state")
     def _(update: Function, metric: Any, values: Any, sample_weight: Any = None) -> Any:
         """One number for a batch, such as a loss, counts as this worker's fraction of one."""
-        if _batch.is_combined() and sample_weight is None and tf.is_tensor(values) and values.shape.rank == 0:
-            sample_weight = tf.cast(_batch.fraction(), metric.dtype)
+        if combined.is_combined() and sample_weight is None and tf.is_tensor(values) and values.shape.rank == 0:
+            sample_weight = tf.cast(combined.fraction(), metric.dtype)
         return update(metric, values, sample_weight)
 
     @around(keras.metrics.MeanMetricWrapper, "update_state")
     def _(update: Function, metric: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         is_across = metric._fn_kwargs.get("axis") == 0  # The samples, as a correlation may be.
-        if _batch.is_combined() and (is_across or isinstance(metric._fn, keras.Loss) or not _is_from_keras(metric._fn)):
-            with replaced(_batch.now, "model", None):
+        if combined.is_combined() and (
+            is_across or isinstance(metric._fn, keras.Loss) or not _is_from_keras(metric._fn)
+        ):
+            with replaced(combined.now, "model", None):
                 is_scalar = len(keras.ops.convert_to_tensor(metric._fn(y_true, y_pred, **metric._fn_kwargs)).shape) == 0
             if is_across or is_scalar:
                 _whole_functions.add(metric)

@@ -1,0 +1,1 @@
+"""Makes losses, metrics and BatchNormalization those of the workers' combined batch."""

@@ -1,0 +1,1 @@
+"""Saves the state of `model.fit`, and resumes it."""
