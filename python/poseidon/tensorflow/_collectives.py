@@ -10,8 +10,8 @@ from poseidon._arrays import Array
 from poseidon._collectives import Allgather, Allreduce, Collective
 from poseidon._native import Error
 from poseidon._values import copy_of, for_adding
-from poseidon.tensorflow._batch import combined
-from poseidon.tensorflow._gradients.terms import Tensor
+from poseidon.tensorflow._base.context import samples
+from poseidon.tensorflow._base.graphs import Tensor, in_python
 
 
 def _result_of(collective: Collective, value: Tensor) -> Tensor:
@@ -20,15 +20,15 @@ def _result_of(collective: Collective, value: Tensor) -> Tensor:
         dtype = tf.as_dtype(for_adding(copy_of(np.empty(0, dtype.as_numpy_dtype)), collective.op).values.dtype)
     elif isinstance(collective, Allgather):
         shape = tf.TensorShape([collective.comm.size]).concatenate(shape)
-    return tf.ensure_shape(combined.in_python(collective.run, [value], dtype), shape)
+    return tf.ensure_shape(in_python(collective.run, [value], dtype), shape)
 
 
 def _total_of(collective: Collective, gradient: Tensor) -> Tensor:
     def add(own: Array) -> Any:
-        wide = np.asarray(own, np.promote_types(own.dtype, np.float32)) * combined.samples()
-        return (Allreduce(collective.comm, "sum").run(wide) / (combined.samples() or 1)).astype(own.dtype)
+        wide = np.asarray(own, np.promote_types(own.dtype, np.float32)) * samples()
+        return (Allreduce(collective.comm, "sum").run(wide) / (samples() or 1)).astype(own.dtype)
 
-    return tf.ensure_shape(combined.in_python(add, [gradient], gradient.dtype), gradient.shape)
+    return tf.ensure_shape(in_python(add, [gradient], gradient.dtype), gradient.shape)
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[misc]

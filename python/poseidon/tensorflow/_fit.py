@@ -1,7 +1,6 @@
-"""Keras does not tell an optimizer its model, so the model has to ask. Others' models are left as they are."""
+"""Wraps `compile`, `fit`, `evaluate` and `predict`, since Keras does not tell an optimizer its model."""
 
 import contextlib
-import gc
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -13,13 +12,16 @@ from poseidon._native import Error
 from poseidon._start import communicator
 from poseidon._stores import stores_of
 from poseidon.tensorflow._base import xla
+from poseidon.tensorflow._base.context import Batch, now
+from poseidon.tensorflow._base.models import all_instances, optimizers_of
 from poseidon.tensorflow._base.patching import Function, around, replaced
-from poseidon.tensorflow._batch import combined, metrics
+from poseidon.tensorflow._batch import metrics
 from poseidon.tensorflow._callbacks import files
-from poseidon.tensorflow._callbacks.logs import SameLogs, SameWeights
+from poseidon.tensorflow._callbacks.logs import SameLogs
+from poseidon.tensorflow._callbacks.weights import SameWeights
 from poseidon.tensorflow._checkpoint.callback import Checkpoint
 from poseidon.tensorflow._optimizer import DistributedOptimizer, distribute_at_first_use
-from poseidon.tensorflow._step.distribution import Distribution, distributions_of, optimizers_of
+from poseidon.tensorflow._step.distribution import DistributedApply, distributions_of
 from poseidon.tensorflow._weights import first_call, replicated
 
 _ON_SOME = (
@@ -30,14 +32,14 @@ _ON_SOME = (
 _fitting: dict[int, SameLogs] = {}  # By the model's id.
 
 
-def _distributions_for(model: Any) -> list[Distribution]:
-    """A model that has lost its own, in a file or by a new `compile`, gets them back."""
-    if not distributions_of(model) and replicated.is_marked(model):
+def _distributions_for(model: Any) -> list[DistributedApply]:
+    """A replicated model that has lost its DistributedOptimizer, in a file or by a new `compile`, gets one back."""
+    if not distributions_of(model) and replicated.includes(model):
         for optimizer in optimizers_of(model):
             DistributedOptimizer(optimizer)
     distributions = distributions_of(model)
     if distributions:
-        replicated.mark(model)
+        replicated.add(model)
     return distributions
 
 
@@ -46,12 +48,12 @@ def _batch_size(data: Any) -> Any:
     return next((tf.shape(each)[0] for each in tensors), 1)
 
 
-class _Steps:
+class _StepFunction:
     """Stands for a model's `train_function` or `test_function`, and makes each step part of the combined batch's."""
 
-    def __init__(self, model: Any, kind: str, make: Function, distributions: Sequence[Distribution]) -> None:
+    def __init__(self, model: Any, kind: str, make: Function, distributions: Sequence[DistributedApply]) -> None:
         self.distributions = distributions
-        self.validation: _Steps | None = None
+        self.validation: _StepFunction | None = None
         self._model_id = id(model)
         self._is_training = kind == "train"
         self._is_combined = not (self._is_training and communicator().is_asynchronous)
@@ -61,16 +63,16 @@ class _Steps:
         def step(data: Any) -> Any:
             metrics.watch_users_classes()
             starting = [each for each in distributions if not each.has_applied]
-            first_call.waiting.update(starting)
+            first_call.unused_optimizers.update(starting)
             try:
                 # Not by a tensor: the step may be a `tf.function`, whose trace outlives this one.
                 with (
                     tf.control_dependencies([tf.numpy_function(self._begin, [_batch_size(data)], tf.bool)]),
-                    replaced(combined.now, "model", model if self._is_combined else None),
+                    replaced(now, "model", model if self._is_combined else None),
                 ):
                     return own_step(data)
             finally:
-                first_call.waiting.difference_update(starting)
+                first_call.unused_optimizers.difference_update(starting)
 
         with replaced(model, "_jit_compile", False), replaced(model, f"{kind}_step", step):
             before = getattr(model, f"{kind}_function")
@@ -80,17 +82,17 @@ class _Steps:
 
     def _begin(self, samples: int) -> bool:
         self._count, self._samples = self._count + 1, int(samples)
-        combined.now.step = combined.Step(self._samples) if self._is_combined else None
+        now.batch = Batch(self._samples) if self._is_combined else None
         return True
 
     def __call__(self, iterator: Any) -> Any:
         self._count = 0
-        with replaced(combined.now, "step", None), replaced(combined.now, "is_alone", False):
+        with replaced(now, "batch", None), replaced(now, "is_alone", False):
             logs = self._run(iterator)
-        if (agreement := _fitting.get(self._model_id)) is None:
+        if (same_logs := _fitting.get(self._model_id)) is None:
             return logs
-        agreement.count(self._count, self._samples, logs)
-        return agreement.of_batch(logs) if self._is_training else logs
+        same_logs.count(self._count, self._samples, logs)
+        return same_logs.of_batch(logs) if self._is_training else logs
 
 
 def _validating_together(model: Any) -> Function:
@@ -99,11 +101,11 @@ def _validating_together(model: Any) -> Function:
 
     def validate(*args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("_use_cached_eval_dataset"):
-            is_within = isinstance(model.test_function, _Steps)
+            is_within = isinstance(model.test_function, _StepFunction)
             with replaced(model, "test_function", None) if is_within else contextlib.nullcontext():
                 return evaluate(*args, **kwargs)
         training = model.make_train_function()
-        training.validation = training.validation or _Steps(model, "test", type(model).make_test_function, [])
+        training.validation = training.validation or _StepFunction(model, "test", type(model).make_test_function, [])
         with replaced(model, "test_function", training.validation):
             return evaluate(*args, **kwargs)
 
@@ -117,7 +119,7 @@ def _fit(fit: Function, model: Any, call: inspect.BoundArguments, is_distributed
     checkpoints = [each for each in callbacks if isinstance(each, Checkpoint)]
     if not (is_distributed or checkpoints):
         return fit(*call.args, **call.kwargs)
-    callbacks, agreement = [each for each in callbacks if each not in checkpoints], None
+    callbacks = [each for each in callbacks if each not in checkpoints]
     with contextlib.ExitStack() as stack:
         if is_distributed:
             stores_of(communicator()).finish()
@@ -127,12 +129,12 @@ def _fit(fit: Function, model: Any, call: inspect.BoundArguments, is_distributed
             if len(set(counts)) > 1:
                 raise Error("only some workers' fit has a Checkpoint; give it to all, and only the chief will write")
             call.arguments["initial_epoch"] = epochs[0]
-            agreement = _fitting[id(model)] = SameLogs()
+            same_logs = _fitting[id(model)] = SameLogs()
             stack.callback(_fitting.pop, id(model), None)
             stack.enter_context(replaced(model, "evaluate", _validating_together(model)))
-            callbacks = [agreement, *files.with_one_writer(callbacks, stack), SameWeights()]
+            callbacks = [same_logs, *files.with_one_writer(callbacks, stack), SameWeights()]
         for checkpoint in checkpoints:
-            stack.enter_context(checkpoint.attached(model, call.arguments.get("x"), callbacks, agreement))
+            stack.enter_context(checkpoint.attached(model, call.arguments.get("x"), callbacks))
         ordered = [*callbacks, *checkpoints]  # What is saved is what all the others have left.
         if is_list:
             for callback in (each for each in ordered if each not in given.callbacks):
@@ -143,23 +145,23 @@ def _fit(fit: Function, model: Any, call: inspect.BoundArguments, is_distributed
         return fit(*call.args, **call.kwargs)
 
 
-def _mark_those_loaded_earlier() -> None:
+def _replicate_those_loaded_earlier() -> None:
     """Loading builds the optimizer, which otherwise has variables only once it has trained."""
-    for model in [each for each in gc.get_objects() if issubclass(type(each), keras.Model)]:
+    for model in all_instances(keras.Model):
         if getattr(getattr(model, "optimizer", None), "built", False) and model.train_function is None:
-            replicated.mark(model)
+            replicated.add(model)
             distribute_at_first_use(model.optimizer)
 
 
 def install() -> None:
-    _mark_those_loaded_earlier()
+    _replicate_those_loaded_earlier()
 
     @around(keras.Model, "compile")
     def _(compile: Function, model: Any, *args: Any, **kwargs: Any) -> None:
         compile(model, *args, **kwargs)
         if distributions_of(model):
-            replicated.mark(model)
-        elif model.optimizer is not None and replicated.is_marked(model):
+            replicated.add(model)
+        elif model.optimizer is not None and replicated.includes(model):
             distribute_at_first_use(model.optimizer)
 
     @around(keras.Model, "make_train_function")
@@ -168,25 +170,25 @@ def install() -> None:
         if not distributions or (getattr(model.train_function, "distributions", None) == distributions and not force):
             return make(model, force)
         if model.jit_compile:
-            xla.note(communicator())
-        model.train_function = _Steps(model, "train", make, distributions)
+            xla.warn_once()
+        model.train_function = _StepFunction(model, "train", make, distributions)
         return model.train_function
 
     @around(keras.Model, "fit")
     def _(fit: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
         distributions = _distributions_for(model)
-        first_call.waiting.difference_update(distributions)
-        (first_call.own.discard if distributions else first_call.own.add)(model)
-        with replaced(combined.now, "is_alone", not distributions):
+        first_call.unused_optimizers.difference_update(distributions)
+        (first_call.local_models.discard if distributions else first_call.local_models.add)(model)
+        with replaced(now, "is_alone", not distributions):
             return _fit(fit, model, inspect.signature(fit).bind(model, *args, **kwargs), bool(distributions))
 
     @around(keras.Model, "evaluate")
     def _(evaluate: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
-        """No step trains on what it returns."""
-        with replaced(combined.now, "is_alone", True):
+        """No step trains on its results, so the model's weights may differ between the workers."""
+        with replaced(now, "is_alone", True):
             return evaluate(model, *args, **kwargs)
 
     @around(keras.Model, "predict")
     def _(predict: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
-        with replaced(combined.now, "is_alone", combined.now.is_alone or model in first_call.own):
+        with replaced(now, "is_alone", now.is_alone or model in first_call.local_models):
             return predict(model, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""The one call that users make."""
+"""`DistributedOptimizer`, which every script calls."""
 
 import functools
 from typing import Any, TypeVar
@@ -9,9 +9,10 @@ import tensorflow as tf
 from poseidon._native import Error
 from poseidon._start import communicator
 from poseidon.tensorflow._base import writes
+from poseidon.tensorflow._base.models import inner_of
 from poseidon.tensorflow._base.patching import Function, around
 from poseidon.tensorflow._batch import batch_norm, losses, metrics
-from poseidon.tensorflow._step.distribution import Distribution
+from poseidon.tensorflow._step.distribution import DistributedApply
 from poseidon.tensorflow._weights import first_call
 
 Optimizer = TypeVar("Optimizer")
@@ -26,7 +27,7 @@ def DistributedOptimizer(optimizer: Optimizer) -> Optimizer:
     if not callable(getattr(optimizer, "apply_gradients", None)) or isinstance(optimizer, type):
         raise Error(f"DistributedOptimizer takes an optimizer, as in keras.optimizers.SGD(), but got {optimizer!r:.80}")
     joined = communicator()
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    inner = inner_of(optimizer)
     for each in (optimizer, inner):
         if isinstance(getattr(each, "apply", None), _FirstUse):
             del each.apply  # type: ignore[union-attr]
@@ -37,13 +38,13 @@ def DistributedOptimizer(optimizer: Optimizer) -> Optimizer:
     if isinstance(optimizer, keras.Optimizer) and keras.backend.backend() != "tensorflow":
         raise Error(f"Keras runs on {keras.backend.backend()} here; set KERAS_BACKEND=tensorflow")
     _install()
-    if Distribution.of(optimizer) is None:
-        Distribution(optimizer, joined)
+    if DistributedApply.of(optimizer) is None:
+        DistributedApply(optimizer, joined)
     return optimizer
 
 
 class _FirstUse:
-    """In the place of an optimizer's `apply`."""
+    """Takes the place of an optimizer's `apply`, and distributes the optimizer when it is first called."""
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
@@ -69,10 +70,10 @@ def _install() -> None:
         build(optimizer, *args, **kwargs)
         if isinstance(optimizer.inner_optimizer.apply, _FirstUse):
             distribute_at_first_use(optimizer)
-        Distribution.of(optimizer)
+        DistributedApply.of(optimizer)
 
     @around(tf.compat.v1.mixed_precision.MixedPrecisionLossScaleOptimizer, "__init__")
     def _(build: Function, optimizer: Any, opt: Any, *args: Any, **kwargs: Any) -> None:
-        if Distribution.of(opt):
+        if DistributedApply.of(opt):
             raise Error("a worker would skip steps alone; put DistributedOptimizer outside the loss-scaling optimizer")
         build(optimizer, opt, *args, **kwargs)

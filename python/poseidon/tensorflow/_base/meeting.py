@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from poseidon._communicator import Communicator
 from poseidon._native import Error
+from poseidon._start import communicator
 
 
 class Stage(enum.IntEnum):
@@ -34,8 +34,10 @@ savers: dict[int, Callable[[set[Any]], None]] = {}
 """Those of the checkpoints in use. Each takes the reasons that the workers give for a save."""
 
 
-def meet(comm: Communicator, stage: Stage, word: Any) -> dict[int, Any]:
+def meet(stage: Stage, word: Any) -> dict[int, Any]:
     """Returns the words of the workers that are at this stage. Until then, it takes part in the others' steps."""
+    comm = communicator()
+    comm.settled()
     while True:
         everyones = comm.allgather("a step of DistributedOptimizer", (int(stage), word))
         earliest = min(theirs for theirs, _ in everyones)

@@ -5,21 +5,21 @@ import inspect
 
 import tensorflow as tf
 
-from poseidon._communicator import Communicator
 from poseidon._native import Error
+from poseidon._start import communicator
 
 _ATTRIBUTE = "_XlaMustCompile"
 
 
 @functools.cache
-def note(comm: Communicator) -> None:
-    comm.warn(
+def warn_once() -> None:
+    communicator().warn(
         "jit_compile is off for the training step, since XLA cannot compile the exchange. "
         "A function that only computes the gradients can still have it"
     )
 
 
-def leave_xla(comm: Communicator) -> None:
+def leave_xla() -> None:
     """While tracing. `tf.function` reads its options again when the trace is over, so they can still be changed."""
     if tf.__internal__.get_enclosing_xla_context() is None:
         return
@@ -31,4 +31,4 @@ def leave_xla(comm: Communicator) -> None:
         frame = frame.f_back
     if not has_left:
         raise Error("XLA cannot compile the exchange; apply the gradients outside the function that has jit_compile")
-    note(comm)
+    warn_once()

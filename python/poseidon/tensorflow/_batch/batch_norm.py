@@ -6,25 +6,26 @@ import keras
 import tensorflow as tf
 
 from poseidon._start import communicator
+from poseidon.tensorflow._base.context import is_combined, now
+from poseidon.tensorflow._base.graphs import Tensor
 from poseidon.tensorflow._base.patching import Function, around
 from poseidon.tensorflow._batch import combined
-from poseidon.tensorflow._gradients.terms import Tensor
 from poseidon.tensorflow._weights import first_call, replicated
 
 
-def _is_trained_together(layer: Any) -> bool:
-    if combined.now.is_alone or first_call.is_building or communicator().is_asynchronous:
+def _is_replicated(layer: Any) -> bool:
+    if now.is_alone or now.is_building or communicator().is_asynchronous:
         return False
-    if combined.is_combined() or (first_call.waiting and tf.compat.v1.executing_eagerly_outside_functions()):
-        replicated.mark(layer)
-    return replicated.is_marked(layer)
+    if is_combined() or (first_call.unused_optimizers and tf.compat.v1.executing_eagerly_outside_functions()):
+        replicated.add(layer)
+    return replicated.includes(layer)
 
 
 def install() -> None:
     @around(keras.layers.BatchNormalization, "_moments")
     def _(moments: Function, layer: Any, inputs: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         mean, variance = moments(layer, inputs, mask)
-        if not (layer.synchronized and _is_trained_together(layer)):
+        if not (layer.synchronized and _is_replicated(layer)):
             return mean, variance
         channels = inputs.shape[layer.axis]
         count = tf.size(inputs, tf.int64) // channels if mask is None else tf.math.count_nonzero(mask)

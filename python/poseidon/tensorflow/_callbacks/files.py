@@ -20,7 +20,7 @@ _PATHS = {
 
 
 def _path_of(callback: Any) -> str | None:
-    """Not for a subclass, which may do more than write."""
+    """None for a subclass, which may do more than write."""
     if type(callback) not in _PATHS:
         return None
     path = str(getattr(callback, _PATHS[type(callback)]))
@@ -28,7 +28,7 @@ def _path_of(callback: Any) -> str | None:
 
 
 def _taken(paths: Sequence[str]) -> set[str]:
-    """A collective. Returns the paths that an earlier worker has too, on the same storage: a marker of its shows."""
+    """A collective. Returns the paths that an earlier worker has too, on storage where its marker file shows."""
     with contextlib.ExitStack() as stack:
         markers: dict[str, str | None] = {}
         for path in paths:
@@ -45,7 +45,7 @@ def _taken(paths: Sequence[str]) -> set[str]:
 
 
 def _without_saving(should_save: Callable[..., bool]) -> Callable[..., bool]:
-    """It still follows the best value."""
+    """ModelCheckpoint still follows the best value."""
     return lambda *args, **kwargs: should_save(*args, **kwargs) and False
 
 

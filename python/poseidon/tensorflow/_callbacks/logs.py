@@ -1,50 +1,45 @@
-"""The callbacks that make `model.fit` decide alike on every worker, and get through epochs of unequal data."""
+"""Gives every worker's callbacks the same logs: those that one process would have on the combined batches."""
 
 from collections.abc import Iterable
-from typing import Any, TypedDict
+from dataclasses import dataclass, field
+from typing import Any
 
 import keras
 import numpy as np
+from keras.src.utils.python_utils import pythonify_logs
 
-from poseidon._fingerprints import check_alike
-from poseidon._start import communicator, init
+from poseidon._start import communicator
 from poseidon._stores import stores_of
 from poseidon.tensorflow._base.meeting import Stage, meet
-from poseidon.tensorflow._base.variables import Named, Store, form_of, numbered
-from poseidon.tensorflow._batch import combined, metrics
-from poseidon.tensorflow._step.distribution import state_of
-from poseidon.tensorflow._step.exchange import Exchange
-from poseidon.tensorflow._weights import first_call, preprocessing
+from poseidon.tensorflow._base.packing import Packed, packed, unpacked
+from poseidon.tensorflow._batch import metrics
+from poseidon.tensorflow._callbacks.weights import catch_up, shared_weights
+from poseidon.tensorflow._weights.broadcast import broadcast
 
 Logs = dict[str, Any]
 
 
-class Tally(TypedDict):
-    """What a worker has done of an epoch's training, or of its validation."""
+@dataclass
+class Progress:
+    """What a worker has done of an epoch's training, or of its validation. A checkpoint stores these fields."""
 
-    steps: int
-    samples: int  # In the last step.
-    logs: Logs  # Of the last step.
-
-
-def _flat(logs: Any) -> Logs:
-    """As callbacks get them."""
-    result: Logs = {}
-    for key, value in logs.items() if isinstance(logs, dict) else ():
-        result |= _flat(value) if isinstance(value, dict) else {key: value}
-    return result
+    steps: int = 0
+    samples: int = 0  # In the last step.
+    logs: Logs = field(default_factory=dict)  # Of the last step.
 
 
 def numbers(logs: Any) -> Logs:
-    arrays = {key: np.asarray(value) for key, value in _flat(logs).items()}
+    """The logs that are numbers, flat as callbacks get them, and in a form that JSON takes."""
+    arrays = {key: np.asarray(value) for key, value in pythonify_logs(logs if isinstance(logs, dict) else {}).items()}
     return {key: array.astype(float).tolist() for key, array in arrays.items() if array.dtype.kind not in "OSUc"}
 
 
-def _means(tallies: Iterable[Tally]) -> Logs:
+def _means(everyones: Iterable[Progress]) -> Logs:
+    """Weighted by the workers' samples."""
     found: dict[str, list[tuple[Any, int]]] = {}
-    for tally in tallies:
-        for key, value in tally["logs"].items():
-            found.setdefault(key, []).append((value, tally["samples"] or 1))
+    for progress in everyones:
+        for key, value in progress.logs.items():
+            found.setdefault(key, []).append((value, progress.samples or 1))
     return {
         key: np.average([value for value, _ in pairs], 0, [samples for _, samples in pairs]).tolist()
         for key, pairs in found.items()
@@ -60,77 +55,70 @@ def _merged(logs: Logs, means: Logs) -> Logs:
     return {key: _merged(each, means) if isinstance(each, dict) else means.get(key, each) for key, each in logs.items()}
 
 
-def catch_up(model: Any) -> None:
-    """A collective. Workers that have missed steps get the state of one that has not."""
-    leader, Exchange.last_trainer = Exchange.last_trainer, None
-    if leader is not None:
-        Store(communicator()).make_equal(leader, state_of(model), "the end of an uneven epoch")
-
-
 class SameLogs(keras.callbacks.Callback):  # type: ignore[misc]
-    """The first callback. The others get the logs as it leaves them."""
+    """The first callback of a `fit`. The other callbacks get the logs as this one leaves them."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.tally = Tally(steps=0, samples=0, logs={})
-        self._agreed: Logs | None = None
-        self._has_validated = False
+        self.on_epoch_begin(0)
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
-        self.tally = Tally(steps=0, samples=0, logs={})
-        self._agreed, self._has_validated = None, False
+        self.progress = Progress()
+        self._epoch_logs: Logs | None = None
+        self._has_validated = False
 
     def count(self, steps: int, samples: int, logs: Any) -> None:
-        self.tally = Tally(steps=self.tally["steps"] + steps, samples=samples, logs=numbers(logs))
+        self.progress = Progress(self.progress.steps + steps, samples, numbers(logs))
 
     def of_batch(self, logs: Any) -> Any:
+        """A training batch's logs, with the workers' means in the place of this worker's values."""
         if communicator().is_asynchronous:
             return logs
-        means = _means(meet(communicator(), Stage.logs, self.tally).values())
+        means = _means(Progress(**each) for each in meet(Stage.logs, vars(self.progress)).values())
         return _merged(logs, _with_arrays(means)) if isinstance(logs, dict) else logs
 
-    def _results(self, sums: list[Any], parts: list[list[combined.Packed]]) -> Logs:
-        totals = [sum(map(combined.unpacked, everyones)) for everyones in zip(*parts, strict=True)]
+    def _metric_results(self, sums: list[Any], parts: list[list[Packed]]) -> Logs:
+        """As they are when the variables `sums` hold the totals of the workers' parts."""
+        totals = [sum(map(unpacked, everyones)) for everyones in zip(*parts, strict=True)]
         with keras.StatelessScope(state_mapping=list(zip(sums, totals, strict=True))):
             return numbers(self.model.get_metrics_result())
 
     def _agree(self, were_combined: bool) -> Logs:
-        """The worker with the most steps has the whole metrics. It computes the logs, and all others take them."""
+        """Only a worker with the most steps has seen all of the gathered metrics, so it computes the logs for all."""
         sums = metrics.sums_of(self.model, were_combined)
-        everyones = meet(
-            communicator(), Stage.end_of_epoch, (self.tally, [combined.packed(each.numpy()) for each in sums])
-        )
-        tallies: list[Tally] = [tally for tally, _ in everyones.values()]
-        leader = max(everyones, key=lambda worker: tallies[worker]["steps"])
-        most, logs = tallies[leader]["steps"], {}
+        messages = meet(Stage.end_of_epoch, (vars(self.progress), [packed(each.numpy()) for each in sums]))
+        everyones = [Progress(**progress) for progress, _ in messages.values()]
+        leader = max(messages, key=lambda worker: everyones[worker].steps)
+        most, logs = everyones[leader].steps, {}
         if most and leader == communicator().rank:
-            logs = _means(each for each in tallies if each["steps"] == most or not were_combined)
+            logs = _means(each for each in everyones if each.steps == most or not were_combined)
             own = numbers(self.model.get_metrics_result())
-            results = self._results(sums, [part for tally, part in everyones.values() if tally["steps"]])
+            results = self._metric_results(sums, [part for k, (_, part) in messages.items() if everyones[k].steps])
             for key in logs.keys() & own.keys():  # A step of the user's may log something else under a metric's name.
-                if logs.keys() == own.keys() or np.allclose(own[key], self.tally["logs"][key], equal_nan=True):
+                if logs.keys() == own.keys() or np.allclose(own[key], self.progress.logs[key], equal_nan=True):
                     logs[key] = results[key]
         return _with_arrays(communicator().allgather("the logs of an epoch", logs)[leader])
 
-    def end_training(self) -> Logs:
-        if self._agreed is None:
+    def _end_training(self) -> Logs:
+        """Once in an epoch, before its validation. Returns the epoch's logs."""
+        if self._epoch_logs is None:
             stores_of(communicator()).finish()
-            self._agreed = self._agree(were_combined=not communicator().is_asynchronous)
-            self.tally = Tally(steps=0, samples=0, logs={})
+            self._epoch_logs = self._agree(were_combined=not communicator().is_asynchronous)
+            self.progress = Progress()
             catch_up(self.model)
-            Store(communicator()).make_equal(0, _shared_weights(self.model, trained=False), "the untrained weights")
-        return self._agreed
+            broadcast("the untrained weights", shared_weights(self.model, self.model.non_trainable_weights))
+        return self._epoch_logs
 
     def _end_validation(self) -> Logs:
         """A worker without validation data gets the others' logs."""
         self._has_validated = True
-        of_epoch = self.end_training()
+        epoch_logs = self._end_training()
         agreed = self._agree(were_combined=True)
-        of_epoch.update({f"val_{key}": value for key, value in agreed.items()})
+        epoch_logs.update({f"val_{key}": value for key, value in agreed.items()})
         return agreed
 
     def on_test_begin(self, logs: Logs | None = None) -> None:
-        self.end_training()
+        self._end_training()
 
     def on_test_end(self, logs: Logs) -> None:
         logs.update(self._end_validation())
@@ -138,49 +126,7 @@ class SameLogs(keras.callbacks.Callback):  # type: ignore[misc]
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if not self._has_validated:
             self._end_validation()
-        logs.update(self.end_training())
+        logs.update(self._end_training())
 
     def on_train_end(self, logs: Logs | None = None) -> None:
-        (logs or {}).update(self._agreed or {})
-
-
-def _shared_weights(model: Any, trained: bool = True) -> Named:
-    """While `fit` lasts, a stateful RNN remembers its own worker's sequences."""
-    rnns = (layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.RNN))
-    own = {id(state) for layer in rnns for state in keras.tree.flatten(layer.states)}
-    weights = numbered("weight", model.weights if trained else model.non_trainable_weights)
-    return {name: each for name, each in weights.items() if id(each) not in own}
-
-
-class SameWeights(keras.callbacks.Callback):  # type: ignore[misc]
-    """The last callback. The others may have changed the weights or the rate, or stopped, on the chief alone."""
-
-    def _take_chiefs(self, state: Named) -> None:
-        Store(communicator()).make_equal(0, state, "the chief's weights")
-        preprocessing.refresh(self.model)
-
-    def on_train_begin(self, logs: Logs | None = None) -> None:
-        communicator().settled()
-        check_alike(communicator(), communicator().allgather("fit()", [form_of(each) for each in self.model.weights]))
-        self._take_chiefs(state_of(self.model))
-        first_call.forget()
-        first_call.check_start([self.model])
-        self.model._initial_epoch = init().broadcast(self.model._initial_epoch or 0)
-
-    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
-        """Under staleness, each worker's optimizer has a state of its own."""
-        state = {name: each for name, each in state_of(self.model).items() if not name.startswith("weight")}
-        rates = {name: each for name, each in state.items() if each.name == "learning_rate"}
-        self._take_chiefs({**_shared_weights(self.model), **(rates if communicator().is_asynchronous else state)})
-
-    def on_test_begin(self, logs: Logs | None = None) -> None:
-        Store(communicator()).offer(_shared_weights(self.model))
-
-    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        self.model.stop_training = any(init().allgather(bool(self.model.stop_training)))
-
-    def on_train_end(self, logs: Logs | None = None) -> None:
-        self._take_chiefs(
-            numbered("weight", self.model.weights) if communicator().is_asynchronous else state_of(self.model)
-        )
-        self.model._initial_epoch = None
+        (logs or {}).update(self._epoch_logs or {})

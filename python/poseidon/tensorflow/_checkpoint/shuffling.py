@@ -1,6 +1,6 @@
-"""What decides the order of a generator's or a PyDataset's batches, as it is when `fit` starts.
+"""Saves and restores what decides the order of a generator's or a PyDataset's batches, as it is when `fit` starts.
 
-That is the state of Python's and NumPy's generators, and a PyDataset's own generators and orders of indices.
+That is the state of Python's and NumPy's generators, and a PyDataset's own generators and permutations.
 """
 
 import random
@@ -9,18 +9,19 @@ from typing import Any
 import keras
 import numpy as np
 
-from poseidon.tensorflow._batch.combined import packed, unpacked
+from poseidon.tensorflow._base.packing import packed, unpacked
 
 
-def _is_order(value: Any) -> bool:
+def _is_permutation(value: Any) -> bool:
     is_list = isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim == 1 and value.flags.writeable)
     is_whole = is_list and all(isinstance(each, int | np.integer) for each in value)
     return is_whole and np.array_equal(np.sort(value), np.arange(len(value)))
 
 
-def _plain(state: Any) -> Any:
-    """For JSON."""
-    return {key: _plain(each) for key, each in state.items()} if isinstance(state, dict) else np.asarray(state).tolist()
+def _for_json(state: Any) -> Any:
+    return (
+        {key: _for_json(each) for key, each in state.items()} if isinstance(state, dict) else np.asarray(state).tolist()
+    )
 
 
 def _sources(data: Any) -> dict[str, Any]:
@@ -34,10 +35,10 @@ def state_of(data: Any) -> dict[str, Any]:
         if source is random or isinstance(source, random.Random):
             state[name] = source.getstate()
         elif source is np.random or isinstance(source, np.random.RandomState):
-            state[name] = _plain(source.get_state(legacy=False))
+            state[name] = _for_json(source.get_state(legacy=False))
         elif isinstance(source, np.random.Generator):
-            state[name] = _plain(source.bit_generator.state)
-        elif _is_order(source):
+            state[name] = _for_json(source.bit_generator.state)
+        elif _is_permutation(source):
             state[name] = packed(source)
     return state
 
@@ -53,5 +54,5 @@ def restore(data: Any, state: dict[str, Any]) -> None:
             source.set_state(state[name])
         elif isinstance(source, np.random.Generator):
             source.bit_generator.state = state[name]
-        elif _is_order(source) and len(order := unpacked(state[name])) == len(source):
+        elif _is_permutation(source) and len(order := unpacked(state[name])) == len(source):
             source[:] = order.tolist()

@@ -1,4 +1,4 @@
-"""Makes a gradient leave before backward goes on. With few threads, TensorFlow would leave the starts until last."""
+"""Makes a gradient leave before backward goes on. With few threads, TensorFlow would leave the sends until last."""
 
 import bisect
 from collections.abc import Sequence
@@ -6,39 +6,31 @@ from typing import Any
 
 import tensorflow as tf
 
+from poseidon.tensorflow._base.graphs import needed_by
+
 _HEAVY = ("MatMul", "BatchMatMul", "Einsum", "Conv2DBackprop", "Conv3DBackprop", "DepthwiseConv2dNativeBackprop")
 _READS = ("ReadVariableOp", "ResourceGather", "VariableShape")
 
 
-def birth_of(tensor: Any) -> int:
+def position_of(tensor: Any) -> int:
     """Operations are numbered as they are made, and backward is made from the last layer to the first."""
     is_here = tf.is_symbolic_tensor(tensor) and tensor.graph is tf.compat.v1.get_default_graph()
     return int(tensor.op._id) if is_here else 0
 
 
-def _needed_by(operations: Sequence[Any]) -> set[Any]:
-    found, pending = set(), list(operations)
-    while pending:
-        for tensor in pending.pop().inputs:
-            if tensor.op not in found:
-                found.add(tensor.op)
-                pending.append(tensor.op)
-    return found
+def run_early(sends: Sequence[tuple[Any, int]]) -> None:
+    """Takes each operation that sends gradients, with the position of its last input. The next heavy one waits for it.
 
-
-def run_early(starts: Sequence[tuple[Any, int]]) -> None:
-    """Takes each start, in their order, with its youngest input's birth. The next heavy operation then waits for it.
-
-    That makes no cycle, since all that a start needs is older. It also waits for every earlier operation that has side
-    effects, so only what is younger than those may wait for it. A Session's graph must not be changed once it has run.
+    That makes no cycle, since all inputs come earlier. But a send also waits for every operation with side effects, so
+    only what comes after those may wait for a send. A Session's graph is left alone: it may have run already.
     """
     if not tf.inside_function():
         return
-    ours = {start for start, _ in starts}
+    ours = {send for send, _ in sends}
     operations = [each for each in tf.compat.v1.get_default_graph().get_operations() if each not in ours]
-    oldest = max((each._id for each in operations if each._is_stateful and each.type not in _READS), default=0)
-    needed = _needed_by(list(ours))
-    heavy = [each for each in operations if each._id > oldest and each in needed and each.type.startswith(_HEAVY)]
-    for start, birth in starts:
-        for operation in heavy[bisect.bisect(heavy, birth, key=lambda each: each._id) :][:1]:
-            operation._add_control_input(start)
+    last_effect = max((each._id for each in operations if each._is_stateful and each.type not in _READS), default=0)
+    needed = needed_by(ours)
+    heavy = [each for each in operations if each._id > last_effect and each in needed and each.type.startswith(_HEAVY)]
+    for send, position in sends:
+        for operation in heavy[bisect.bisect(heavy, position, key=lambda each: each._id) :][:1]:
+            operation._add_control_input(send)

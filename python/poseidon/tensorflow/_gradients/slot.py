@@ -9,14 +9,14 @@ from poseidon._arrays import Array, export
 from poseidon._lease import Reusable
 from poseidon._native import FactorKind
 from poseidon._rows import RowHistory
-from poseidon.tensorflow._base.variables import Variable, name_of, plain
+from poseidon.tensorflow._base.variables import Variable, dtype_of, name_of
 
 
 class Slot:
     def __init__(self, variable: Variable) -> None:
         self.name = name_of(variable)
         self.shape = tuple(variable.shape)
-        self.dtype = np.dtype(plain(variable).dtype.as_numpy_dtype)
+        self.dtype = dtype_of(variable)
         self.history = RowHistory()
         self.route: tuple[_native.Model, int] | None = None
         self._memory = Reusable(int(np.prod(self.shape)) * self.dtype.itemsize)

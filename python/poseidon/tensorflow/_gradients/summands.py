@@ -1,4 +1,4 @@
-"""Reads a gradient's sufficient factors from the operations that produce it. What nothing uses then is never run."""
+"""Reads a gradient's sufficient factors from the operations that produce it. Their product is then never run."""
 
 import itertools
 import zlib
@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-Tensor = Any
+from poseidon.tensorflow._base.graphs import Tensor
 
 # All that a regulariser's gradient is made of, besides scalar constants and its variable.
 _ELEMENTWISE = frozenset(
@@ -18,8 +18,8 @@ _LARGEST_CONSTANT = 8  # A shape.
 
 
 @dataclass
-class Terms:
-    """The gradient is the sum of them all."""
+class Summands:
+    """The parts whose sum is a gradient."""
 
     factors: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     """Each stands for `leftᵀ right`, over all axes but the last."""
@@ -59,10 +59,10 @@ def _recipe_of(tensor: Tensor, handles: Mapping[int, int]) -> str | None:
     return f"{op.type} {tensor.dtype.name} ({', '.join(map(str, inputs))})" if len(inputs) == len(op.inputs) else None
 
 
-def _summands(tensor: Tensor) -> list[Tensor]:
+def _flatten_sum(tensor: Tensor) -> list[Tensor]:
     op = tensor.op
     if op.type in ("AddN", "AddV2", "Identity") and all(each.shape == tensor.shape for each in op.inputs):
-        return [summand for each in op.inputs for summand in _summands(each)]
+        return [summand for each in op.inputs for summand in _flatten_sum(each)]
     return [tensor]
 
 
@@ -74,17 +74,17 @@ def _handles_of(variables: Collection[Any], graph: Any) -> dict[int, int]:
     return outside | {id(inner): outside[id(outer)] for outer, inner in captures if id(outer) in outside}
 
 
-def terms_of(gradient: Tensor, equal_variables: Collection[Any]) -> Terms:
+def summands_of(gradient: Tensor, equal_variables: Collection[Any]) -> Summands:
     """`equal_variables` are the same on every worker. A gradient without factors is left in one piece."""
-    terms = Terms()
+    found = Summands()
     if tf.is_symbolic_tensor(gradient) and gradient.shape.rank == 2 and gradient.dtype.is_floating:
         handles = _handles_of(equal_variables, gradient.graph)
-        for summand in _summands(gradient):
+        for summand in _flatten_sum(gradient):
             if pair := _factors_of(summand):
-                terms.factors.append(pair)
+                found.factors.append(pair)
             elif recipe := _recipe_of(summand, handles):
-                terms.common.append(summand)
-                terms.recipe = zlib.crc32(recipe.encode(), terms.recipe)
+                found.common.append(summand)
+                found.recipe = zlib.crc32(recipe.encode(), found.recipe)
             else:
-                terms.dense.append(summand)
-    return terms if terms.factors else Terms(dense=[gradient])
+                found.dense.append(summand)
+    return found if found.factors else Summands(dense=[gradient])

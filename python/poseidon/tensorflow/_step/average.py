@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from poseidon._arrays import Array
 from poseidon._native import Error
+from poseidon.tensorflow._base.graphs import Tensor
 from poseidon.tensorflow._base.variables import Variable, plain
-from poseidon.tensorflow._gradients.overlap import birth_of, run_early
-from poseidon.tensorflow._gradients.terms import Tensor, Terms, terms_of
+from poseidon.tensorflow._gradients.overlap import position_of, run_early
+from poseidon.tensorflow._gradients.summands import Summands, summands_of
 from poseidon.tensorflow._step.exchange import Common, Exchange, Rows
 
 # A call into Python takes 0.1 ms, so smaller variables wait for the next large one.
@@ -51,10 +52,10 @@ class _Part(NamedTuple):
     birth: int
 
 
-def _part_of(slot: int, terms: Terms) -> _Part:
+def _part_of(slot: int, terms: Summands) -> _Part:
     factors = [factor for pair in terms.factors for factor in pair]
     dense = [tf.add_n(terms.dense)] if len(terms.dense) > 1 else terms.dense
-    return _Part(slot, bool(dense), [*dense, *factors], max(map(birth_of, [*terms.dense, *factors])))
+    return _Part(slot, bool(dense), [*dense, *factors], max(map(position_of, [*terms.dense, *factors])))
 
 
 def _in_batches(exchange: Exchange, parts: Sequence[_Part]) -> Iterator[list[_Part]]:
@@ -130,9 +131,9 @@ def average_in_graph(
             # A GPU multiplies the factors far sooner than the host could.
             on_host = not tf.config.get_visible_devices("GPU")
             own = [plain(exchange.trained[index]), *equal_variables]
-            terms[index] = terms_of(gradient, own) if on_host else Terms(dense=[gradient])
+            terms[index] = summands_of(gradient, own) if on_host else Summands(dense=[gradient])
     for index, statistic in enumerate(exchange.statistics, len(gradients)):
-        terms[index] = Terms(dense=[plain(statistic).read_value()])
+        terms[index] = Summands(dense=[plain(statistic).read_value()])
 
     starts: list[tuple[Any, int]] = []
     for batch in [*_in_batches(exchange, [_part_of(*each) for each in terms.items()])] or [[]]:
@@ -150,7 +151,7 @@ def average_in_graph(
     recipes = {index: each.recipe for index, each in terms.items() if each.common}
     inputs += [functools.reduce(tf.add, terms[index].common) for index in recipes]
     # A check of the weights must find what the graph has written to them so far.
-    written = [plain(each).is_initialized() for each in exchange.trained] if exchange.store else []
+    written = [plain(each).is_initialized() for each in exchange.trained] if not exchange.is_in_session else []
     with tf.control_dependencies(written):
         finish = functools.partial(_finish, exchange, set(terms), list(slices), recipes)
         token, *results = tf.nest.flatten(tf.numpy_function(finish, inputs, types, name="poseidon_finish"))

@@ -8,16 +8,18 @@ import tensorflow as tf
 
 from poseidon._communicator import Communicator
 from poseidon._native import Error
-from poseidon.tensorflow._base import writes
-from poseidon.tensorflow._base.order import after_earlier_exchanges, call_between_writes
-from poseidon.tensorflow._base.variables import Named, Store, Variable, companions_of, numbered, plain
+from poseidon.tensorflow._base.context import now, samples
+from poseidon.tensorflow._base.graphs import after_earlier_exchanges, call_between_writes
+from poseidon.tensorflow._base.models import inner_of, optimizers_of, owners_of, variables_of
+from poseidon.tensorflow._base.patching import replaced
+from poseidon.tensorflow._base.variables import Variable, numbered, plain
 from poseidon.tensorflow._base.xla import leave_xla
-from poseidon.tensorflow._batch import combined
 from poseidon.tensorflow._step import sessions
 from poseidon.tensorflow._step.average import average_in_graph, average_now
 from poseidon.tensorflow._step.exchange import Exchange
 from poseidon.tensorflow._step.staleness import StoredVariables
 from poseidon.tensorflow._weights import first_call, replicated
+from poseidon.tensorflow._weights.broadcast import try_broadcast
 
 
 def _method_name(optimizer: Any) -> str:
@@ -31,7 +33,7 @@ def _coalesced(gradient: Any) -> Any:
     return tf.IndexedSlices(tf.math.unsorted_segment_sum(gradient.values, places, tf.size(indices)), indices)
 
 
-class Distribution:
+class DistributedApply:
     """It is set on the instance, so the optimizer keeps its class, and is saved as if Poseidon were not there."""
 
     def __init__(self, optimizer: Any, comm: Communicator) -> None:
@@ -44,26 +46,26 @@ class Distribution:
         self._numbers: dict[int, int] = {}
         setattr(optimizer, _method_name(optimizer), self)
         first_call.forget()
-        first_call.waiting.add(self)
+        first_call.unused_optimizers.add(self)
 
     @staticmethod
-    def of(optimizer: Any) -> "Distribution | None":
+    def of(optimizer: Any) -> "DistributedApply | None":
         """One within a LossScaleOptimizer moves out to that, since all workers must skip the same steps."""
         found = getattr(optimizer, "__dict__", {}).get(_method_name(optimizer))
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-            inner = Distribution.of(optimizer.inner_optimizer)
+            inner = DistributedApply.of(optimizer.inner_optimizer)
             if inner is not None:
-                first_call.waiting.discard(inner)
+                first_call.unused_optimizers.discard(inner)
                 del optimizer.inner_optimizer.apply
-                return found if isinstance(found, Distribution) else Distribution(optimizer, inner.comm)
-        return found if isinstance(found, Distribution) else None
+                return found if isinstance(found, DistributedApply) else DistributedApply(optimizer, inner.comm)
+        return found if isinstance(found, DistributedApply) else None
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[misc]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        first_call.waiting.discard(self)
+        first_call.unused_optimizers.discard(self)
         self.has_applied = True
         is_keras = isinstance(self._optimizer, keras.Optimizer)
-        with writes.not_the_scripts():
+        with replaced(now, "is_updating", True):
             return (self._apply_as_keras if is_keras else self._apply_pairs)(*args, **kwargs)
 
     def _apply_as_keras(self, grads: Sequence[Any], trainable_variables: Iterable[Variable] | None = None) -> Any:
@@ -88,7 +90,7 @@ class Distribution:
 
     def _adds_repeated_rows(self) -> bool:
         """Whether the optimizer does the same with a sparse gradient's repeated rows as with their sum."""
-        inner = getattr(self._optimizer, "inner_optimizer", self._optimizer)
+        inner = inner_of(self._optimizer)
         if isinstance(inner, tf.compat.v1.train.Optimizer):
             return True
         return type(inner) is keras.optimizers.SGD and not (inner.clipnorm or inner.global_clipnorm or inner.clipvalue)
@@ -107,22 +109,22 @@ class Distribution:
         return self.exchanges[numbers]
 
     def _companions(self, variables: Sequence[Variable]) -> tuple[dict[str, Variable], list[Variable]]:
-        untrained, statistics, layers = companions_of(variables)
+        layers, untrained, statistics = owners_of(variables)
         for layer in layers:
-            replicated.mark(layer)
+            replicated.add(layer)
         return untrained | dict(first_call.check_start(layers)), statistics
 
     def _rate(self) -> Variable | None:
         """In `fit`, where a callback may set it for each batch on the chief alone."""
-        rate = getattr(getattr(self._optimizer, "inner_optimizer", self._optimizer), "_learning_rate", None)
-        return plain(rate) if combined.now.step and isinstance(rate, keras.Variable) else None
+        rate = getattr(inner_of(self._optimizer), "_learning_rate", None)
+        return plain(rate) if now.batch and isinstance(rate, keras.Variable) else None
 
     def _stored_for(self, variables: Sequence[Variable]) -> StoredVariables:
         if not tf.compat.v1.executing_eagerly_outside_functions():
             raise Error("a tf.compat.v1 Session trains synchronously, so 'staleness' must be 0")
         key = tuple(id(plain(each)) for each in variables)
         if key not in self._stored:
-            self._stored[key] = StoredVariables(self.comm, variables)
+            self._stored[key] = StoredVariables(variables)
         return self._stored[key]
 
     def _step(
@@ -145,53 +147,29 @@ class Distribution:
         in_session = not tf.compat.v1.executing_eagerly_outside_functions()
         exchange = self._exchange_for(variables, in_session)
         if tf.executing_eagerly():
-            result = apply(average_now(exchange, gradients, combined.samples()))
-            exchange.note_update(Store(self.comm))
+            result = apply(average_now(exchange, gradients, samples()))
+            exchange.note_update()
             return result
 
-        leave_xla(self.comm)
+        leave_xla()
         if in_session:
-            exchange.store = None
+            exchange.is_in_session = True
             before = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.UPDATE_OPS) if exchange.statistics else []
         else:
             if not exchange.has_equal_start:  # This is a trace, so the first forward is still to come.
-                exchange.has_equal_start = Store(self.comm).offer(exchange.starting_state())
+                exchange.has_equal_start = try_broadcast(exchange.starting_state())
             updated = (each for each, gradient in zip(variables, gradients, strict=True) if gradient is not None)
             before = after_earlier_exchanges(plain(next(updated, variables[0])))
         scale = [plain(self._optimizer.dynamic_scale)] if hasattr(self._optimizer, "dynamic_scale") else []
         token = sessions.watch(exchange) if in_session else tf.constant(0, tf.int64)
         with tf.control_dependencies(before):
-            means, ends = average_in_graph(exchange, gradients, token, combined.samples, scale)
+            means, ends = average_in_graph(exchange, gradients, token, samples, scale)
         with tf.control_dependencies(ends):
             result = apply(means)
         if not in_session:
-            call_between_writes(lambda: exchange.note_update(Store(self.comm)), list(map(plain, variables)))
+            call_between_writes(exchange.note_update, list(map(plain, variables)))
         return result
 
 
-def variables_of(optimizer: Any) -> list[Variable]:
-    variables = optimizer.variables
-    return list(variables() if callable(variables) else variables)
-
-
-def optimizers_of(model: Any) -> list[Any]:
-    """A `train_step` of the model's own may use any optimizer that the model or a part of it holds, as a GAN's does."""
-    held = [getattr(model, "optimizer", None)]
-    if type(model).train_step is not keras.Model.train_step:
-        for value in (value for layer in model._flatten_layers() for value in vars(layer).values()):
-            held += value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-    found = {id(each): each for each in held if isinstance(each, keras.Optimizer | tf.compat.v1.train.Optimizer)}
-    inner = {id(getattr(each, "inner_optimizer", None)) for each in found.values()}
-    return [each for key, each in found.items() if key not in inner]
-
-
-def distributions_of(model: Any) -> list[Distribution]:
-    return list(filter(None, map(Distribution.of, optimizers_of(model))))
-
-
-def state_of(model: Any) -> Named:
-    """The weights, and the variables of the distributed optimizers."""
-    state = numbered("weight", model.weights)
-    for index, optimizer in enumerate(filter(Distribution.of, optimizers_of(model))):
-        state |= numbered(f"optimizer {index}, state", variables_of(optimizer))
-    return state
+def distributions_of(model: Any) -> list[DistributedApply]:
+    return list(filter(None, map(DistributedApply.of, optimizers_of(model))))

@@ -18,9 +18,10 @@ from poseidon._fingerprints import check_alike, differing
 from poseidon._gather import gather
 from poseidon._native import Error
 from poseidon.tensorflow._base import meeting, writes
-from poseidon.tensorflow._base.variables import Named, Store, Variable, form_of, numbered, plain
+from poseidon.tensorflow._base.variables import Named, Run, Variable, form_of, numbered, plain
 from poseidon.tensorflow._gradients.slot import Slot
 from poseidon.tensorflow._weights import first_call
+from poseidon.tensorflow._weights.broadcast import broadcast, fingerprints_of
 
 _numbers = itertools.count()
 _UNEVEN = "If the workers' data is uneven, use `model.fit`, or give all the same number of steps"
@@ -72,8 +73,8 @@ class Exchange:
         self.trained = [variable for _, variable in trained]
         self.statistics = statistics
         self.slots = [Slot(variable) for variable in (*self.trained, *statistics)]
-        self.store: Store | None = Store(comm)
-        """None in a Session's graph, whose variables can be read only between runs."""
+        self.is_in_session = False
+        """A Session's variables can be read only between runs."""
         self.has_equal_start = False
         self._forms = [f"variable {k} of its optimizer, {form_of(each)}" for k, each in trained]
         self._forms += [f"a statistic, {form_of(each)}" for each in statistics]
@@ -113,19 +114,19 @@ class Exchange:
     def _named(self) -> Named:
         return dict(zip(self._names or map(str, itertools.count()), self.trained, strict=False))
 
-    def note_update(self, store: Store) -> bool:
+    def note_update(self, run: Run = None) -> bool:
         """Right after the optimizer has applied the means."""
         untouched = {name: each for name, each in self._named().items() if not writes.was_written(plain(each))}
-        self._drift.note_update(lambda: store.fingerprints_of(untouched))
+        self._drift.note_update(lambda: fingerprints_of(untouched, run))
         return True
 
-    def check_drift(self, store: Store) -> None:
+    def check_drift(self, run: Run = None) -> None:
         """A collective, once a step."""
         named = self._named()
         self._drift.run(
             self.comm,
-            lambda: store.fingerprints_of(named),
-            lambda names, call: store.make_equal(0, {name: named[name] for name in names}, call),
+            lambda: fingerprints_of(named, run),
+            lambda names, call: broadcast(call, {name: named[name] for name in names}, run=run),
         )
 
     def _set_samples(self, samples: int) -> None:
@@ -160,7 +161,7 @@ class Exchange:
         }
         with self.comm.all_or_nothing(_UNEVEN):
             self._send()
-            words: dict[int, Word] = meeting.meet(self.comm, meeting.Stage.gradients, mine)
+            words: dict[int, Word] = meeting.meet(meeting.Stage.gradients, mine)
             if len({word["number"] for word in words.values()}) > 1:
                 raise Error("the workers are at different optimizers, or apply one to different variables")
             if self._number is None:
@@ -194,8 +195,8 @@ class Exchange:
                 sparse = self._gather(words, {**rows, **unlike}, samples)  # Meanwhile the first round travels too.
                 self._receive()
                 self._plan_and_send_rest(words, samples[self.comm.rank])
-                if is_whole and self.store is not None:
-                    self.check_drift(self.store)
+                if is_whole and not self.is_in_session:
+                    self.check_drift()
             for index in common.keys() - unlike.keys():
                 if (mean := self.slots[index].mean) is not None:
                     mean += common[index].values
@@ -215,10 +216,9 @@ class Exchange:
 
     def _check_start(self) -> None:
         """The first gradients are there already, and nothing has been sent. They must all be of the same weights."""
-        store = Store(self.comm)
         unseen = {name: each for name, each in self._named().items() if not first_call.has_made_equal(each)}
         share = functools.partial(self.comm.allgather, "the first step")
-        everyones = share(store.fingerprints_of(first_call.without_passing_changes(unseen, share)))
+        everyones = share(fingerprints_of(first_call.without_passing_changes(unseen, share)))
         for name in differing(everyones)[:1]:
             worker = next(k for k, theirs in enumerate(everyones) if theirs[name] != everyones[0][name])
             raise Error(
@@ -228,7 +228,7 @@ class Exchange:
             )
         self.has_equal_start = True
         statistics = set(map(id, self.statistics))
-        store.make_equal(0, {k: each for k, each in self._others().items() if id(each) not in statistics}, "the start")
+        broadcast("the start", {k: each for k, each in self._others().items() if id(each) not in statistics})
 
     def _plan_and_send_rest(self, words: Mapping[int, Word], samples: int) -> None:
         unplanned = {index for word in words.values() for index in word["unplanned"]}

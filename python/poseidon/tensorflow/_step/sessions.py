@@ -3,19 +3,23 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.client.session import _FetchMapper
 
 from poseidon._native import Error
-from poseidon.tensorflow._base.variables import Store, Variable, name_of
+from poseidon.tensorflow._base.graphs import needed_by
+from poseidon.tensorflow._base.patching import Function, around
+from poseidon.tensorflow._base.variables import Variable, name_of
 from poseidon.tensorflow._step.exchange import Exchange
+from poseidon.tensorflow._weights.broadcast import broadcast
 
 _v1 = tf.compat.v1
 
 
-class _Steps:
+class _Graph:
     """The exchanges in one graph. It holds no operation, so that the graph can go."""
 
     def __init__(self) -> None:
@@ -23,23 +27,17 @@ class _Steps:
         self.started: weakref.WeakSet[Any] = weakref.WeakSet()
         self.needed: dict[tuple[str, ...], list[str]] = {}
 
-    def needed_by(self, operations: Iterable[Any]) -> list[str]:
-        found, pending = set(), list(operations)
-        while pending:
-            operation = pending.pop()
-            if operation not in found:
-                found.add(operation)
-                pending += [*(tensor.op for tensor in operation.inputs), *operation.control_inputs]
-        names = {operation.name for operation in found}
+    def _tokens_needed_by(self, operations: Iterable[Any]) -> list[str]:
+        names = {operation.name for operation in needed_by(operations)}
         return [name for name in self.exchanges if name in names]
 
     def run_by(self, graph: Any, fetches: Any) -> list[Exchange]:
-        elements = (graph.as_graph_element(each) for each in _elements_of(fetches))
-        operations = [getattr(each, "op", each) for each in elements]
+        with graph.as_default():
+            operations = [getattr(each, "op", each) for each in _FetchMapper.for_fetch(fetches).unique_fetches()]
         key = tuple(operation.name for operation in operations)
         if key not in self.needed:
-            names = self.needed_by(operations)
-            if any(a not in self.needed_by(_users_of(graph, b)) for a, b in itertools.pairwise(names)):
+            names = self._tokens_needed_by(operations)
+            if any(a not in self._tokens_needed_by(_users_of(graph, b)) for a, b in itertools.pairwise(names)):
                 raise Error(
                     "two DistributedOptimizers would exchange at once; run them in separate calls, or order them by "
                     "tf.control_dependencies"
@@ -53,17 +51,7 @@ def _users_of(graph: Any, token: str) -> list[Any]:
     return list(graph.get_operation_by_name(token).outputs[0].consumers())
 
 
-def _elements_of(fetches: Any) -> Iterator[Any]:
-    """`tf.nest` would sort the keys, which a MonitoredSession's hooks do not allow."""
-    if isinstance(fetches, str | tf.Operation | tf.Tensor | tf.Variable):
-        yield fetches
-    elif isinstance(fetches, Mapping) or tf.nest.is_nested(fetches):
-        parts = fetches.values() if isinstance(fetches, Mapping) else fetches
-        for part in parts if isinstance(parts, Iterable) else tf.nest.flatten(parts):
-            yield from _elements_of(part)
-
-
-_graphs: weakref.WeakKeyDictionary[Any, _Steps] = weakref.WeakKeyDictionary()
+_graphs: weakref.WeakKeyDictionary[Any, _Graph] = weakref.WeakKeyDictionary()
 
 
 def statistics() -> list[Variable]:
@@ -75,31 +63,25 @@ def watch(exchange: Exchange) -> Any:
     _install()
     with tf.init_scope():
         token = tf.constant(0, tf.int64, name="poseidon_token")
-    _graphs.setdefault(token.graph, _Steps()).exchanges[token.op.name] = weakref.ref(exchange)
+    _graphs.setdefault(token.graph, _Graph()).exchanges[token.op.name] = weakref.ref(exchange)
     return token
 
 
 @functools.cache
 def _install() -> None:
-    base = _v1.Session.__base__  # InteractiveSession has it too.
-    run = base.run
-
-    @functools.wraps(run)
-    def run_with_equal_weights(session: Any, fetches: Any, *args: Any, **kwargs: Any) -> Any:
-        steps = _graphs.get(session.graph)
-        exchanges = steps.run_by(session.graph, fetches) if steps else []
+    @around(_v1.Session, "run")  # InteractiveSession shares it.
+    def _(run: Function, session: Any, fetches: Any, *args: Any, **kwargs: Any) -> Any:
+        graph, run = _graphs.get(session.graph), functools.partial(run, session)
+        exchanges = graph.run_by(session.graph, fetches) if graph else []
         for exchange in exchanges:
-            store = Store(exchange.comm, functools.partial(run, session))
             exchange.comm.settled()
-            if steps and session not in steps.started:
-                steps.started.add(session)
+            if graph and session not in graph.started:
+                graph.started.add(session)
                 variables = session.graph.get_collection(_v1.GraphKeys.GLOBAL_VARIABLES)
-                store.make_equal(0, {name_of(each): each for each in variables}, "the chief's weights")
+                broadcast("the chief's weights", {name_of(each): each for each in variables}, run=run)
             exchange.has_equal_start = True
-            exchange.check_drift(store)
-        results = run(session, fetches, *args, **kwargs)
+            exchange.check_drift(run)
+        results = run(fetches, *args, **kwargs)
         for exchange in exchanges:
-            exchange.note_update(Store(exchange.comm, functools.partial(run, session)))
+            exchange.note_update(run)
         return results
-
-    base.run = run_with_equal_weights

@@ -7,24 +7,21 @@ import numpy as np
 import tensorflow as tf
 
 from poseidon._arrays import Array, export
-from poseidon._communicator import Communicator
+from poseidon._start import communicator
 from poseidon._stores import Stored, stores_of
-from poseidon.tensorflow._base.order import after_earlier_exchanges
-from poseidon.tensorflow._base.variables import Store, Variable, companions_of, numbered, plain
+from poseidon.tensorflow._base.graphs import after_earlier_exchanges
+from poseidon.tensorflow._base.models import owners_of
+from poseidon.tensorflow._base.variables import Variable, dtype_of, numbered, plain
 from poseidon.tensorflow._base.xla import leave_xla
-
-
-def _numpy_type(variable: Variable) -> Any:
-    return plain(variable).dtype.as_numpy_dtype
+from poseidon.tensorflow._weights.broadcast import broadcast, try_broadcast
 
 
 class StoredVariables(Stored):
-    def __init__(self, comm: Communicator, variables: Sequence[Variable]) -> None:
-        super().__init__(stores_of(comm))
-        self._comm = comm
+    def __init__(self, variables: Sequence[Variable]) -> None:
+        super().__init__(stores_of(communicator()))
         self._variables = numbered("variable", map(plain, variables))
-        self._untrained, _, _ = companions_of(variables)
-        self._has_offered = False
+        self._untrained = owners_of(variables).untrained
+        self._has_been_traced = False
 
     def parameters(self) -> dict[str, Variable]:
         return self._variables
@@ -33,11 +30,11 @@ class StoredVariables(Stored):
         return export(np.array(parameter.numpy()))
 
     def assign(self, parameter: Variable, values: Array) -> None:
-        parameter.assign(values.view(_numpy_type(parameter)))
+        parameter.assign(values.view(dtype_of(parameter)))
 
     def share_the_rest(self) -> None:
         weights = {name: each for name, each in self._untrained.items() if each.dtype != "uint32"}  # Not the seeds.
-        Store(self._comm).make_equal(0, weights, "the untrained weights")
+        broadcast("the untrained weights", weights)
 
     def update(self, gradients: Sequence[Any], apply: Callable[[], Any]) -> Any:
         variables = list(self._variables.values())
@@ -47,10 +44,10 @@ class StoredVariables(Stored):
             self.write(self._exchange(*(each.numpy() for each in variables)))
             return result
 
-        leave_xla(self._comm)
-        if not self._has_offered:  # This is a trace, so the first forward is still to come.
-            self._has_offered = True
-            Store(self._comm).offer(self._variables | self._untrained)
+        leave_xla()
+        if not self._has_been_traced:  # The first forward is still to come.
+            self._has_been_traced = True
+            try_broadcast(self._variables | self._untrained)
         # The first call may write to the variables, so it follows all that reads them for this step.
         finished = [each for each in tf.nest.flatten(gradients, expand_composites=True) if each is not None]
         written = [each.is_initialized() for each in variables]
@@ -71,5 +68,5 @@ class StoredVariables(Stored):
     def _exchange(self, *updated: Array) -> list[Array]:
         fresh = [np.empty(np.shape(each), each.dtype) for each in updated]
         self.exchange([export(np.asarray(each)) for each in updated], [export(each) for each in fresh])
-        stores_of(self._comm).count_step()
+        self._stores.count_step()
         return fresh

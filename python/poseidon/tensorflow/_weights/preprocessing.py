@@ -1,7 +1,8 @@
-"""What `adapt` computes lies outside a model's weights, in constants and tables that graphs have copied."""
+"""Compares and refreshes what `adapt` computes, which lies outside the weights, in constants and tables."""
 
 import json
 import weakref
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,8 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from poseidon import _native
-from poseidon._arrays import as_bytes
+from poseidon.tensorflow._base.models import layers_in
 from poseidon.tensorflow._base.patching import Function, around
 
 _LOOKUP = keras.layers.StringLookup.__base__  # Also of IntegerLookup, and within TextVectorization.
@@ -30,7 +30,7 @@ def _checksum(layer: Any) -> int:
     else:
         state = [layer.get_vocabulary(), getattr(layer, "idf_weights_const", None)]
     values = [None if tf.is_symbolic_tensor(each) else np.asarray(each).tolist() for each in state]
-    return _native.checksum(as_bytes(np.frombuffer(json.dumps(values, default=repr).encode(), np.uint8)))
+    return zlib.crc32(json.dumps(values, default=repr).encode())
 
 
 def _state_of(layer: Any) -> State:
@@ -53,9 +53,9 @@ def are_alike(first: State, second: State) -> bool:
 
 
 def refresh(model: Any) -> None:
-    """After weights have been written. Keras does so only when it loads them from a file."""
-    for layer in model._flatten_layers():
-        if isinstance(layer, keras.layers.Normalization) and layer.built:
+    """Remakes the constants, and the graphs that copied them, after weights have been written. Keras would not."""
+    for layer in layers_in(model, keras.layers.Normalization):
+        if layer.built:
             before = _checksum(layer)
             layer.finalize_state()
             if _checksum(layer) != before and isinstance(model, keras.Model):
@@ -66,7 +66,7 @@ def refresh(model: Any) -> None:
 
 def states(models: Iterable[Any]) -> list[tuple[str, State]]:
     """The kind and the state of each such layer in these models, and of each that has been adapted lately."""
-    inside = [each for model in models for each in model._flatten_layers() if isinstance(each, _KINDS)]
+    inside = [each for model in models for each in layers_in(model, _KINDS)]
     layers = [*inside, *filter(None, (reference() for reference in _adapted))]
     _adapted.clear()
     with tf.init_scope():
@@ -74,10 +74,9 @@ def states(models: Iterable[Any]) -> list[tuple[str, State]]:
 
 
 def install() -> None:
-    def note(method: Function, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    @around(keras.layers.Normalization, "adapt")
+    @around(keras.layers.Discretization, "finalize_state")
+    @around(_LOOKUP, "finalize_state")
+    def _(method: Function, layer: Any, *args: Any, **kwargs: Any) -> Any:
         _adapted.append(weakref.ref(layer))
         return method(layer, *args, **kwargs)
-
-    around(keras.layers.Normalization, "adapt")(note)
-    for kind in _KINDS[1:]:
-        around(kind, "finalize_state")(note)

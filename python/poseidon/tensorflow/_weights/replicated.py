@@ -1,7 +1,7 @@
-"""Remembers which models the workers train together, whatever optimizer those have now.
+"""Remembers which models are *replicated*: the workers train them together, whatever optimizer they have now.
 
 Keras saves and copies an optimizer without its `DistributedOptimizer`, and a file does not tell who wrote it. So every
-model that is loaded counts.
+model that is loaded counts as replicated.
 """
 
 import weakref
@@ -12,34 +12,31 @@ from keras.src.models import cloning
 
 from poseidon.tensorflow._base.patching import Function, around
 
-_marked: weakref.WeakSet[Any] = weakref.WeakSet()
+_layers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def mark(layer: Any) -> None:
-    _marked.update(layer._flatten_layers())
+def add(layer: Any) -> Any:
+    """With all its parts. Returns the layer."""
+    _layers.update(layer._flatten_layers())
+    return layer
 
 
-def is_marked(layer: Any) -> bool:
-    """A new model round layers that are marked would train those too."""
-    return layer in _marked or any(each in _marked and each.trainable_weights for each in layer._flatten_layers())
+def includes(layer: Any) -> bool:
+    """A new model round replicated layers counts too, since it would train them."""
+    return layer in _layers or any(each in _layers and each.trainable_weights for each in layer._flatten_layers())
 
 
 def install() -> None:
-    def make_marked(make: Function, *args: Any, **kwargs: Any) -> Any:
-        model = make(*args, **kwargs)
-        mark(model)
-        return model
+    @around(keras.Model, "from_config")
+    @around(keras.Sequential, "from_config")
+    def _(make: Function, *args: Any, **kwargs: Any) -> Any:
+        return add(make(*args, **kwargs))
 
-    def mark_first(method: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
-        mark(model)
-        return method(model, *args, **kwargs)
+    @around(keras.Model, "build_from_config", "compile_from_config")  # For a class with a `from_config` of its own.
+    def _(method: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+        return method(add(model), *args, **kwargs)
 
-    def clone_with_mark(clone: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
-        return make_marked(clone, model, *args, **kwargs) if is_marked(model) else clone(model, *args, **kwargs)
-
-    for owner in (keras.Model, keras.Sequential):
-        around(owner, "from_config")(make_marked)
-    for name in ("build_from_config", "compile_from_config"):  # For a class with a `from_config` of its own.
-        around(keras.Model, name)(mark_first)
-    for name in ("_clone_sequential_model", "_clone_functional_model"):
-        around(cloning, name)(clone_with_mark)
+    @around(cloning, "_clone_sequential_model", "_clone_functional_model")
+    def _(clone: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+        copy = clone(model, *args, **kwargs)
+        return add(copy) if includes(model) else copy

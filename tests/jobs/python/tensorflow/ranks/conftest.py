@@ -7,6 +7,7 @@ import keras
 import pytest
 
 import poseidon
+from poseidon.tensorflow._weights import first_call
 
 
 def pytest_configure(config):
@@ -24,3 +25,4 @@ def session():
     assert session.size > 1
     yield session
     keras.mixed_precision.set_global_policy("float32")
+    first_call.unused_optimizers.clear()  # Or a later reference, on the chief alone, would wait for the others.

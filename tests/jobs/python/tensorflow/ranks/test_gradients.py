@@ -123,7 +123,7 @@ def test_an_overflow_on_one_worker_makes_all_skip_the_step(session, outside):
 
 
 def test_xla_is_turned_off_with_a_note(capfd, session):
-    xla.note.cache_clear()  # A job gets it once.
+    xla.warn_once.cache_clear()  # A job gets it once.
     compare_loops(wrap=lambda step: tf.function(step, jit_compile=True))
     assert ("jit_compile is off" in capfd.readouterr().err) == session.is_chief
 

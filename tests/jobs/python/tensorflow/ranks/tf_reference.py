@@ -7,7 +7,7 @@ from keras import layers
 
 import poseidon
 from poseidon.tensorflow import DistributedOptimizer
-from poseidon.tensorflow._step.distribution import Distribution
+from poseidon.tensorflow._step.distribution import DistributedApply
 
 WORKERS, BATCH, STEPS, WORDS = poseidon.init().size, 4, 3, 11
 
@@ -87,7 +87,7 @@ def compare_loops(build=text_model, make_optimizer=sgd, wrap=tf.function, step=t
 
 
 def route_of(optimizer, variable_index):
-    (exchange,) = Distribution.of(optimizer).exchanges.values()
+    (exchange,) = DistributedApply.of(optimizer).exchanges.values()
     return exchange.slots[variable_index].route
 
 

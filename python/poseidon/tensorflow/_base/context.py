@@ -1,0 +1,40 @@
+"""What Keras is doing at this moment. The layers, losses and metrics that Keras calls are not told."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from poseidon._start import communicator
+
+
+@dataclass
+class Batch:
+    samples: int
+    all_samples: int | None = None
+    """Of the combined batch. It is known once the workers have met in this step."""
+
+
+@dataclass
+class Context:
+    model: Any = None
+    """The replicated model whose `train_step` or `test_step` is being traced, or run eagerly."""
+    batch: Batch | None = None
+    """The batch that such a step is running on. A script may also run the step's trace by itself, without one."""
+    is_alone: bool = False
+    """Within an `evaluate`, or the `fit` of a model that is not replicated."""
+    is_building: bool = False
+    """A layer is being called only to make its weights."""
+    is_updating: bool = False
+    """An optimizer or Poseidon is writing to variables, and not the script."""
+
+
+now = Context()
+
+
+def samples() -> int:
+    """The weight of this worker's gradient: its batch's size in `fit`, and 1 in a loop of the user's."""
+    return now.batch.samples if now.batch else 1
+
+
+def is_combined() -> bool:
+    """Whether the caller is part of a step that the workers take together."""
+    return now.model is not None and not now.is_alone and communicator().size > 1
