@@ -7,8 +7,8 @@
 #include <optional>
 #include <vector>
 
+#include "core/scheme/cost.h"
 #include "runtime/job/collectives.h"
-#include "runtime/plan/cost.h"
 
 namespace poseidon {
 

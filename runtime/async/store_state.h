@@ -10,9 +10,9 @@
 #include <memory>
 #include <vector>
 
+#include "core/scheme/cost.h"
 #include "core/scheme/store_client.h"
 #include "runtime/job/collectives.h"
-#include "runtime/plan/cost.h"
 
 namespace poseidon {
 

@@ -5,8 +5,8 @@
 
 #include <vector>
 
+#include "core/scheme/cost.h"
 #include "runtime/job/collectives.h"
-#include "runtime/plan/cost.h"
 
 namespace poseidon {
 

@@ -4,7 +4,7 @@
 #include "core/gpu/nccl_group.h"
 #include "runtime/job/gpus.h"
 #include "runtime/job/probe.h"
-#include "runtime/job/schemes.h"
+#include "runtime/plan/schemes.h"
 
 namespace poseidon {
 namespace {

@@ -10,7 +10,7 @@
 #include "core/base/hostname.h"
 #include "core/gpu/gpu_device.h"
 #include "core/keeper/status_page.h"
-#include "runtime/job/schemes.h"
+#include "runtime/plan/schemes.h"
 
 namespace poseidon {
 namespace {

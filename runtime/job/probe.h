@@ -1,8 +1,8 @@
 // Measures the rates from which the planner predicts.
 #pragma once
 
+#include "core/scheme/cost.h"
 #include "runtime/job/collectives.h"
-#include "runtime/plan/cost.h"
 
 namespace poseidon {
 

@@ -4,7 +4,7 @@
 
 #include "core/keeper/status_page.h"
 #include "runtime/job/job.h"
-#include "runtime/job/schemes.h"
+#include "runtime/plan/schemes.h"
 
 namespace poseidon {
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/plan/cost.h"
+#include "core/scheme/cost.h"
 
 namespace poseidon {
 

@@ -6,7 +6,7 @@
 
 #include "core/keeper/status_page.h"
 #include "core/math/tensor_view.h"
-#include "runtime/job/schemes.h"
+#include "runtime/plan/schemes.h"
 
 namespace poseidon {
 

@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
+#include "core/scheme/cost.h"
 #include "core/transport/timeline.h"
-#include "runtime/plan/cost.h"
 
 namespace poseidon {
 

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <set>
 
-#include "runtime/job/schemes.h"
+#include "runtime/plan/schemes.h"
 #include "tests/unit/simulated_network.h"
 #include "tests/values.h"
 

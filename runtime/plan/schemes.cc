@@ -1,4 +1,4 @@
-#include "runtime/job/schemes.h"
+#include "runtime/plan/schemes.h"
 
 #include "allreduce/allreduce.h"
 #include "ps/ps.h"

@@ -1,4 +1,4 @@
-#include "runtime/plan/cost.h"
+#include "core/scheme/cost.h"
 
 #include <algorithm>
 #include <limits>
