@@ -27,7 +27,11 @@ target_compile_definitions(poseidon_common PUBLIC POSEIDON_VERSION="${PROJECT_VE
 # benchmarks link these objects, to reach what is private.
 add_library(poseidon_objects OBJECT)
 target_link_libraries(poseidon_objects PUBLIC poseidon_common MPI::MPI_CXX OpenMP::OpenMP_CXX onednn ${CMAKE_DL_LIBS})
-foreach(part core/base core/math core/transport core/scheme core/device core/gpu ps allreduce sfb runtime)
+file(STRINGS core/settings/scheme_list.h scheme_list REGEX "^#define")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS core/settings/scheme_list.h)
+string(REGEX MATCHALL "[a-z][a-z0-9_]*\\)" schemes "${scheme_list}")
+string(REPLACE ")" "" schemes "${schemes}")
+foreach(part core/base core/math core/transport core/scheme core/device core/gpu ${schemes} runtime)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${part}/*.cc)
   target_sources(poseidon_objects PRIVATE ${sources})
 endforeach()

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from sources import CPP_SUFFIXES, run_check, sources
 
-SCHEMES = frozenset({"ps", "allreduce", "sfb"})
+SCHEME_LIST = Path(__file__).resolve().parents[1] / "core/settings/scheme_list.h"
+SCHEMES = frozenset(re.findall(r" X\((\w+)\)", SCHEME_LIST.read_text(encoding="utf-8")))
 LIBRARY = SCHEMES | {"core", "runtime"}
 
 # The folders within each top folder, from the lowest layer to the highest. "." holds the top folder's own files.
@@ -27,11 +28,11 @@ LAYERS: dict[str, tuple[str, ...]] = {
     "bench": ("programs",),
     "examples": ("cpp",),
 }
-# The other top folders that each may include.
+# The other top folders that each may include. The runtime knows a scheme only by its SchemeType.
 MAY_INCLUDE: dict[str, frozenset[str]] = {
     "core": frozenset(),
-    **dict.fromkeys((*SCHEMES, "launcher"), frozenset({"core"})),
-    **dict.fromkeys(("runtime", "python", "bench", "predict"), LIBRARY),
+    **dict.fromkeys((*SCHEMES, "runtime", "launcher"), frozenset({"core"})),
+    **dict.fromkeys(("python", "bench", "predict"), LIBRARY),
 }
 PUBLIC_FOLDERS = (Path("core/include"), Path("runtime/include"))
 # These see the library as a user's program does.
@@ -95,24 +96,12 @@ def broken_rule(include: Include) -> str | None:
     return None if there in MAY_INCLUDE[here] else f"{here}/ may not include {there}/"
 
 
-def check_scheme_choice(includes: list[Include]) -> Iterator[str]:
-    """One file in runtime/ names all three schemes, and no other file there names any."""
-    named: dict[Path, set[str]] = {}
-    for include in includes:
-        if include.source.parts[0] == "runtime" and include.target and include.target.parts[0] in SCHEMES:
-            named.setdefault(include.source, set()).add(include.target.parts[0])
-    if list(named.values()) != [SCHEMES]:
-        found = "; ".join(f"{path} includes {', '.join(sorted(schemes))}" for path, schemes in named.items())
-        yield f"runtime/: exactly one file must include schemes, and all three, but {found or 'none does'}"
-
-
 def problems(root: Path) -> Iterator[str]:
     files = [path for path in sources(root, CPP_SUFFIXES) if path.parts[0] != "tests"]
     for folder in sorted({path.parent for path in files if not has_layer(path)}):
         yield f"{folder}/ has no layer; give it its place in LAYERS, in .ci/check_includes.py"
     includes = list(read_includes(root, list(filter(has_layer, files))))
     yield from (f"{each.source}:{each.line}: {each.name}: {rule}" for each in includes if (rule := broken_rule(each)))
-    yield from check_scheme_choice(includes)
 
 
 if __name__ == "__main__":

@@ -1,21 +1,21 @@
-#include "allreduce/allreduce.h"
-
+// The scheme `allreduce`: the workers sum among themselves. On the host it takes any type and operation, so it also
+// serves `Session::allreduce`.
 #include "allreduce/algorithms.h"
+#include "core/device/device.h"
 #include "core/gpu/nccl_group.h"
 #include "core/math/tensor_view.h"
+#include "core/scheme/scheme_type.h"
 
 namespace poseidon {
 namespace {
 
 class AllreduceScheme final : public Scheme {
  public:
-  AllreduceScheme(const Communicator& workers, Device& device, FactorKind kind)
-      : workers_(workers), device_(device), kind_(kind) {}
+  explicit AllreduceScheme(const SchemeContext& context) : workers_(context.workers), device_(context.device) {}
 
   void stage(const Gradient& gradient) override {
-    make_dense(device_, kind_, gradient);
     values_ = gradient.buffer;
-    has_values_ = gradient.has_dense || !gradient.factors.empty();
+    has_values_ = gradient.has_dense;
   }
 
   ByteString metadata() override {
@@ -39,8 +39,6 @@ class AllreduceScheme final : public Scheme {
       co_await over_mpi;
     }
   }
-
-  [[nodiscard]] std::uint64_t bytes_sent() const override { return bytes_sent_; }
 
  private:
   Task reduce(Round round, std::uint64_t number, Bytes piece) {
@@ -68,16 +66,26 @@ class AllreduceScheme final : public Scheme {
 
   const Communicator& workers_;
   Device& device_;
-  FactorKind kind_;
   Tensor values_;
   bool has_values_ = false;
-  std::uint64_t bytes_sent_ = 0;
 };
+
+Cost estimate_allreduce(const Layer& layer, const CostModel& costs) {
+  const double share_bytes = layer.size_bytes() * (costs.workers - 1) / costs.workers;
+  // Over NCCL, the sums of a 16-bit type travel as float32.
+  const double sent_bytes = share_bytes * (costs.uses_nccl() && is_half(layer.weights.dtype) ? 3 : 2);
+  const double trips = (opening_trips + 2 * (costs.workers - 1)) * layer.latency_share();
+  return {.worker_link_s = sent_bytes / costs.rates.link_bytes_per_s,
+          .product_s = costs.rebuild_s(layer, layer.most_rows),
+          .adding_s = share_bytes / costs.rates.add_bytes_per_s,
+          .latency_s = trips * costs.rates.latency_s,
+          .bytes_sent = sent_bytes,
+          .memory_bytes = layer.fused_bytes()};
+}
 
 }  // namespace
 
-std::unique_ptr<Scheme> make_allreduce_scheme(const Communicator& workers, Device& device, FactorKind kind) {
-  return std::make_unique<AllreduceScheme>(workers, device, kind);
-}
+extern const SchemeType allreduce_scheme{
+    .name = "allreduce", .make = make_scheme<AllreduceScheme>, .estimate = estimate_allreduce};
 
 }  // namespace poseidon

@@ -15,9 +15,9 @@ Task ring_allreduce(const Communicator& workers, const Round& round, Tensor valu
   Transport& transport = workers.transport();
   const int size = workers.size();
   const int hops = 2 * (size - 1);
-  const int position = workers.ring_position(workers.me());
-  const int left = workers.ring_member(position - 1);
-  const int right_peer = workers.peer(workers.ring_member(position + 1));
+  const int position = workers.ring_position();
+  const int left = workers.left();
+  const int right_peer = workers.peer(workers.right());
   const auto chunk_sent_in = [&](int hop) {
     return bytes_of(values, even_part(values.count(), size, (position - hop + 2 * size) % size));
   };

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "predict/simulation.h"
+#include "runtime/plan/plan_table.h"
 #include "runtime/plan/units.h"
 
 namespace poseidon {
@@ -19,7 +20,7 @@ struct Forecast {
   double step_s = 0;
 };
 
-Forecast forecast(Profile profile, int hosts, std::optional<SchemeKind> scheme = {}) {
+Forecast forecast(Profile profile, int hosts, std::string_view scheme = "auto") {
   std::vector<int> numbers(hosts);
   std::iota(numbers.begin(), numbers.end(), 0);
   const CostModel costs({numbers, numbers}, profile.rates);
@@ -47,7 +48,7 @@ std::vector<Point> scaling_curve(const Question& question) {
   std::vector<Point> curve;
   for (const int hosts : counts) {
     const double step_s = forecast(question.profile, hosts).step_s;
-    const double dense_s = forecast(question.profile, hosts, SchemeKind::allreduce).step_s;
+    const double dense_s = forecast(question.profile, hosts, plain_allreduce().name).step_s;
     curve.push_back({hosts, step_s, hosts * alone_s / step_s, dense_s, hosts * alone_s / dense_s});
   }
   return curve;
@@ -77,7 +78,7 @@ std::string answer_as_json(const Question& question) {
   for (std::size_t index = 0; index < asked.choices.size(); ++index) {
     const Choice& choice = asked.choices[index];
     answer["plan"].push_back({{"name", asked.profile.layers[index].name},
-                              {"scheme", name_of(choice.scheme)},
+                              {"scheme", choice.scheme->name},
                               {"bytes_per_step", choice.bytes_per_step}});
   }
   for (const Point& point : scaling_curve(question)) {

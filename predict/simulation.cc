@@ -89,11 +89,11 @@ double predict_step_s(const Profile& profile, const CostModel& costs, std::span<
   for (std::size_t index = 0; index < profile.layers.size(); ++index) {
     const Layer& layer = profile.layers[index];
     const LayerTimes& times = profile.times[index];
-    Cost cost = costs.estimate(choices[index].scheme, layer);
+    Cost cost = choices[index].scheme->estimate(layer, costs);
     const double own_product_s = costs.rebuild_s(layer, layer.most_rows);
     if (times.product_s && own_product_s > 0) cost.product_s *= *times.product_s / own_product_s;
-    Transfer transfer = costs.workers() > 1 ? transfer_of(index, cost, profile, costs.rates()) : Transfer{index};
-    if (choices[index].scheme != SchemeKind::sfb) {
+    Transfer transfer = costs.workers > 1 ? transfer_of(index, cost, profile, costs.rates) : Transfer{index};
+    if (!choices[index].scheme->sends_factors) {
       handovers.push_back({times.ready_s, cost.product_s, transfer});
       continue;
     }
@@ -115,7 +115,7 @@ double predict_step_s(const Profile& profile, const CostModel& costs, std::span<
     computed_s = handover.computed_s;
     simulation.start(handover.transfer);
   }
-  const double gathered_s = profile.gathered_bytes * (costs.workers() - 1) / costs.rates().link_bytes_per_s;
+  const double gathered_s = profile.gathered_bytes * (costs.workers - 1) / costs.rates.link_bytes_per_s;
   if (gathered_s > 0) simulation.start({.layer = profile.layers.size(), .link_s = gathered_s});
   return simulation.finish();
 }

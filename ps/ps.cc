@@ -1,5 +1,7 @@
+// The scheme `ps`, on a worker: blocks go to the servers that own them, and their mean comes back.
 #include <algorithm>
 
+#include "core/device/device.h"
 #include "core/scheme/block_sum.h"
 #include "core/scheme/shard_shares.h"
 #include "ps/ps.h"
@@ -12,25 +14,20 @@ namespace {
 
 class PsScheme final : public Scheme {
  public:
-  PsScheme(const Communicator& workers, const Communicator& servers, const Config& config, Device& device,
-           FactorKind kind)
-      : workers_(workers),
-        servers_(servers),
-        config_(config),
-        device_(device),
-        kind_(kind),
-        pooled_(pools_workers({workers.hosts(), servers.hosts()})),
-        shares_(shard_shares({workers.hosts(), servers.hosts()})) {
-    for (HostGroup& group : form_host_groups(workers, pooled_)) {
-      if (std::ranges::count(group, workers.me()) > 0) group_ = std::move(group);
+  explicit PsScheme(const SchemeContext& context)
+      : workers_(context.workers),
+        servers_(context.servers),
+        config_(context.config),
+        device_(context.device),
+        pooled_(pools_workers({workers_.hosts(), servers_.hosts()})),
+        shares_(shard_shares({workers_.hosts(), servers_.hosts()})) {
+    for (HostGroup& group : form_host_groups(workers_, pooled_)) {
+      if (std::ranges::count(group, workers_.me()) > 0) group_ = std::move(group);
     }
-    for (const int worker : group_) group_ranks_.push_back(workers.peer(worker));
+    for (const int worker : group_) group_ranks_.push_back(workers_.peer(worker));
   }
 
-  void stage(const Gradient& gradient) override {
-    make_dense(device_, kind_, gradient);
-    values_ = gradient.buffer;
-  }
+  void stage(const Gradient& gradient) override { values_ = gradient.buffer; }
 
   Task exchange(const Round& round) override {
     if (!round.anyone_contributes()) co_return;
@@ -44,7 +41,7 @@ class PsScheme final : public Scheme {
       request.round.id = round.id.plus(static_cast<std::uint64_t>(server) << 32);
       const std::size_t blocks = request.shard(config_).block_count();
       if (blocks > 0 && server % workers_.size() == workers_.me()) {
-        workers_.transport().send_control(servers_.peer(server), {reduce_channel}, encode(request));
+        workers_.transport().send_control(servers_.peer(server), {reduce_channel}, serialize(request));
       }
       // The server decides which blocks travel. This side only has to offer as many as it may ask for. On a GPU the
       // lanes are the pipeline too: while one's block travels, the others' are copied.
@@ -54,8 +51,6 @@ class PsScheme final : public Scheme {
     }
     co_await done;
   }
-
-  [[nodiscard]] std::uint64_t bytes_sent() const override { return bytes_sent_; }
 
  private:
   [[nodiscard]] bool contributes(const ReduceRequest& request) const {
@@ -111,20 +106,43 @@ class PsScheme final : public Scheme {
   const Communicator& servers_;
   const Config& config_;
   Device& device_;
-  FactorKind kind_;
   bool pooled_;
   std::vector<double> shares_;
   HostGroup group_;
   std::vector<int> group_ranks_;
   Tensor values_;
-  std::uint64_t bytes_sent_ = 0;
 };
+
+Cost estimate_ps(const Layer& layer, const CostModel& costs) {
+  // The request, the block and its result. A server that was idle also has to wake.
+  constexpr double server_trips = 5;
+  const bool pooled = costs.group_size > 1;
+  const double bytes = layer.size_bytes() * (pooled && is_half(layer.weights.dtype) ? 2 : 1);
+  const double link_s = bytes / costs.host.link_bytes_per_s;
+  const double copy_s = costs.gpu ? layer.size_bytes() / costs.gpu->copy_bytes_per_s : 0;
+  // A server beside a worker takes that host's time: it reads every worker's copy, and copies to and from its own.
+  const double passes = costs.nearby_share * (costs.workers / costs.group_size + 2) + (pooled ? 2 : 0);
+  const double trips = (opening_trips + server_trips) * layer.latency_share();
+  return {.worker_link_s = std::max(costs.server_loads.worker_hosts * link_s, copy_s),
+          .server_link_s = costs.server_loads.server_hosts * link_s,
+          .product_s = costs.rebuild_s(layer, layer.most_rows),
+          .adding_s = passes * bytes / costs.host.add_bytes_per_s,
+          .latency_s = trips * std::max(costs.host.latency_s, costs.rates.latency_s),
+          .bytes_sent = bytes * (2 - 1 / costs.group_size),
+          .memory_bytes = layer.fused_bytes()};
+}
+
+void start_servers(const Communicator& workers, const Config& config) {
+  start_server(workers, config);
+  start_store_server(workers, config);
+}
 
 }  // namespace
 
-std::unique_ptr<Scheme> make_ps_scheme(const Communicator& workers, const Communicator& servers, const Config& config,
-                                       Device& device, FactorKind kind) {
-  return std::make_unique<PsScheme>(workers, servers, config, device, kind);
-}
+extern const SchemeType ps_scheme{.name = "ps",
+                                  .make = make_scheme<PsScheme>,
+                                  .estimate = estimate_ps,
+                                  .serve = start_servers,
+                                  .make_store_client = make_ps_store};
 
 }  // namespace poseidon

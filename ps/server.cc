@@ -72,7 +72,7 @@ class Server {
 void start_server(const Communicator& workers, const Config& config) {
   workers.transport().listen(reduce_channel,
                              [server = std::make_shared<Server>(workers, config)](int /*peer*/, ConstBytes payload) {
-                               server->take(decode_request(payload));
+                               server->take(deserialize<ReduceRequest>(payload));
                              });
 }
 

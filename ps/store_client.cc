@@ -64,9 +64,8 @@ class ShardedStore final : public StoreClient {
 
 }  // namespace
 
-std::unique_ptr<StoreClient> make_ps_store(const Communicator& workers, const Communicator& servers,
-                                           const Config& config) {
-  return std::make_unique<ShardedStore>(workers, servers, config);
+std::unique_ptr<StoreClient> make_ps_store(const SchemeContext& context) {
+  return std::make_unique<ShardedStore>(context.workers, context.servers, context.config);
 }
 
 }  // namespace poseidon

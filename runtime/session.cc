@@ -17,6 +17,7 @@
 #include "runtime/job/agreement.h"
 #include "runtime/job/gpus.h"
 #include "runtime/job/probe.h"
+#include "runtime/plan/plan_table.h"
 #include "runtime/session_state.h"
 #include "runtime/sync/model_state.h"
 

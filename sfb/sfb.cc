@@ -1,263 +1,46 @@
-// In a step each worker sends two packs to every other. The *early* one leaves during forward with an input factor,
-// or is empty. The *late* one leaves after the roll call with all the pairs, less the input that went early.
-// A GPU learns only later whether that input has changed, so it packs a *spare* copy last, and mostly drops it again.
-// The rebuild takes the pairs in the order of the workers and of their pushes, however they travelled.
-//
-// Under a limit, a worker with too much multiplies its factors out at once, and says so in the roll call. The step is
-// then a *dense step*: no pack travels, and the other workers multiply theirs out after the roll call.
+// The scheme `sfb`, sufficient factor broadcasting: what it costs, and which layers `auto` may give it.
 #include "sfb/sfb.h"
-
-#include <algorithm>
-
-#include "core/math/tensor_view.h"
-#include "sfb/allgather.h"
-#include "sfb/tensor_pack.h"
 
 namespace poseidon {
 namespace {
 
-/// The parts of a round.
-enum Part : std::uint8_t { early_part, late_part, second_roll_call_part, dense_part };
+/// Of that many rows of the layer's factors, in the weights' type.
+double factor_bytes(const Layer& layer, std::int64_t rows) {
+  const Shape& shape = layer.weights.shape;
+  const std::size_t value_bytes = size_of(layer.weights.dtype);
+  const std::size_t row_bytes = layer.factors == FactorKind::linear ? (shape[0] + shape[1]) * value_bytes
+                                                                    : sizeof(std::int64_t) + shape[1] * value_bytes;
+  return static_cast<double>(rows) * static_cast<double>(row_bytes);
+}
 
-/// After an early pack has travelled in vain, so many steps send none.
-constexpr int steps_without_early_input = 16;
+Cost estimate_sfb(const Layer& layer, const CostModel& costs) {
+  const double own_bytes = factor_bytes(layer, layer.most_rows);
+  return {.worker_link_s = costs.crossings * own_bytes / costs.rates.link_bytes_per_s,
+          .product_s = costs.rebuild_s(layer, layer.total_rows),
+          .adding_s = own_bytes / costs.rates.add_bytes_per_s,
+          .latency_s = (opening_trips + 1) * costs.rates.latency_s,
+          .bytes_sent = own_bytes * (costs.workers - 1),
+          .memory_bytes = factor_bytes(layer, layer.total_rows)};
+}
 
-/// What a worker says in the roll call.
-struct Manifest {
-  static constexpr std::int64_t no_pair = -1;
+std::string_view obstacle_to_sfb(const Layer& layer, const CostModel& costs, const Config& config, Budget budget) {
+  if (layer.factors == FactorKind::none) return "no factors";
+  if (!config.use_sfb) return "'use_sfb' is off";
+  if (!costs.rebuilds_alike(layer)) return "the workers round products differently";
+  if (layer.total_rows == 0) return "no factor rows expected";
+  if (layer.factors == FactorKind::linear && layer.weights.dtype == DType::float64) return "no fast float64 GEMM";
+  if (factor_bytes(layer, layer.most_rows) > budget.factor_bytes) return "factors larger than dense";
+  if (factor_bytes(layer, layer.total_rows) > budget.memory_bytes) return "factors too large to keep";
+  return {};
+}
 
-  bool has_dense = false;
-  bool forbids_tf32 = false;
-  /// The pair whose input is the spare, or without one is in the early pack.
-  std::int64_t early_pair = no_pair;
-  ConstBytes late_layout;
-  ConstBytes dense_metadata;
-
-  [[nodiscard]] ByteString encode() const {
-    ByteString payload;
-    write(payload, has_dense);
-    write(payload, forbids_tf32);
-    write(payload, early_pair);
-    write_bytes(payload, late_layout);
-    write_bytes(payload, dense_metadata);
-    return payload;
-  }
-
-  static Manifest decode(ConstBytes payload) {
-    ByteReader reader(payload);
-    return {reader.read<bool>(), reader.read<bool>(), reader.read<std::int64_t>(), reader.read_bytes(),
-            reader.read_bytes()};
-  }
-};
-
-class SfbScheme final : public Scheme {
- public:
-  SfbScheme(const Communicator& workers, Device& device, FactorKind kind, std::optional<double> most_bytes,
-            std::unique_ptr<Scheme> dense)
-      : workers_(workers),
-        device_(device),
-        kind_(kind),
-        most_bytes_(most_bytes),
-        dense_(std::move(dense)),
-        verdict_(device.pinned_memory()) {
-    for (int worker = 0; worker < workers.size(); ++worker) {
-      early_.emplace_back(device);
-      late_.emplace_back(device);
-    }
-  }
-
-  std::optional<Task> stage_input(const ConstTensor& input, const MessageId& id, Priority priority) override {
-    const std::size_t pair_bytes = input.size_bytes() + input.shape.front() * output_row_bytes_;
-    if (has_early_input_ || early_pause_steps_ > 0 || exceeds_limit(pair_bytes)) return std::nullopt;
-    has_early_input_ = true;
-    early_[workers_.me()].pack({&input, 1});
-    return exchange_early(id, priority, /*is_needed=*/true);
-  }
-
-  void stage(const Gradient& given) override {
-    const Gradient gradient = within_limit(given);
-    buffer_ = gradient.buffer;
-    has_dense_ = gradient.has_dense;
-    forbids_tf32_ = !gradient.allow_tf32 && !gradient.factors.empty();
-    early_pair_ = find_early_pair(gradient.factors);
-    std::vector<ConstTensor> tensors;
-    for (std::int64_t pair = 0; pair < std::ssize(gradient.factors); ++pair) {
-      if (pair != early_pair_) tensors.push_back(gradient.factors[pair].input);
-      tensors.push_back(gradient.factors[pair].output_gradient);
-    }
-    if (early_pair_ != Manifest::no_pair && device_.is_gpu()) tensors.push_back(gradient.factors[early_pair_].input);
-    if (!has_early_input_) early_[workers_.me()].pack({});
-    late_[workers_.me()].pack(tensors);
-    dense_->stage({gradient.buffer, gradient.has_dense});
-  }
-
-  ByteString metadata() override {
-    TensorPack& late = late_[workers_.me()];
-    if (early_pair_ != Manifest::no_pair && has_spare(late) && *input_differs_ == 0) late.drop_last();
-    const ByteString late_layout = late.layout();
-    const ByteString dense_metadata = dense_->metadata();
-    return Manifest{has_dense_, forbids_tf32_, early_pair_, late_layout, dense_metadata}.encode();
-  }
-
-  Task exchange(const Round& round) override {
-    std::vector<ConstBytes> late_layouts;
-    dense_round_ = round;
-    dense_round_.id = round.id.plus(dense_part);
-    for (int worker = 0; worker < workers_.size(); ++worker) {
-      const Manifest manifest = Manifest::decode(round.metadata[worker]);
-      if (!manifest.has_dense) dense_round_.weights[worker] = 0;
-      dense_round_.metadata[worker] = manifest.dense_metadata;
-      late_layouts.push_back(manifest.late_layout);
-    }
-    is_dense_step_ = most_bytes_ && dense_round_.anyone_contributes();
-
-    Executor& executor = workers_.transport().executor();
-    Latch done;
-    if (!has_early_input_) executor.spawn(exchange_early(round.id, round.priority, !is_dense_step_), done);
-    if (!is_dense_step_) {
-      executor.spawn(allgather_packs(workers_, device_, round.id.plus(late_part), round.priority, late_, late_layouts,
-                                     bytes_sent_),
-                     done);
-    } else if (dense_round_.weights != round.weights) {
-      co_await multiply_out(round);
-    }
-    executor.spawn(dense_->exchange(dense_round_), done);
-    co_await done;
-  }
-
-  void finish(const Round& round) override {
-    has_early_input_ = false;
-    early_pause_steps_ =
-        is_dense_step_ && early_has_left_ ? steps_without_early_input : std::max(0, early_pause_steps_ - 1);
-    dense_->finish(dense_round_);
-    if (is_dense_step_ || !round.anyone_contributes()) return;
-    std::vector<ScaledFactors> pairs;
-    bool allow_tf32 = true;
-    for (int worker = 0; worker < workers_.size(); ++worker) {
-      const Manifest manifest = Manifest::decode(round.metadata[worker]);
-      allow_tf32 &= !manifest.forbids_tf32;
-      add_pairs(worker, manifest.early_pair, round.weights[worker] / round.divisor, pairs);
-    }
-    device_.rebuild(kind_, pairs, buffer_, /*add=*/dense_round_.anyone_contributes(), allow_tf32);
-  }
-
-  [[nodiscard]] std::uint64_t bytes_sent() const override { return bytes_sent_ + dense_->bytes_sent(); }
-
- private:
-  /// Of a pack that has an early pair.
-  static bool has_spare(const TensorPack& late) { return late.tensors().size() % 2 == 0; }
-
-  [[nodiscard]] bool exceeds_limit(std::size_t size_bytes) const {
-    return most_bytes_ && static_cast<double>(size_bytes) > *most_bytes_;
-  }
-
-  /// The gradient as it is, or with its factors multiplied out if it makes this a dense step.
-  Gradient within_limit(const Gradient& gradient) {
-    std::size_t size_bytes = 0;
-    for (const auto& [x, dy] : gradient.factors) {
-      size_bytes += x.size_bytes() + dy.size_bytes();
-      output_row_bytes_ = dy.shape.back() * size_of(dy.dtype);
-    }
-    if (!exceeds_limit(size_bytes) && !(most_bytes_ && gradient.has_dense)) return gradient;
-    make_dense(device_, kind_, gradient);
-    return {gradient.buffer};
-  }
-
-  void add_pairs(int worker, std::int64_t early_pair, double scale, std::vector<ScaledFactors>& pairs) const {
-    const std::vector<Tensor>& late = late_[worker].tensors();
-    auto next = late.begin();
-    for (std::int64_t pair = 0; pair < (std::ssize(late) + 1) / 2; ++pair) {
-      const Tensor& x = pair != early_pair         ? *next++
-                        : has_spare(late_[worker]) ? late.back()
-                                                   : early_[worker].tensors().front();
-      pairs.push_back({{x, *next++}, scale});
-    }
-  }
-
-  /// In a dense step for which some worker has packed factors. A second roll call says that their products are there.
-  Task multiply_out(const Round& round) {
-    const int me = workers_.me();
-    ByteString mine;
-    if (dense_round_.weights[me] != round.weights[me]) {
-      std::vector<ScaledFactors> pairs;
-      add_pairs(me, early_pair_, 1, pairs);
-      Task product =
-          device_.rebuild_aside(workers_.transport().executor(), kind_, std::move(pairs), buffer_, !forbids_tf32_);
-      co_await product;
-      dense_->stage({buffer_});
-      mine = dense_->metadata();
-    }
-    Task roll_call = workers_.allgather(round.id.plus(second_roll_call_part), std::move(mine), second_metadata_);
-    co_await roll_call;
-    for (int worker = 0; worker < workers_.size(); ++worker) {
-      if (dense_round_.weights[worker] != round.weights[worker])
-        dense_round_.metadata[worker] = second_metadata_[worker];
-    }
-    dense_round_.weights = round.weights;
-  }
-
-  /// From the back, since backward comes last to the use that forward came to first. A GPU takes the first that fits.
-  std::int64_t find_early_pair(const std::vector<Factors>& pairs) {
-    for (std::int64_t pair = std::ssize(pairs) - 1; has_early_input_ && pair >= 0; --pair) {
-      const ConstTensor& x = pairs[pair].input;
-      const ConstTensor early = early_[workers_.me()].tensors().front();
-      if (x.dtype != early.dtype || x.shape != early.shape) continue;
-      device_.compare(bytes_of(x), bytes_of(early), input_differs_);
-      if (device_.is_gpu() || *input_differs_ == 0) return pair;
-    }
-    return Manifest::no_pair;
-  }
-
-  /// Runs once a step, from `stage_input` or else from `exchange`. Nothing travels if a worker knows by then that
-  /// nothing is needed.
-  Task exchange_early(MessageId id, Priority priority, bool is_needed) {
-    ByteString mine;
-    write(mine, is_needed);
-    write_bytes(mine, early_[workers_.me()].layout());
-    std::vector<ByteString> payloads;
-    Task roll_call = workers_.allgather(id.plus(early_part), std::move(mine), payloads);
-    co_await roll_call;
-    std::vector<ConstBytes> layouts;
-    for (const ByteString& payload : payloads) {
-      ByteReader reader(payload);
-      is_needed &= reader.read<bool>();
-      layouts.push_back(reader.read_bytes());
-    }
-    early_has_left_ = is_needed && has_early_input_;
-    if (!is_needed) co_return;
-    Task traffic =
-        allgather_packs(workers_, device_, id.plus(early_part), priority, early_, std::move(layouts), bytes_sent_);
-    co_await traffic;
-  }
-
-  const Communicator& workers_;
-  Device& device_;
-  FactorKind kind_;
-  std::optional<double> most_bytes_;
-  std::unique_ptr<Scheme> dense_;
-  Round dense_round_;
-  std::vector<ByteString> second_metadata_;
-  bool is_dense_step_ = false;
-  bool early_has_left_ = false;
-  int early_pause_steps_ = 0;
-  std::size_t output_row_bytes_ = 0;  ///< Of the last dy.
-  Tensor buffer_;
-  bool has_dense_ = false;
-  bool forbids_tf32_ = false;
-  bool has_early_input_ = false;
-  std::int64_t early_pair_ = Manifest::no_pair;
-  Buffer verdict_;
-  std::uint64_t* input_differs_ = verdict_.resize_for<std::uint64_t>(1);
-  std::vector<TensorPack> early_;  ///< One a worker.
-  std::vector<TensorPack> late_;
-  std::uint64_t bytes_sent_ = 0;
-};
+std::unique_ptr<Scheme> make_sfb(const SchemeContext& context) {
+  return context.factors == FactorKind::sparse ? make_sparse_scheme(context) : make_factor_scheme(context);
+}
 
 }  // namespace
 
-std::unique_ptr<Scheme> make_sfb_scheme(const Communicator& workers, Device& device, FactorKind kind,
-                                        std::optional<double> most_bytes, std::unique_ptr<Scheme> dense) {
-  return std::make_unique<SfbScheme>(workers, device, kind, most_bytes, std::move(dense));
-}
+extern const SchemeType sfb_scheme{
+    .name = "sfb", .make = make_sfb, .estimate = estimate_sfb, .obstacle = obstacle_to_sfb, .sends_factors = true};
 
 }  // namespace poseidon

@@ -1,14 +1,14 @@
 // A sparse gradient's rows go to every worker as they were pushed, and are neither summed nor made dense.
-#include "sfb/allgather.h"
 #include "sfb/sfb.h"
+#include "sfb/tensor_pack.h"
 
 namespace poseidon {
 namespace {
 
 class SparseScheme final : public Scheme {
  public:
-  SparseScheme(const Communicator& workers, Device& device) : workers_(workers), device_(device) {
-    for (int worker = 0; worker < workers.size(); ++worker) packs_.emplace_back(device);
+  explicit SparseScheme(const SchemeContext& context) : workers_(context.workers), device_(context.device) {
+    for (int worker = 0; worker < workers_.size(); ++worker) packs_.emplace_back(device_);
   }
 
   void stage(const Gradient& gradient) override {
@@ -34,20 +34,16 @@ class SparseScheme final : public Scheme {
   }
 
   [[nodiscard]] std::span<const ScaledFactors> rows() const override { return rows_; }
-  [[nodiscard]] std::uint64_t bytes_sent() const override { return bytes_sent_; }
 
  private:
   const Communicator& workers_;
   Device& device_;
   std::vector<TensorPack> packs_;  ///< One a worker.
   std::vector<ScaledFactors> rows_;
-  std::uint64_t bytes_sent_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Scheme> make_sparse_scheme(const Communicator& workers, Device& device) {
-  return std::make_unique<SparseScheme>(workers, device);
-}
+std::unique_ptr<Scheme> make_sparse_scheme(const SchemeContext& context) { return make_scheme<SparseScheme>(context); }
 
 }  // namespace poseidon

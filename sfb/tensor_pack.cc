@@ -2,10 +2,14 @@
 
 #include <utility>
 
+#include "core/base/serialize.h"
+#include "core/gpu/nccl_group.h"
 #include "core/math/tensor_view.h"
 
 namespace poseidon {
 namespace {
+
+using Layout = std::vector<std::pair<DType, Shape>>;
 
 /// A tensor's size, rounded up so that the next one is aligned for any type.
 std::size_t padded_bytes(const Tensor& tensor) { return (tensor.size_bytes() + 7) / 8 * 8; }
@@ -25,23 +29,14 @@ void TensorPack::pack(std::span<const ConstTensor> tensors) {
 }
 
 ByteString TensorPack::layout() const {
-  ByteString layout;
-  for (const Tensor& tensor : tensors_) {
-    write(layout, tensor.dtype);
-    write(layout, tensor.shape.size());
-    for (const std::int64_t extent : tensor.shape) write(layout, extent);
-  }
-  return layout;
+  Layout layout;
+  for (const Tensor& tensor : tensors_) layout.emplace_back(tensor.dtype, tensor.shape);
+  return serialize(layout);
 }
 
 Task TensorPack::allocate(ConstBytes layout) {
   tensors_.clear();
-  for (ByteReader reader(layout); !reader.empty();) {
-    Tensor& tensor = tensors_.emplace_back();
-    tensor.dtype = reader.read<DType>();
-    tensor.shape.resize(reader.read<std::size_t>());
-    for (std::int64_t& extent : tensor.shape) extent = reader.read<std::int64_t>();
-  }
+  for (const auto& [dtype, shape] : deserialize<Layout>(layout)) tensors_.emplace_back(nullptr, dtype, shape);
   co_await device_->reserve(memory_, size_bytes());
   lay_out();
 }
@@ -55,6 +50,20 @@ std::size_t TensorPack::size_bytes() const {
 void TensorPack::lay_out() {
   std::byte* next = memory_.bytes().data();
   for (Tensor& tensor : tensors_) tensor.data = std::exchange(next, next + padded_bytes(tensor));
+}
+
+Task allgather_packs(const Communicator& workers, Device& device, MessageId id, Priority priority,
+                     std::vector<TensorPack>& packs, std::vector<ConstBytes> layouts, std::uint64_t& bytes_sent) {
+  std::vector<Bytes> parts;
+  for (int worker = 0; worker < workers.size(); ++worker) {
+    if (worker != workers.me()) co_await packs[worker].allocate(layouts[worker]);
+    parts.push_back(packs[worker].bytes());
+  }
+  bytes_sent += parts[workers.me()].size() * (workers.size() - 1);
+  NcclGroup* nccl_group = device.nccl_group();
+  Task traffic = nccl_group != nullptr ? nccl_group->broadcast_each(id, priority, std::move(parts))
+                                       : allgather_through_host(workers, device, id, priority, std::move(parts));
+  co_await traffic;
 }
 
 }  // namespace poseidon

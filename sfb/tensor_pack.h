@@ -35,4 +35,8 @@ class TensorPack {
   std::vector<Tensor> tensors_;
 };
 
+/// Worker k's `packs[k]`, which `layouts[k]` describes, goes to all the others: over NCCL, or else straight to each.
+Task allgather_packs(const Communicator& workers, Device& device, MessageId id, Priority priority,
+                     std::vector<TensorPack>& packs, std::vector<ConstBytes> layouts, std::uint64_t& bytes_sent);
+
 }  // namespace poseidon

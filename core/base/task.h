@@ -19,7 +19,6 @@ class Executor;
 /// A coroutine that has not started. Await it, or give it to `Executor::spawn`.
 class [[nodiscard]] Task {
  public:
-  // protocol.
   struct promise_type;
   using Handle = std::coroutine_handle<promise_type>;
 

@@ -26,12 +26,6 @@ int blas_extent(std::size_t extent) {
   return static_cast<int>(extent);
 }
 
-std::size_t rows_in(std::span<const ScaledFactors> pairs) {
-  std::size_t rows = 0;
-  for (const ScaledFactors& pair : pairs) rows += pair.factors.input.shape[0];
-  return rows;
-}
-
 }  // namespace
 
 Products::Products(cudaStream_t stream, int capability, std::int64_t* bad_index)

@@ -16,6 +16,7 @@
 #include "core/base/buffer.h"
 #include "core/base/task.h"
 #include "core/math/factors.h"
+#include "core/transport/communicator.h"
 
 namespace poseidon {
 
@@ -77,5 +78,9 @@ void make_dense(Device& device, FactorKind kind, const Gradient& gradient);
 /// that copies and traffic overlap. `use` gets each with a number for `MessageId::plus`, the same on every worker.
 Task in_pieces(Executor& executor, Device& device, std::vector<Bytes> buffers, Access access,
                std::function<Task(std::uint64_t parts, Bytes piece)> use);
+
+/// Worker k's `parts[k]`, on the device, goes straight to each of the others. The parts may differ in size.
+Task allgather_through_host(const Communicator& workers, Device& device, MessageId id, Priority priority,
+                            std::vector<Bytes> parts);
 
 }  // namespace poseidon

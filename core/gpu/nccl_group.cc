@@ -54,7 +54,7 @@ void NcclGroup::advance() {
     if (!without_turn_.empty() && launched_bytes_ <= window_bytes) {
       const MessageId& next = turns_.emplace_back(without_turn_.extract(without_turn_.begin()).value().second);
       for (int worker = 1; worker < workers_.size(); ++worker) {
-        workers_.transport().send_control(workers_.peer(worker), {turn_channel}, std::as_bytes(std::span(&next, 1)));
+        workers_.transport().send_control(workers_.peer(worker), {turn_channel}, bytes_of_value(next));
       }
     }
     if (turns_.empty() || !slices_.contains(turns_.front())) return;

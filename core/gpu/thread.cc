@@ -113,7 +113,7 @@ bool GpuThread::collect() {
       finished.emplace_back(commands.front().queue, commands.front().done);
     }
   }
-  // After the marks, since a kernel that has met an error may end as if it had not.
+  // After the events, since a kernel that has met an error may end as if it had not.
   const bool has_traffic = !queued_[number_of(Queue::traffic)].empty() ||
                            std::ranges::any_of(finished, [](const auto& each) { return each.first == Queue::traffic; });
   if (nccl_ && has_traffic) is_nccl_ready();

@@ -13,6 +13,12 @@ struct ScaledFactors {
   double scale = 1;
 };
 
+inline std::size_t rows_in(std::span<const ScaledFactors> pairs) {
+  std::size_t rows = 0;
+  for (const ScaledFactors& pair : pairs) rows += pair.factors.input.shape[0];
+  return rows;
+}
+
 /// Throws, with `name` as the parameter's, unless the input factor fits a weight of that kind and shape.
 void check_input(FactorKind kind, const Shape& weight, const ConstTensor& input, std::string_view name);
 /// The same for a whole pair.

@@ -1,4 +1,4 @@
-// Predicts what a layer costs under a scheme. It needs no MPI, so it can be asked about any cluster.
+// The terms in which a scheme predicts what a layer costs. They need no MPI, so they can describe any cluster.
 #pragma once
 
 #include <poseidon/gradient.h>
@@ -8,13 +8,15 @@
 #include <string>
 
 #include "core/scheme/shard_shares.h"
-#include "core/settings/config.h"
 
 namespace poseidon {
 
 /// Dense tensors under this size are fused, into buckets of at most the second size.
 constexpr std::size_t fused_tensor_bytes = std::size_t{128} << 10;
 constexpr std::size_t fused_bucket_bytes = std::size_t{512} << 10;
+
+/// One-way trips before the first byte of a result is back, beyond those of the data itself: the roll call and a grant.
+constexpr double opening_trips = 2;
 
 /// The slowest of the workers' figures.
 struct Rates {
@@ -41,10 +43,14 @@ struct Layer {
   FactorKind factors = FactorKind::none;
   std::int64_t most_rows = 0;   ///< On one worker.
   std::int64_t total_rows = 0;  ///< On all.
-};
 
-/// Of the factors of one row, in the weights' type.
-std::size_t factor_row_bytes(const Layer& layer);
+  [[nodiscard]] double size_bytes() const { return static_cast<double>(weights.size_bytes()); }
+  /// If the layer goes dense: the room that it takes in a shared bucket, and its part of the bucket's latency.
+  [[nodiscard]] double fused_bytes() const { return size_bytes() < fused_tensor_bytes ? size_bytes() : 0; }
+  [[nodiscard]] double latency_share() const {
+    return size_bytes() < fused_tensor_bytes ? size_bytes() / fused_bucket_bytes : 1;
+  }
+};
 
 /// Of one step, from the moment at which backward has the layer's factors or gradient.
 struct Cost {
@@ -57,38 +63,28 @@ struct Cost {
   double memory_bytes = 0;  ///< Of the runtime's own, on one worker.
 };
 
-class CostModel {
- public:
-  CostModel(const Placement& placement, const Rates& host, const std::optional<GpuRates>& gpu = {});
+/// A cluster, as far as the costs depend on it.
+struct CostModel {
+  CostModel(const Placement& placement, const Rates& host_rates, const std::optional<GpuRates>& gpu_rates = {});
 
-  /// `ps` needs a server, and `sfb` a layer with factors.
-  [[nodiscard]] Cost estimate(SchemeKind scheme, const Layer& layer) const;
-  /// The most that one worker's factors may be, if the busiest link is to carry no more than under `allreduce`.
-  [[nodiscard]] double most_factor_bytes(const Layer& layer) const;
   /// From that many rows of factors to the gradient.
   [[nodiscard]] double rebuild_s(const Layer& layer, std::int64_t rows) const;
+  /// Whether every worker would rebuild the same bits from the layer's factors.
+  [[nodiscard]] bool rebuilds_alike(const Layer& layer) const {
+    return layer.factors != FactorKind::linear || rates.unlike_rounding.empty();
+  }
+  [[nodiscard]] bool uses_nccl() const { return gpu && gpu->uses_nccl; }
 
-  [[nodiscard]] int workers() const { return workers_; }
-  [[nodiscard]] int servers() const { return servers_; }
-  /// Those of the model's device.
-  [[nodiscard]] const Rates& rates() const { return gpu_ ? gpu_->rates : host_; }
-  [[nodiscard]] const std::optional<GpuRates>& gpu() const { return gpu_; }
-  [[nodiscard]] bool one_host() const { return one_host_; }
-
- private:
-  [[nodiscard]] Cost estimate_allreduce(const Layer& layer) const;
-  [[nodiscard]] Cost estimate_servers(const Layer& layer) const;
-  [[nodiscard]] Cost estimate_factors(const Layer& layer) const;
-
-  Rates host_;
-  std::optional<GpuRates> gpu_;
-  int workers_;
-  int servers_;
-  bool one_host_ = true;     ///< Whether all the workers share a host.
-  double crossings_ = 0;     ///< How many copies of one worker's factors cross the busiest link.
-  double nearby_share_ = 0;  ///< The most that the servers on one worker's host own.
-  double group_size_ = 1;    ///< The most workers that pool their values for the servers.
-  ShardLoads shard_loads_;
+  Rates host;
+  std::optional<GpuRates> gpu;
+  Rates rates;  ///< Those of the model's device.
+  int workers;
+  int servers;
+  bool one_host = true;     ///< Whether all the workers share a host.
+  double crossings = 0;     ///< In an allgather, how many copies of one worker's part cross the busiest link.
+  double nearby_share = 0;  ///< The most that the servers on one worker's host own.
+  double group_size = 1;    ///< The most workers that pool their values for the servers.
+  ShardLoads server_loads;
 };
 
 }  // namespace poseidon

@@ -66,7 +66,10 @@ class Scheme {
   [[nodiscard]] virtual std::span<const ScaledFactors> rows() const { return {}; }
 
   /// The values' bytes that this worker has sent in all finished steps.
-  [[nodiscard]] virtual std::uint64_t bytes_sent() const = 0;
+  [[nodiscard]] virtual std::uint64_t bytes_sent() const { return bytes_sent_; }
+
+ protected:
+  std::uint64_t bytes_sent_ = 0;
 };
 
 }  // namespace poseidon

@@ -90,18 +90,6 @@ void assign(Config& config, const Assignments& assignments) {
 
 }  // namespace
 
-std::string_view name_of(SchemeKind scheme) {
-  switch (scheme) {
-    case SchemeKind::ps:
-      return "ps";
-    case SchemeKind::allreduce:
-      return "allreduce";
-    case SchemeKind::sfb:
-      return "sfb";
-  }
-  throw Error(fmt::format("{} is not a scheme", static_cast<int>(scheme)));
-}
-
 std::vector<SettingKey> setting_keys() {
   static const Settings helps = [] {
     Settings defaults = shared_settings(Config());
@@ -152,9 +140,9 @@ Config load_config(const Settings& arguments, const Environment& environment) {
 
 void check_staleness(const Config& config, std::size_t workers, std::size_t servers) {
   if (config.staleness == 0 || workers == 1) return;
-  if (config.scheme && config.scheme != SchemeKind::ps) {
-    throw Error(fmt::format("with 'staleness', the servers hold the parameters, so 'scheme' cannot be {}",
-                            name_of(*config.scheme)));
+  if (config.scheme != "auto" && config.scheme != "ps") {
+    throw Error(
+        fmt::format("with 'staleness', the servers hold the parameters, so 'scheme' cannot be {}", config.scheme));
   }
   if (servers == 0) {
     throw Error("'staleness' needs a server to hold the parameters; name one in 'server_nodes', or set 'servers'");

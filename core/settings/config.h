@@ -14,9 +14,6 @@
 namespace poseidon {
 
 enum class Role : std::uint8_t { worker, server };
-enum class SchemeKind : std::uint8_t { ps, allreduce, sfb };
-
-std::string_view name_of(SchemeKind scheme);
 
 struct Config {
   std::vector<std::string> worker_nodes;
@@ -30,7 +27,7 @@ struct Config {
   std::string command = "psd_worker";
   std::optional<int> servers;
   std::vector<Role> roles;
-  std::optional<SchemeKind> scheme;  ///< Empty: `auto`.
+  std::string scheme = "auto";  ///< Or a name in core/settings/scheme_list.h.
   bool use_sfb = true;
   std::size_t block_size = std::size_t{4} << 20;
   int num_push_threads = 4;

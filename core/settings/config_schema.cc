@@ -9,6 +9,8 @@
 #include <limits>
 #include <vector>
 
+#include "core/settings/scheme_list.h"
+
 namespace poseidon {
 namespace {
 
@@ -32,10 +34,12 @@ auto parse_each(Value list, Parse parse) {
 
 Role parse_role(Value value) { return parse_choice(value, {"worker", "ps"}) == 0 ? Role::worker : Role::server; }
 
-std::optional<SchemeKind> parse_scheme(Value value) {
-  constexpr std::array<std::optional<SchemeKind>, 4> schemes = {std::nullopt, SchemeKind::ps, SchemeKind::allreduce,
-                                                                SchemeKind::sfb};
-  return schemes.at(parse_choice(value, {"auto", "ps", "allreduce", "sfb"}));
+#define POSEIDON_SCHEME_NAME(name) #name,
+#define POSEIDON_OR_SCHEME(name) " or " #name
+
+std::string parse_scheme(Value value) {
+  const std::initializer_list<std::string_view> names{"auto", POSEIDON_FOR_EACH_SCHEME(POSEIDON_SCHEME_NAME)};
+  return std::string(names.begin()[parse_choice(value, names)]);
 }
 
 std::optional<std::int64_t> parse_staleness(Value value) {
@@ -100,9 +104,8 @@ constexpr auto keys = std::to_array<SchemaKey>({
      [](const Config& c) { return c.servers ? std::to_string(*c.servers) : "unset"; }},
     {"roles", "ps or worker for each rank, in rank order",
      [](Config& c, Value v) { c.roles = parse_each(v, parse_role); }, spell_roles},
-    {"scheme", "How gradients travel: auto, ps, allreduce or sfb (default: {})",
-     [](Config& c, Value v) { c.scheme = parse_scheme(v); },
-     [](const Config& c) { return std::string(c.scheme ? name_of(*c.scheme) : "auto"); }},
+    {"scheme", "How gradients travel: auto" POSEIDON_FOR_EACH_SCHEME(POSEIDON_OR_SCHEME) " (default: {})",
+     [](Config& c, Value v) { c.scheme = parse_scheme(v); }, [](const Config& c) { return c.scheme; }},
     {"use_sfb", "Whether auto may choose sufficient factors (default: {})",
      [](Config& c, Value v) { c.use_sfb = parse_boolean(v); },
      [](const Config& c) { return fmt::to_string(c.use_sfb); }},

@@ -45,8 +45,8 @@ std::size_t default_server_count(const Config& config, std::size_t ranks, const 
   if (const std::size_t started = std::ranges::count(hints, RoleHint::to_serve); started > 0) {
     return std::min(started, ranks - 1);
   }
-  if (config.scheme == SchemeKind::allreduce) return 0;
-  const bool are_needed = config.scheme == SchemeKind::ps || config.staleness != 0;
+  if (config.scheme == "allreduce") return 0;
+  const bool are_needed = config.scheme == "ps" || config.staleness != 0;
   return are_needed || std::ranges::count(hints, RoleHint::half_serve) > 0 ? ranks / 2 : 0;
 }
 
@@ -128,7 +128,7 @@ std::vector<Role> place_servers(std::size_t servers, const std::vector<std::stri
 std::vector<Role> assign_roles(const Config& config, const std::vector<std::string>& hosts,
                                const std::vector<RoleHint>& hints) {
   const std::size_t servers = count_servers(config, hosts.size(), hints);
-  if (servers == 0 && config.scheme == SchemeKind::ps) {
+  if (servers == 0 && config.scheme == "ps") {
     throw Error(
         "scheme ps needs a server, but every rank is a worker; start a rank for one (see servers, server_nodes and "
         "roles), or use scheme auto");

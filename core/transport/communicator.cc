@@ -15,10 +15,6 @@ Communicator::Communicator(Transport& transport, std::vector<int> ranks, const s
   std::stable_sort(ring_.begin(), ring_.end(), [&](int a, int b) { return hosts_[a] < hosts_[b]; });
 }
 
-int Communicator::ring_position(int member) const {
-  return static_cast<int>(std::ranges::find(ring_, member) - ring_.begin());
-}
-
 Task Communicator::allgather(MessageId id, ByteString mine, std::vector<ByteString>& all) const {
   all.resize(ranks_.size());
   Latch done;

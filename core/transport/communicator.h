@@ -2,6 +2,7 @@
 // transport, so that one order of priority governs the link.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "core/transport/transport.h"
@@ -22,9 +23,10 @@ class Communicator {
   [[nodiscard]] const std::vector<int>& hosts() const { return hosts_; }
 
   /// The members stand in a ring in which those of one host are neighbours, so that it leaves each host once.
-  [[nodiscard]] int ring_position(int member) const;
-  /// Any position will do: it wraps around.
-  [[nodiscard]] int ring_member(int position) const { return ring_[(position % size() + size()) % size()]; }
+  [[nodiscard]] int ring_position() const { return static_cast<int>(std::ranges::find(ring_, me_) - ring_.begin()); }
+  /// This member's neighbours in the ring. Bytes travel from left to right.
+  [[nodiscard]] int left() const { return ring_[(ring_position() + size() - 1) % size()]; }
+  [[nodiscard]] int right() const { return ring_[(ring_position() + 1) % size()]; }
 
   /// Sends `mine` to every member, and fills `all` with every member's bytes, in their order.
   Task allgather(MessageId id, ByteString mine, std::vector<ByteString>& all) const;

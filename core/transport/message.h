@@ -29,7 +29,7 @@ constexpr Channel turn_channel = 6;
 constexpr Channel store_channel = 7;
 constexpr Channel ticket_channel = 8;
 constexpr Channel clock_channel = 9;
-constexpr Channel recreduce_channel = 10;
+constexpr Channel recorder_channel = 10;
 constexpr Channel first_model_channel = 11;
 
 struct MessageId {

@@ -40,6 +40,9 @@ class Timeline {
   void start(std::size_t most_spans);
   [[nodiscard]] bool is_on() const { return is_on_.load(std::memory_order_relaxed); }
 
+  /// For the beginning of a span. While the timeline is off, the clock is not read.
+  [[nodiscard]] Clock::time_point now() const { return is_on() ? Clock::now() : Clock::time_point(); }
+
   /// Any thread may call these.
   void add(const Span& span);
   std::vector<Span> end();

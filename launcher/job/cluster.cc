@@ -37,7 +37,7 @@ void check_settings(const Config& config, std::size_t workers, std::size_t serve
     throw Error(fmt::format("'worker_nodes' and 'server_nodes' come to {} ranks, over the limit of {}",
                             workers + servers, max_ranks));
   }
-  if (servers == 0 && config.scheme == SchemeKind::ps) {
+  if (servers == 0 && config.scheme == "ps") {
     throw Error("scheme ps needs a server; name one in 'server_nodes' (with -n: add --servers 1), or use scheme auto");
   }
   check_staleness(config, workers, servers);

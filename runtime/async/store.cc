@@ -121,7 +121,7 @@ void Store::State::wait_for(const Group& group, std::string_view what, LayerId l
 }
 
 void Store::State::push(std::size_t index, const ConstTensor& weights) {
-  const auto begin = Clock::now();
+  const auto begin = job_->timeline().now();
   Member& member = checked(index, weights);
   if (member.is_pushed) throw Error(fmt::format("'{}' has already been pushed in this step", member.layer.name));
   if (pushes_in_step_ == 0) {
@@ -156,7 +156,8 @@ void Store::State::push(std::size_t index, const ConstTensor& weights) {
 void Store::State::pull(std::size_t index, const Tensor& weights) {
   Member& member = checked(index, weights);
   check_step_is_whole("pull");
-  wait_for(groups_[member.group], fmt::format("'{}'", member.layer.name), member.id);
+  const Group& group = groups_[member.group];
+  if (group.travelling) wait_for(group, fmt::format("'{}'", member.layer.name), member.id);
   const Tensor& copy = member.copy;
   convert(copy.dtype, copy.data, weights.dtype, weights.data, copy.count());
   // The rounding is no part of the next update.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "core/base/serialize.h"
 #include "core/math/tensor_view.h"
 
 namespace poseidon {
@@ -15,8 +16,11 @@ constexpr std::int64_t row_limit = std::int64_t{1} << 40;
 void check_parameter(Device& device, const Parameter& parameter) {
   const std::string what = fmt::format("the parameter '{}'", parameter.name);
   const Tensor& weights = parameter.weights;
-  weights.data == nullptr ? check_shape(weights, what) : check_tensor(weights, what);
-  if (weights.data != nullptr) device.check_holds(weights, what);
+  check_shape(weights, what);
+  if (weights.data != nullptr) {
+    check_tensor(weights, what);
+    device.check_holds(weights, what);
+  }
   if (!is_floating(weights.dtype)) throw Error(fmt::format("{} is {}, which has no gradient", what, describe(weights)));
   if (parameter.factors != FactorKind::none && weights.shape.size() != 2) {
     throw Error(fmt::format("{} is {}, but only a matrix has factors", what, describe(weights)));
@@ -36,39 +40,22 @@ std::string signature(const Parameter& parameter) {
   return text;
 }
 
-struct NamedValue {
-  std::string_view name;
-  std::string_view value = "missing";
-};
-
-NamedValue next_value(ByteReader& reader) {
-  return reader.empty() ? NamedValue{} : NamedValue{text_of(reader.read_bytes()), text_of(reader.read_bytes())};
-}
-
 }  // namespace
 
 void require_equal_values(const Job& job, Collectives& collectives, const std::string& subject,
                           const NamedValues& mine) {
-  ByteString payload;
-  for (const auto& [name, value] : mine) {
-    write_bytes(payload, bytes_of(name));
-    write_bytes(payload, bytes_of(value));
-  }
-  const std::vector<ByteString> payloads =
-      collectives.allgather_bytes("the comparison of the workers' " + subject, payload);
-  for (int worker = 1; worker < job.workers().size(); ++worker) {
-    ByteReader chiefs(payloads.front());
-    ByteReader theirs(payloads[worker]);
-    while (!chiefs.empty() || !theirs.empty()) {
-      const NamedValue expected = next_value(chiefs);
-      const NamedValue found = next_value(theirs);
-      if (found.name == expected.name && found.value == expected.value) continue;
-      const std::string_view name = expected.name.empty() ? found.name : expected.name;
-      throw Error(fmt::format("the workers' {} differ: {} is {} for {}, and {} for {}", subject, name, expected.value,
-                              job.worker_name(0), found.name == name ? found.value : "missing",
-                              job.worker_name(worker)));
-    }
-  }
+  const std::vector<ByteString> all =
+      collectives.allgather_bytes("the comparison of the workers' " + subject, serialize(mine));
+  const auto other = std::ranges::find_if(all, [&](const ByteString& each) { return each != all.front(); });
+  if (other == all.end()) return;
+  const auto chiefs = deserialize<NamedValues>(all.front());
+  const auto theirs = deserialize<NamedValues>(*other);
+  const auto [expected, found] = std::ranges::mismatch(chiefs, theirs);
+  const std::string& name = expected != chiefs.end() ? expected->first : found->first;
+  throw Error(fmt::format("the workers' {} differ: {} is {} for {}, and {} for {}", subject, name,
+                          expected != chiefs.end() ? expected->second : "missing", job.worker_name(0),
+                          found != theirs.end() && found->first == name ? found->second : "missing",
+                          job.worker_name(static_cast<int>(other - all.begin()))));
 }
 
 std::vector<Layer> agree_on_model(const Job& job, Collectives& collectives, Device& device,

@@ -5,9 +5,9 @@
 #include <array>
 #include <cstring>
 
+#include "core/base/serialize.h"
 #include "core/keeper/status_page.h"
 #include "core/math/tensor_view.h"
-#include "runtime/plan/schemes.h"
 
 namespace poseidon {
 namespace {
@@ -17,29 +17,15 @@ constexpr Priority urgent_priority = -1;
 
 Task ring_broadcast(const Communicator& workers, MessageId id, int root, Bytes bytes) {
   Transport& transport = workers.transport();
-  const int position = workers.ring_position(workers.me());
-  const int left_peer = workers.peer(workers.ring_member(position - 1));
-  const int right_peer = workers.peer(workers.ring_member(position + 1));
+  const int right_peer = workers.peer(workers.right());
   const bool is_first = workers.me() == root;
-  const bool is_last = workers.ring_member(position + 1) == root;
+  const bool is_last = workers.right() == root;
   Latch done;
   if (!is_last) transport.send({right_peer, id, bytes, urgent_priority, is_first ? bytes.size() : 0}, done);
   const auto pass_on = [&](std::size_t offset, ConstBytes fragment) {
     if (!is_last) transport.release(right_peer, id, offset + fragment.size());
   };
-  if (!is_first) transport.receive({left_peer, id, bytes.size(), bytes.data(), pass_on}, done);
-  co_await done;
-}
-
-Task allgather_parts(const Communicator& workers, MessageId id, Bytes all) {
-  const std::size_t size_bytes = all.size() / workers.size();
-  Latch done;
-  for (int worker = 0; worker < workers.size(); ++worker) {
-    if (worker == workers.me()) continue;
-    const int peer = workers.peer(worker);
-    workers.transport().send({peer, id, all.subspan(workers.me() * size_bytes, size_bytes), urgent_priority}, done);
-    workers.transport().receive({peer, id, size_bytes, all.data() + worker * size_bytes}, done);
-  }
+  if (!is_first) transport.receive({workers.peer(workers.left()), id, bytes.size(), bytes.data(), pass_on}, done);
   co_await done;
 }
 
@@ -53,10 +39,9 @@ Task send_to_chief(const Communicator& workers, MessageId id, ConstBytes mine, s
 }
 
 Task shift_along_ring(const Communicator& workers, MessageId id, ConstBytes out, Bytes in) {
-  const int position = workers.ring_position(workers.me());
   Latch done;
-  workers.transport().send({workers.peer(workers.ring_member(position + 1)), id, out, urgent_priority}, done);
-  workers.transport().receive({workers.peer(workers.ring_member(position - 1)), id, in.size(), in.data()}, done);
+  workers.transport().send({workers.peer(workers.right()), id, out, urgent_priority}, done);
+  workers.transport().receive({workers.peer(workers.left()), id, in.size(), in.data()}, done);
   co_await done;
 }
 
@@ -78,24 +63,20 @@ void Collectives::check(const std::function<void()>& checks) {
 std::vector<ByteString> Collectives::allgather_bytes(const std::string& call, ConstBytes mine) {
   if (job_.is_server()) throw Error(fmt::format("{} is for workers, and this rank is a server", call));
   if (WorkerClock* clock = job_.clock()) clock->rest();
-  ByteString payload;
-  write_bytes(payload, bytes_of(call));
-  payload.insert(payload.end(), mine.begin(), mine.end());
-  write(payload, own_status_page().stop_is_requested.load());
-  std::vector<ByteString> payloads;
-  run(job_.workers().allgather(next_id(), std::move(payload), payloads), call);
+  const auto entry = std::tuple(bytes_of(call), mine, own_status_page().stop_is_requested.load());
+  std::vector<ByteString> entries;
+  run(job_.workers().allgather(next_id(), serialize(entry), entries), call);
 
-  const std::string chiefs_call(text_of(ByteReader(payloads.front()).read_bytes()));
+  const std::string chiefs_call = deserialize<std::string>(entries.front());
+  std::vector<ByteString> payloads;
   for (int worker = 0; worker < job_.workers().size(); ++worker) {
-    ByteString& theirs = payloads[worker];
-    const ConstBytes their_call = ByteReader(theirs).read_bytes();
-    if (text_of(their_call) != chiefs_call) {
+    auto [their_call, payload, stops] = deserialize<std::tuple<std::string, ByteString, bool>>(entries[worker]);
+    if (their_call != chiefs_call) {
       throw Error(fmt::format("the workers' calls differ: {} is in {}, and {} is in {}", job_.worker_name(0),
-                              chiefs_call, job_.worker_name(worker), text_of(their_call)));
+                              chiefs_call, job_.worker_name(worker), their_call));
     }
-    if (theirs.back() != std::byte{0}) job_.agree_to_stop();
-    theirs.pop_back();
-    theirs.erase(theirs.begin(), theirs.begin() + (their_call.data() + their_call.size() - theirs.data()));
+    if (stops) job_.agree_to_stop();
+    payloads.push_back(std::move(payload));
   }
   return payloads;
 }
@@ -113,8 +94,7 @@ void Collectives::allreduce(const Tensor& values, Reduction reduction) {
   const std::string call = fmt::format("allreduce({}, {})", describe(values), reduction_names.at(index));
 
   const Communicator& workers = job_.workers();
-  const auto scheme =
-      make_scheme(SchemeKind::allreduce, FactorKind::none, host_device(), workers, job_.servers(), job_.config());
+  const auto scheme = plain_allreduce().make(job_.context_on(host_device()));
   scheme->stage({values});
   const std::vector<ByteString> payloads = allgather_bytes(call, scheme->metadata());
   const Round round{.id = next_id(),
@@ -151,9 +131,11 @@ void Collectives::allgather(const ConstTensor& mine, const Tensor& all) {
   });
   const std::string call = fmt::format("allgather({})", describe(mine));
   allgather_bytes(call, {});
-  if (mine.count() == 0) return;
-  std::memmove(bytes_of(all).data() + workers.me() * mine.size_bytes(), mine.data, mine.size_bytes());
-  run(allgather_parts(workers, next_id(), bytes_of(all)), call);
+  std::vector<Bytes> parts;
+  for (int worker = 0; worker < workers.size(); ++worker)
+    parts.push_back(bytes_of(all, even_part(all.count(), workers.size(), worker)));
+  if (mine.count() > 0) std::memmove(parts[workers.me()].data(), mine.data, mine.size_bytes());
+  run(allgather_through_host(workers, host_device(), next_id(), urgent_priority, std::move(parts)), call);
 }
 
 void Collectives::barrier() { allgather_bytes("barrier()", {}); }

@@ -4,7 +4,6 @@
 #include "core/gpu/nccl_group.h"
 #include "runtime/job/gpus.h"
 #include "runtime/job/probe.h"
-#include "runtime/plan/schemes.h"
 
 namespace poseidon {
 namespace {
@@ -78,8 +77,7 @@ class GpuProbe {
 
   void allreduce(std::size_t size_bytes) {
     const auto count = static_cast<std::int64_t>(size_bytes / sizeof(float));
-    const auto scheme =
-        make_scheme(SchemeKind::allreduce, FactorKind::none, gpu_, job_.workers(), job_.servers(), job_.config());
+    const auto scheme = plain_allreduce().make(job_.context_on(gpu_));
     scheme->stage({Tensor(memory_.bytes().data(), DType::float32, {count})});
     const Round round{collectives_.next_id(), 0, std::vector<double>(workers(), 1), static_cast<double>(workers())};
     collectives_.allgather_bytes(probe_call, {});  // NCCL takes an exchange only after a roll call.

@@ -8,9 +8,9 @@
 #include <numeric>
 
 #include "core/base/hostname.h"
+#include "core/base/serialize.h"
 #include "core/gpu/gpu_device.h"
 #include "core/keeper/status_page.h"
-#include "runtime/plan/schemes.h"
 
 namespace poseidon {
 namespace {
@@ -41,27 +41,7 @@ struct Handshake {
   Settings settings;
 
   [[nodiscard]] bool follows() const { return hint == RoleHint::to_serve; }
-
-  [[nodiscard]] ByteString encode() const {
-    ByteString payload;
-    write_bytes(payload, bytes_of(host));
-    write(payload, hint);
-    for (const auto& [key, value] : settings) {
-      write_bytes(payload, bytes_of(key));
-      write_bytes(payload, bytes_of(value));
-    }
-    return payload;
-  }
-
-  static Handshake decode(ConstBytes payload) {
-    ByteReader reader(payload);
-    Handshake handshake{std::string(text_of(reader.read_bytes())), reader.read<RoleHint>(), {}};
-    while (!reader.empty()) {
-      const std::string key(text_of(reader.read_bytes()));
-      handshake.settings[key] = text_of(reader.read_bytes());
-    }
-    return handshake;
-  }
+  static auto fields(auto& self) { return std::tie(self.host, self.hint, self.settings); }
 };
 
 constexpr std::string_view version_key = "Poseidon's version";
@@ -153,7 +133,7 @@ void Job::join(RoleHint hint) {
   Handshake mine{own_hostname(), hint, shared_settings(config_)};
   mine.settings.emplace(version_key, POSEIDON_VERSION);
   std::vector<Handshake> handshakes;
-  for (const ByteString& payload : allgather_world(0, mine.encode())) handshakes.push_back(Handshake::decode(payload));
+  for (const ByteString& each : allgather_world(0, serialize(mine))) handshakes.push_back(deserialize<Handshake>(each));
   const std::size_t leader = std::ranges::min_element(handshakes, {}, &Handshake::follows) - handshakes.begin();
   std::vector<std::string> hosts;
   std::vector<RoleHint> hints;
@@ -201,7 +181,9 @@ void Job::take_roles(const std::vector<std::string>& hosts, const std::vector<Ro
     for (int rank = 0; rank < transport.size(); ++rank) {
       if (host_numbers[rank] == host_numbers[transport.rank()]) transport.set_local(rank);
     }
-    if (is_server()) start_serving(*workers_, config_);
+    for (const SchemeType* scheme : all_schemes()) {
+      if (is_server() && scheme->uses_servers()) scheme->serve(*workers_, config_);
+    }
     if (!is_server() && is_asynchronous()) clock_ = std::make_unique<WorkerClock>(*this);
   });
 }

@@ -39,6 +39,7 @@ class Job {
   [[nodiscard]] bool is_server() const { return servers_ && servers_->me() >= 0; }
   [[nodiscard]] const std::string& worker_name(int worker) const { return engine_.name(workers_->peer(worker)); }
   [[nodiscard]] Placement placement() const { return {workers_->hosts(), servers_->hosts()}; }
+  [[nodiscard]] SchemeContext context_on(Device& device) const { return {*workers_, *servers_, config_, device}; }
   [[nodiscard]] bool is_asynchronous() const { return config_.staleness != 0 && workers_->size() > 1; }
   /// Null but on a worker of an asynchronous job.
   WorkerClock* clock() { return clock_.get(); }

@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "core/base/buffer.h"
+#include "core/base/serialize.h"
 #include "core/math/combine.h"
 #include "core/math/factors.h"
 
@@ -110,15 +111,12 @@ std::uint64_t checksum_of_products() {
 }  // namespace
 
 std::string find_unlike_rounding(const Job& job, Collectives& collectives, const std::string& kind, std::uint64_t sum) {
-  ByteString mine;
-  write_bytes(mine, bytes_of(kind));
-  write(mine, sum);
-  const std::vector<ByteString> payloads = collectives.allgather_bytes(probe_call, mine);
+  const std::vector<ByteString> payloads = collectives.allgather_bytes(probe_call, serialize(std::pair(kind, sum)));
   const auto other =
       std::ranges::find_if(payloads, [&](const ByteString& payload) { return payload != payloads.front(); });
   if (other == payloads.end()) return {};
-  const std::string_view chiefs = text_of(ByteReader(payloads.front()).read_bytes());
-  const std::string_view theirs = text_of(ByteReader(*other).read_bytes());
+  const auto chiefs = deserialize<std::string>(payloads.front());
+  const auto theirs = deserialize<std::string>(*other);
   const std::string worker = job.worker_name(static_cast<int>(other - payloads.begin()));
   if (chiefs == theirs) return fmt::format("{} and {} got different bits from one product", job.worker_name(0), worker);
   return fmt::format("{} has {}, and {} has {}", job.worker_name(0), chiefs, worker, theirs);
@@ -133,7 +131,7 @@ double slowest_best_s(Collectives& collectives, int tries, const std::function<v
     mine_s = std::min(mine_s, seconds_since(start));
   }
   double slowest_s = 1e-9;
-  for (const ByteString& payload : collectives.allgather_bytes(probe_call, std::as_bytes(std::span(&mine_s, 1)))) {
+  for (const ByteString& payload : collectives.allgather_bytes(probe_call, bytes_of_value(mine_s))) {
     slowest_s = std::max(slowest_s, ByteReader(payload).read<double>());
   }
   return slowest_s;

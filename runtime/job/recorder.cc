@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "core/base/log.h"
+#include "core/base/serialize.h"
 #include "core/scheme/shard_shares.h"
 #include "runtime/job/job.h"
 #include "runtime/trace/clock_offsets.h"
@@ -43,9 +44,8 @@ void Recorder::open() {
     trip_tensors_ = trip_tensors({job_.workers().hosts(), job_.servers().hosts()}, job_.workers().me());
   }
   engine.locked([&] {
-    transport.listen(recreduce_channel, [this](int rank, ConstBytes payload) {
-      received_[rank] = {payload.begin(), payload.end()};
-    });
+    transport.listen(recorder_channel,
+                     [this](int rank, ConstBytes payload) { reports_[rank] = deserialize<Report>(payload); });
     engine.listen_to_waits([this](const Awaited& awaited, const Waited& waited) { count_wait(awaited, waited); });
     if (!path.empty()) transport.timeline().start(spans_per_rank(transport.size()));
   });
@@ -98,16 +98,11 @@ void Recorder::count_wait(const Awaited& awaited, const Waited& waited) {
 }
 
 void Recorder::send_to_chief() {
-  const std::vector<Span> spans = job_.timeline().end();
-  ByteString payload;
-  {
-    const std::lock_guard lock(mutex_);
-    write_bytes(payload, stats_.encode());
-  }
-  write_bytes(payload, std::as_bytes(std::span(spans)));
+  const std::lock_guard lock(mutex_);
+  Report report{stats_, job_.timeline().end()};
   Transport& transport = job_.engine().transport();
-  if (transport.rank() != chief()) return transport.send_control(chief(), {recreduce_channel}, payload);
-  received_[chief()] = std::move(payload);
+  if (transport.rank() != chief()) return transport.send_control(chief(), {recorder_channel}, serialize(report));
+  reports_[chief()] = std::move(report);
 }
 
 void Recorder::close() {
@@ -120,31 +115,26 @@ void Recorder::close() {
   const std::lock_guard lock(mutex_);
   if (stats_.allreduce_bytes > 0) print_summary();
   if (trace_target_) write_trace_file();
-  received_.clear();
+  reports_.clear();
 }
 
 void Recorder::print_summary() const {
   std::vector<WorkerStats> all_stats;
-  for (const auto& [rank, payload] : received_) {
-    if (WorkerStats stats = WorkerStats::decode(ByteReader(payload).read_bytes()); stats.total_s > 0) {
-      all_stats.push_back(std::move(stats));
-    }
+  for (const auto& [rank, report] : reports_) {
+    if (report.stats.total_s > 0) all_stats.push_back(report.stats);
   }
   const auto rank_name = [&](int rank) { return job_.engine().name(rank); };
   for (const std::string& line : summarise(all_stats, names_, rank_name)) log_line(line);
 }
 
-void Recorder::write_trace_file() const {
+void Recorder::write_trace_file() {
   const int size = job_.engine().transport().size();
   Trace trace{opened_, {}, names_, models_, {}};
   for (int rank = 0; rank < size; ++rank) trace.ranks.push_back({job_.engine().name(rank), {}});
   bool is_cut = false;
-  for (const auto& [rank, payload] : received_) {
-    ByteReader parts(payload);
-    parts.read_bytes();
-    std::vector<Span>& spans = trace.ranks[rank].spans;
-    for (ByteReader reader(parts.read_bytes()); !reader.empty();) {
-      Span& span = spans.emplace_back(reader.read<Span>());
+  for (auto& [rank, report] : reports_) {
+    std::vector<Span>& spans = trace.ranks[rank].spans = std::move(report.spans);
+    for (Span& span : spans) {
       span.begin -= clock_offsets_[rank];
       span.end -= clock_offsets_[rank];
     }

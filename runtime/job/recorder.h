@@ -38,10 +38,17 @@ class Recorder {
   void close();
 
  private:
+  struct Report {
+    WorkerStats stats;
+    std::vector<Span> spans;
+
+    static auto fields(auto& self) { return std::tie(self.stats, self.spans); }
+  };
+
   void count_wait(const Awaited& awaited, const Waited& waited);
   void send_to_chief();
   void print_summary() const;
-  void write_trace_file() const;
+  void write_trace_file();
   [[nodiscard]] int chief() const;
 
   Job& job_;
@@ -50,7 +57,7 @@ class Recorder {
   double trip_tensors_ = 0;  ///< This worker's part of the traffic, for each tensor that goes to the servers.
   std::optional<TraceTarget> trace_target_;  ///< Only the chief has it.
   std::vector<Clock::duration> clock_offsets_;
-  std::map<int, ByteString> received_;  ///< By rank.
+  std::map<int, Report> reports_;  ///< By rank.
 
   std::mutex mutex_;  ///< Guards this group.
   std::optional<Clock::time_point> training_since_;

@@ -2,13 +2,14 @@
 
 #include <fmt/core.h>
 
+#include "core/device/device.h"
 #include "core/keeper/status_page.h"
 #include "runtime/job/job.h"
-#include "runtime/plan/schemes.h"
 
 namespace poseidon {
 
-WorkerClock::WorkerClock(Job& job) : job_(job), client_(make_store_client(job.workers(), job.servers(), job.config())) {
+WorkerClock::WorkerClock(Job& job)
+    : job_(job), client_(find_scheme("ps")->make_store_client(job.context_on(host_device()))) {
   job.engine().transport().listen(store_channel, [this](int /*peer*/, ConstBytes payload) {
     const int straggler = ByteReader(payload).read<StoreStatus>().straggler;
     if (straggler < 0) return job_.engine().excuse_waits();

@@ -3,12 +3,11 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
+#include <limits>
 #include <map>
 #include <numeric>
 
-#include "core/math/tensor_view.h"
 #include "runtime/plan/units.h"
 
 namespace poseidon {
@@ -16,6 +15,12 @@ namespace {
 
 /// The factors that `auto` keeps may exceed the size of the gradients by this much.
 constexpr double spare_memory_bytes = 32 * mebibyte;
+
+/// `Budget::factor_bytes`.
+double most_factor_bytes(const Layer& layer, const CostModel& costs) {
+  if (costs.workers == 1) return std::numeric_limits<double>::infinity();
+  return plain_allreduce().estimate(layer, costs).bytes_sent / costs.crossings;
+}
 
 /// Takes layers one by one, and gives each the scheme that adds least to the step. The workers' and the servers' links
 /// work side by side, so a layer is free on the servers' for as long as the workers' are busier.
@@ -25,100 +30,74 @@ class Planner {
       : costs_(costs), config_(config), memory_left_bytes_(memory_bytes) {}
 
   Choice choose(const Layer& layer) {
-    Choice choice = decide(layer);
-    const Cost cost = costs_.estimate(choice.scheme, layer);
+    auto [scheme, why] = decide(layer);
+    const Cost cost = scheme->estimate(layer, costs_);
     worker_link_s_ += cost.worker_link_s;
     server_link_s_ += cost.server_link_s;
     memory_left_bytes_ -= cost.memory_bytes;
-    return make_choice(choice.scheme, std::move(choice.why), layer, costs_, config_);
+    return make_choice(*scheme, std::move(why), layer, costs_, config_);
   }
 
  private:
-  [[nodiscard]] Choice decide(const Layer& layer) const {
-    if (layer.factors == FactorKind::sparse) return {.scheme = SchemeKind::sfb, .why = "its gradient is sparse"};
-    const bool has_factors = layer.factors != FactorKind::none && rebuilds_alike(layer, costs_);
-    if (config_.scheme && (config_.scheme != SchemeKind::sfb || has_factors)) {
-      return {.scheme = *config_.scheme, .why = "set by 'scheme'"};
+  [[nodiscard]] std::pair<const SchemeType*, std::string> decide(const Layer& layer) const {
+    if (layer.factors == FactorKind::sparse) {
+      return {*std::ranges::find_if(all_schemes(), &SchemeType::sends_factors), "its gradient is sparse"};
     }
-    const std::string obstacle = obstacle_to_factors(layer);
-    if (costs_.workers() == 1) {
-      // A trace then has the time of each layer's product, for psd_predict.
-      const bool times_product = obstacle.empty() && !config_.trace.empty();
-      return {.scheme = times_product ? SchemeKind::sfb : SchemeKind::allreduce, .why = "one worker: nothing travels"};
-    }
-    std::vector<std::pair<double, SchemeKind>> times{{added_s(SchemeKind::allreduce, layer), SchemeKind::allreduce}};
-    if (costs_.servers() > 0) times.emplace_back(added_s(SchemeKind::ps, layer), SchemeKind::ps);
-    if (obstacle.empty()) times.emplace_back(added_s(SchemeKind::sfb, layer), SchemeKind::sfb);
-    std::stable_sort(times.begin(), times.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
+    const bool has_factors = layer.factors != FactorKind::none && costs_.rebuilds_alike(layer);
+    if (forced_ != nullptr && (has_factors || !forced_->sends_factors)) return {forced_, "set by 'scheme'"};
 
+    const Budget budget{most_factor_bytes(layer, costs_), memory_left_bytes_};
+    std::multimap<double, const SchemeType*> by_time;
+    std::string obstacles;
+    for (const SchemeType* scheme : all_schemes()) {
+      if (scheme->uses_servers() && costs_.servers == 0) continue;
+      const std::string_view obstacle = scheme->obstacle ? scheme->obstacle(layer, costs_, config_, budget) : "";
+      if (obstacle.empty()) {
+        by_time.emplace(added_s(scheme->estimate(layer, costs_)), scheme);
+      } else {
+        obstacles += fmt::format("; {}", obstacle);
+      }
+    }
+    if (costs_.workers == 1) {
+      // With factors, a trace has the time of each layer's product, for psd_predict.
+      const auto factors = std::ranges::find_if(by_time, [](const auto& each) { return each.second->sends_factors; });
+      const bool times_product = factors != by_time.end() && !config_.trace.empty();
+      return {times_product ? factors->second : &plain_allreduce(), "one worker: nothing travels"};
+    }
     std::string why;
-    for (const auto& [seconds, scheme] : times) {
-      why += fmt::format("{}{} {}", why.empty() ? "" : ", ", name_of(scheme), format_time(seconds));
+    for (const auto& [seconds, scheme] : by_time) {
+      why += fmt::format("{}{} {}", why.empty() ? "" : ", ", scheme->name, format_time(seconds));
     }
-    return {.scheme = times.front().second, .why = obstacle.empty() ? why : why + "; " + obstacle};
+    return {by_time.begin()->second, why + obstacles};
   }
 
-  [[nodiscard]] std::string obstacle_to_factors(const Layer& layer) const {
-    if (layer.factors == FactorKind::none) return "no factors";
-    if (!config_.use_sfb) return "'use_sfb' is off";
-    if (!rebuilds_alike(layer, costs_)) return "the workers round products differently";
-    if (layer.total_rows == 0) return "no factor rows expected";
-    if (layer.factors == FactorKind::linear && layer.weights.dtype == DType::float64) return "no fast float64 GEMM";
-    if (static_cast<double>(layer.most_rows) * static_cast<double>(factor_row_bytes(layer)) >
-        costs_.most_factor_bytes(layer)) {
-      return "factors larger than dense";
-    }
-    if (costs_.estimate(SchemeKind::sfb, layer).memory_bytes > memory_left_bytes_) return "factors too large to keep";
-    return {};
-  }
-
-  [[nodiscard]] double added_s(SchemeKind scheme, const Layer& layer) const {
-    const Cost cost = costs_.estimate(scheme, layer);
+  [[nodiscard]] double added_s(const Cost& cost) const {
     const double link_s = std::max(worker_link_s_ + cost.worker_link_s, server_link_s_ + cost.server_link_s);
     return link_s - std::max(worker_link_s_, server_link_s_) + cost.product_s + cost.adding_s + cost.latency_s;
   }
 
   const CostModel& costs_;
   const Config& config_;
+  const SchemeType* forced_ = find_scheme(config_.scheme);
   double memory_left_bytes_;
   double worker_link_s_ = 0;
   double server_link_s_ = 0;
 };
 
-std::string format_heading(const CostModel& costs) {
-  const auto counted = [](int count, const char* noun) {
-    return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-  };
-  const std::optional<GpuRates>& gpu = costs.gpu();
-  std::string heading = fmt::format("Plan for {} and {}", counted(costs.workers(), gpu ? "GPU worker" : "worker"),
-                                    counted(costs.servers(), "server"));
-  if (costs.workers() == 1) return heading;
-  const Rates& rates = costs.rates();
-  const char* path = gpu && gpu->uses_nccl ? "NCCL" : costs.one_host() ? "shared memory" : "link";
-  const std::string copies = gpu ? fmt::format(", copies {:.1f} GB/s", gpu->copy_bytes_per_s * 1e-9) : "";
-  return heading + fmt::format(" ({} {:.2f} Gbit/s, latency {}, GEMM {:.0f} GFLOP/s{})", path,
-                               rates.link_bytes_per_s * 8e-9, format_time(rates.latency_s),
-                               rates.gemm_flops_per_s * 1e-9, copies);
-}
-
 }  // namespace
 
-bool rebuilds_alike(const Layer& layer, const CostModel& costs) {
-  return layer.factors != FactorKind::linear || costs.rates().unlike_rounding.empty();
-}
-
-Choice make_choice(SchemeKind scheme, std::string why, const Layer& layer, const CostModel& costs,
+Choice make_choice(const SchemeType& scheme, std::string why, const Layer& layer, const CostModel& costs,
                    const Config& config) {
   const bool is_limited =
-      scheme == SchemeKind::sfb && !config.scheme && costs.workers() > 1 && layer.factors != FactorKind::sparse;
-  return {scheme, static_cast<std::uint64_t>(std::llround(costs.estimate(scheme, layer).bytes_sent)), std::move(why),
-          is_limited ? std::optional(costs.most_factor_bytes(layer)) : std::nullopt};
+      scheme.sends_factors && config.scheme == "auto" && costs.workers > 1 && layer.factors != FactorKind::sparse;
+  return {&scheme, static_cast<std::uint64_t>(std::llround(scheme.estimate(layer, costs).bytes_sent)), std::move(why),
+          is_limited ? std::optional(most_factor_bytes(layer, costs)) : std::nullopt};
 }
 
 std::vector<Choice> choose_schemes(std::span<const Layer> layers, const CostModel& costs, const Config& config) {
   double gradient_bytes = 0;
   for (const Layer& layer : layers) {
-    if (layer.factors != FactorKind::sparse) gradient_bytes += static_cast<double>(layer.weights.size_bytes());
+    if (layer.factors != FactorKind::sparse) gradient_bytes += layer.size_bytes();
   }
   std::vector<std::size_t> largest_first(layers.size());
   std::iota(largest_first.begin(), largest_first.end(), 0);
@@ -137,11 +116,11 @@ std::vector<std::vector<std::size_t>> form_buckets(std::span<const Layer> layers
     std::size_t bucket = 0;
     std::size_t size_bytes = fused_bucket_bytes + 1;
   };
-  std::map<std::pair<SchemeKind, DType>, Open> open;
+  std::map<std::pair<const SchemeType*, DType>, Open> open;
   std::vector<std::vector<std::size_t>> buckets;
   for (std::size_t index = 0; index < layers.size(); ++index) {
     const std::size_t size_bytes = layers[index].weights.size_bytes();
-    if (choices[index].scheme == SchemeKind::sfb || size_bytes >= fused_tensor_bytes) {
+    if (choices[index].scheme->sends_factors || size_bytes >= fused_tensor_bytes) {
       buckets.push_back({index});
       continue;
     }
@@ -154,31 +133,6 @@ std::vector<std::vector<std::size_t>> form_buckets(std::span<const Layer> layers
     current.size_bytes += size_bytes;
   }
   return buckets;
-}
-
-std::string format_plan(std::span<const Layer> layers, std::span<const Choice> choices, const CostModel& costs) {
-  using Row = std::array<std::string, 5>;
-  std::vector<Row> rows{{"layer", "shape", "scheme", "bytes", "why"}};
-  for (std::size_t index = 0; index < layers.size(); ++index) {
-    const Choice& choice = choices[index];
-    rows.push_back({layers[index].name, describe(layers[index].weights.shape), std::string(name_of(choice.scheme)),
-                    format_bytes(static_cast<double>(choice.bytes_per_step)), choice.why});
-  }
-  std::array<std::size_t, 4> widths{};
-  for (const Row& row : rows) {
-    for (std::size_t column = 0; column < widths.size(); ++column) {
-      widths[column] = std::max(widths[column], row[column].size());
-    }
-  }
-  std::string table = format_heading(costs) + "\n";
-  for (const Row& row : rows) {
-    table += fmt::format("  {:<{}}  {:<{}}  {:<{}}  {:>{}}  {}\n", row[0], widths[0], row[1], widths[1], row[2],
-                         widths[2], row[3], widths[3], row[4]);
-  }
-  const std::string& unlike = costs.rates().unlike_rounding;
-  return unlike.empty()
-             ? table
-             : fmt::format("{}  Linear layers go dense, so that the replicas stay equal: {}\n", table, unlike);
 }
 
 }  // namespace poseidon

@@ -20,31 +20,28 @@ std::string model_key(std::span<const Layer> layers, bool on_gpu) {
 nlohmann::json cluster_of(const Placement& placement, const Config& config) {
   return {{"worker_hosts", placement.worker_hosts},
           {"server_hosts", placement.server_hosts},
-          {"scheme", config.scheme ? name_of(*config.scheme) : "auto"},
+          {"scheme", config.scheme},
           {"use_sfb", config.use_sfb}};
-}
-
-SchemeKind saved_scheme(const std::string& name) {
-  return name == "ps" ? SchemeKind::ps : name == "sfb" ? SchemeKind::sfb : SchemeKind::allreduce;
 }
 
 }  // namespace
 
 PlanCache::Plan PlanCache::choose(std::span<const Layer> layers, const CostModel& costs, const Config& config) {
   const std::lock_guard lock(mutex_);
-  Entry& entry = entries_[model_key(layers, costs.gpu().has_value())];
+  Entry& entry = entries_[model_key(layers, costs.gpu.has_value())];
   Plan plan{{}, !std::exchange(entry.is_shown, true)};
   for (std::size_t index = 0; entry.is_adopted && index < layers.size(); ++index) {
     const Layer& layer = layers[index];
-    const SchemeKind scheme = saved_scheme(entry.schemes.at(index));
-    plan.choices.push_back(make_choice(scheme, "as in the checkpoint", layer, costs, config));
-    entry.is_adopted = scheme != SchemeKind::sfb || layer.factors == FactorKind::sparse ||
-                       (layer.total_rows <= 2 * entry.rows.at(index) && rebuilds_alike(layer, costs));
+    const SchemeType* scheme = find_scheme(entry.schemes.at(index));
+    const bool factors_fit = layer.factors == FactorKind::sparse ||
+                             (layer.total_rows <= 2 * entry.rows.at(index) && costs.rebuilds_alike(layer));
+    entry.is_adopted = scheme != nullptr && (factors_fit || !scheme->sends_factors);
+    if (entry.is_adopted) plan.choices.push_back(make_choice(*scheme, "as in the checkpoint", layer, costs, config));
   }
   if (entry.is_adopted) return plan;
   plan.choices = choose_schemes(layers, costs, config);
   Entry chosen{.schemes = {}, .rows = {}, .is_shown = true};
-  for (const Choice& choice : plan.choices) chosen.schemes.emplace_back(name_of(choice.scheme));
+  for (const Choice& choice : plan.choices) chosen.schemes.emplace_back(choice.scheme->name);
   for (const Layer& layer : layers) chosen.rows.push_back(layer.total_rows);
   plan.is_new |= chosen.schemes != entry.schemes;
   entry = std::move(chosen);

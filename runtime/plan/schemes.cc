@@ -1,29 +1,24 @@
 #include "runtime/plan/schemes.h"
 
-#include "allreduce/allreduce.h"
-#include "ps/ps.h"
-#include "sfb/sfb.h"
+#include <algorithm>
+#include <array>
+
+#include "core/settings/scheme_list.h"
 
 namespace poseidon {
 
-std::unique_ptr<Scheme> make_scheme(SchemeKind scheme, FactorKind factors, Device& device, const Communicator& workers,
-                                    const Communicator& servers, const Config& config,
-                                    std::optional<double> most_factor_bytes) {
-  if (scheme == SchemeKind::ps) return make_ps_scheme(workers, servers, config, device, factors);
-  if (scheme == SchemeKind::allreduce) return make_allreduce_scheme(workers, device, factors);
-  if (factors == FactorKind::sparse) return make_sparse_scheme(workers, device);
-  return make_sfb_scheme(workers, device, factors, most_factor_bytes,
-                         make_allreduce_scheme(workers, device, FactorKind::none));
+#define POSEIDON_DECLARE_SCHEME(name) extern const SchemeType name##_scheme;
+POSEIDON_FOR_EACH_SCHEME(POSEIDON_DECLARE_SCHEME)
+
+std::span<const SchemeType* const> all_schemes() {
+#define POSEIDON_SCHEME_ADDRESS(name) &name##_scheme,
+  static constexpr std::array schemes{POSEIDON_FOR_EACH_SCHEME(POSEIDON_SCHEME_ADDRESS)};
+  return schemes;
 }
 
-std::unique_ptr<StoreClient> make_store_client(const Communicator& workers, const Communicator& servers,
-                                               const Config& config) {
-  return make_ps_store(workers, servers, config);
-}
-
-void start_serving(const Communicator& workers, const Config& config) {
-  start_server(workers, config);
-  start_store_server(workers, config);
+const SchemeType* find_scheme(std::string_view name) {
+  const auto found = std::ranges::find(all_schemes(), name, &SchemeType::name);
+  return found != all_schemes().end() ? *found : nullptr;
 }
 
 }  // namespace poseidon

@@ -1,23 +1,17 @@
-// The runtime's one door to the schemes.
+// The runtime's one door to the schemes that core/settings/scheme_list.h names.
 #pragma once
 
-#include <memory>
+#include <span>
+#include <string_view>
 
-#include "core/device/device.h"
-#include "core/scheme/scheme.h"
-#include "core/scheme/store_client.h"
-#include "core/settings/config.h"
-#include "core/transport/communicator.h"
+#include "core/scheme/scheme_type.h"
 
 namespace poseidon {
 
-std::unique_ptr<Scheme> make_scheme(SchemeKind scheme, FactorKind factors, Device& device, const Communicator& workers,
-                                    const Communicator& servers, const Config& config,
-                                    std::optional<double> most_factor_bytes = {});
-
-std::unique_ptr<StoreClient> make_store_client(const Communicator& workers, const Communicator& servers,
-                                               const Config& config);
-
-void start_serving(const Communicator& workers, const Config& config);
+std::span<const SchemeType* const> all_schemes();
+/// Null if no scheme has that name, as for "auto".
+const SchemeType* find_scheme(std::string_view name);
+/// The scheme that suits every layer and cluster. The others are measured against it, and the collectives use it.
+inline const SchemeType& plain_allreduce() { return *find_scheme("allreduce"); }
 
 }  // namespace poseidon

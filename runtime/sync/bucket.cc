@@ -6,7 +6,6 @@
 
 #include "core/keeper/status_page.h"
 #include "core/math/tensor_view.h"
-#include "runtime/plan/schemes.h"
 
 namespace poseidon {
 
@@ -14,13 +13,13 @@ Bucket::Bucket(Job& job, Device& device, const Choice& choice, Priority priority
                const std::vector<const Parameter*>& parameters)
     : job_(job),
       device_(device),
-      kind_(choice.scheme),
+      type_(*choice.scheme),
       channel_(job.new_channel()),
       priority_(priority),
       dtype_(parameters.front()->weights.dtype) {
   for (const Parameter* parameter : parameters) members_.emplace_back().factors = parameter->factors;
-  scheme_ = make_scheme(kind_, is_fused() ? FactorKind::none : members_.front().factors, device, job.workers(),
-                        job.servers(), job.config(), choice.most_factor_bytes);
+  scheme_ = type_.make({job.workers(), job.servers(), job.config(), device, members_.front().factors,
+                        choice.most_factor_bytes, &plain_allreduce()});
   for (const Parameter* parameter : parameters) size_bytes_ += parameter->weights.size_bytes();
   if (!is_fused()) return;
   Bytes rest = fused_.resize(size_bytes_);
@@ -46,11 +45,16 @@ Task Bucket::send_input(std::shared_ptr<Bucket> self, Task staged, Task task) {
 void Bucket::push(std::size_t member, const Gradient& gradient, std::int64_t samples) {
   Member& pushed = members_[member];
   pushed.i_have = gradient.has_dense || !gradient.factors.empty();
-  if (!is_fused()) return start(gradient, samples);
+  if (type_.sends_factors) return start(gradient, samples);
+  make_dense(device_, pushed.factors, gradient);
+  if (!is_fused()) return start({gradient.buffer, pushed.i_have}, samples);
 
   pushed.buffer = bytes_of(gradient.buffer);
-  make_dense(device_, pushed.factors, gradient);
-  pushed.i_have ? device_.copy(pushed.buffer, pushed.slot) : device_.zero(pushed.slot);
+  if (pushed.i_have) {
+    device_.copy(pushed.buffer, pushed.slot);
+  } else {
+    device_.zero(pushed.slot);
+  }
   if (++pushed_ < members_.size()) return;
   pushed_ = 0;
   const auto count = static_cast<std::int64_t>(fused_.bytes().size() / size_of(dtype_));
@@ -107,10 +111,20 @@ Task Bucket::exchange(std::shared_ptr<Bucket> self, Task staged, ByteString mine
   const auto agreed = Clock::now();
   co_await self->scheme_->exchange(self->round_);
   // The transport records its own traffic.
-  if (self->device_.nccl_group() != nullptr && self->kind_ != SchemeKind::ps)
+  if (self->device_.nccl_group() != nullptr && !self->type_.uses_servers()) {
     self->record_span(Span::Kind::nccl, agreed);
+  }
   co_await self->input_sent_;
   self->arrived_.store(true, std::memory_order_release);
+}
+
+void Bucket::count_traffic() {
+  const std::uint64_t earlier_bytes = std::exchange(bytes_sent_, scheme_->bytes_sent());
+  // The summary compares with allreduce, by which no program would send a sparse gradient.
+  if (members_.front().factors == FactorKind::sparse) return;
+  const std::size_t dense_bytes = round_.anyone_contributes() ? size_bytes_ : 0;
+  if (type_.uses_servers()) return job_.recorder().count_trip_to_servers(dense_bytes);
+  job_.recorder().count_exchange(bytes_sent_ - earlier_bytes, dense_bytes);
 }
 
 void Bucket::finish() {
@@ -118,10 +132,7 @@ void Bucket::finish() {
   for (const Member& member : members_) {
     if (is_fused() && member.anyone_has) device_.copy(member.slot, member.buffer);
   }
-  const std::uint64_t earlier_bytes = std::exchange(bytes_sent_, scheme_->bytes_sent());
-  const std::size_t dense_bytes = round_.anyone_contributes() ? size_bytes_ : 0;
-  kind_ == SchemeKind::ps ? job_.recorder().count_trip_to_servers(dense_bytes)
-                          : job_.recorder().count_exchange(bytes_sent_ - earlier_bytes, dense_bytes);
+  count_traffic();
   arrived_ = false;
   travelling_ = false;
   ++finished_steps_;

@@ -30,7 +30,7 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   [[nodiscard]] bool arrived() const { return arrived_.load(std::memory_order_acquire); }
   void finish();
 
-  [[nodiscard]] SchemeKind scheme() const { return kind_; }
+  [[nodiscard]] bool sends_factors() const { return type_.sends_factors; }
   [[nodiscard]] Channel channel() const { return channel_; }
   [[nodiscard]] std::uint64_t finished_steps() const { return finished_steps_; }
   /// Whether any worker had a gradient for the member in the last finished step.
@@ -56,6 +56,7 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   [[nodiscard]] bool is_fused() const { return members_.size() > 1; }
   void start(const Gradient& gradient, std::int64_t samples);
   void read_roll_call();
+  void count_traffic();
   void record_span(Span::Kind kind, Clock::time_point begin);
   // The tasks keep the bucket alive, since an input that was sent ahead may outlast its model.
   static Task send_input(std::shared_ptr<Bucket> self, Task staged, Task task);
@@ -63,7 +64,7 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
 
   Job& job_;
   Device& device_;
-  SchemeKind kind_;
+  const SchemeType& type_;
   Channel channel_;
   Priority priority_;
   DType dtype_;

@@ -29,15 +29,8 @@ void check_output(Device& device, const Tensor& tensor, const Tensor& wanted, co
   device.check_holds(tensor, what);
 }
 
-std::int64_t rows_in(std::span<const ScaledFactors> pairs) {
-  std::int64_t rows = 0;
-  for (const ScaledFactors& pair : pairs) rows += pair.factors.input.shape[0];
-  return rows;
-}
-
-void check_gradient(Device& device, const Parameter& parameter, const Gradient& gradient) {
-  const Tensor& buffer = gradient.buffer;
-  const std::string what = fmt::format("the gradient of '{}'", parameter.name);
+void check_gradient(Device& device, const Parameter& parameter, const Gradient& gradient, const std::string& what) {
+  const ConstTensor buffer = gradient.buffer;
   if (parameter.factors == FactorKind::sparse) {
     if (gradient.has_dense) throw Error(what + " is sparse, so it must be pushed as rows, with has_dense = false");
   } else if (buffer.dtype != parameter.weights.dtype || buffer.shape != parameter.weights.shape) {
@@ -64,7 +57,7 @@ Model::State::State(std::shared_ptr<Job> job, Device& device, std::vector<Parame
       replica_check_(*job_, device, parameters_) {
   for (std::size_t index = 0; index < parameters_.size(); ++index) {
     const Choice& choice = choices[index];
-    plan_.push_back({parameters_[index].name, std::string(name_of(choice.scheme)), choice.bytes_per_step, choice.why});
+    plan_.push_back({parameters_[index].name, std::string(choice.scheme->name), choice.bytes_per_step, choice.why});
   }
   for (const std::vector<std::size_t>& indices : form_buckets(layers, choices)) {
     std::vector<const Parameter*> members;
@@ -74,14 +67,17 @@ Model::State::State(std::shared_ptr<Job> job, Device& device, std::vector<Parame
     const auto bucket =
         std::make_shared<Bucket>(*job_, device, choice, static_cast<Priority>(indices.front()), members);
     for (std::size_t member = 0; member < indices.size(); ++member) routes_[indices[member]] = {bucket, member};
-    if (choice.scheme == SchemeKind::sfb) factor_routes_.push_back(&routes_[indices.front()]);
+    if (choice.scheme->sends_factors) factor_routes_.push_back(&routes_[indices.front()]);
   }
   std::vector<Channel> channels;
   for (const Route& route : routes_) channels.push_back(route.bucket->channel());
   // A program runs ahead of its GPU, so there the times of its calls say nothing of the computing.
   const std::vector<LayerId> ids = job_->recorder().register_layers(
       layers, std::move(channels), device.is_gpu() ? std::nullopt : std::optional(rates));
-  for (std::size_t index = 0; index < routes_.size(); ++index) routes_[index].id = ids[index];
+  for (std::size_t index = 0; index < routes_.size(); ++index) {
+    routes_[index].id = ids[index];
+    routes_[index].gradient_name = fmt::format("the gradient of '{}'", parameters_[index].name);
+  }
 }
 
 Model::State::~State() {
@@ -127,13 +123,19 @@ void Model::State::check_may_push(std::size_t index) {
   }
 }
 
-Span Model::State::span_of(Span::Kind kind, const Route& route, Clock::time_point begin) {
+void Model::State::record_span(Span::Kind kind, const Route& route, Clock::time_point begin, bool has_product) {
+  if (!job_->timeline().is_on()) return;
   const std::uint64_t step = route.pushes + (kind == Span::Kind::push_input ? 1 : 0);
-  return {.kind = kind, .channel = route.bucket->channel(), .step = step, .begin = begin, .layer = route.id};
+  job_->timeline().add({.kind = kind,
+                        .channel = route.bucket->channel(),
+                        .step = step,
+                        .begin = begin,
+                        .layer = route.id,
+                        .has_product = has_product});
 }
 
 void Model::State::push_input(std::size_t index, const ConstTensor& input, Stream stream) {
-  const auto begin = Clock::now();
+  const auto begin = job_->timeline().now();
   const std::lock_guard lock(mutex_);
   const Route& route = route_of(index);
   const Parameter& parameter = parameters_[index];
@@ -143,15 +145,15 @@ void Model::State::push_input(std::size_t index, const ConstTensor& input, Strea
   device_.follow(stream);
   route.bucket->push_input(input);
   device_.lead(stream);
-  job_->timeline().add(span_of(Span::Kind::push_input, route, begin));
+  record_span(Span::Kind::push_input, route, begin);
 }
 
 void Model::State::push(std::size_t index, const Gradient& gradient, Stream stream) {
-  const auto begin = Clock::now();
+  const auto begin = job_->timeline().now();
   const std::lock_guard lock(mutex_);
   check_may_push(index);
-  check_gradient(device_, parameters_[index], gradient);
   Route& route = routes_[index];
+  check_gradient(device_, parameters_[index], gradient, route.gradient_name);
   device_.follow(stream);
   if (samples_ > 0) {
     route.bucket->push(route.member, gradient, samples_);
@@ -164,9 +166,7 @@ void Model::State::push(std::size_t index, const Gradient& gradient, Stream stre
   if (!gradient.factors.empty()) device_.lead(stream);
   ++route.pushes;
   route.awaits_wait = true;
-  Span span = span_of(Span::Kind::push, route, begin);
-  span.has_product = gradient.has_dense && gradient.factors.empty();
-  job_->timeline().add(span);
+  record_span(Span::Kind::push, route, begin, /*has_product=*/gradient.has_dense && gradient.factors.empty());
   if (++pushes_in_step_ < routes_.size()) return;
   pushes_in_step_ = 0;
   replica_check_.start_if_due(whole_steps_++);
@@ -191,17 +191,10 @@ Awaited Model::State::awaited(std::size_t index) const {
   return {.channel = route.bucket->channel(), .describe = text, .layer = route.id, .step = route.pushes};
 }
 
-/// A caller that has to wait anyway rebuilds whatever other factors have come.
-const Model::State::Route* Model::State::arrived_route(const Route& wanted) const {
-  if (wanted.bucket->arrived()) return &wanted;
-  const auto other = std::ranges::find_if(factor_routes_, [](const Route* route) { return route->bucket->arrived(); });
-  return other != factor_routes_.end() ? *other : nullptr;
-}
-
 void Model::State::finish(const Route& route) {
-  const auto begin = Clock::now();
+  const auto begin = job_->timeline().now();
   route.bucket->finish();
-  if (route.bucket->scheme() == SchemeKind::sfb) job_->timeline().add(span_of(Span::Kind::rebuild, route, begin));
+  if (route.bucket->sends_factors()) record_span(Span::Kind::rebuild, route, begin);
 }
 
 bool Model::State::wait(std::size_t index, Stream stream) {
@@ -215,13 +208,17 @@ bool Model::State::wait(std::size_t index, Stream stream) {
     job_->engine().wait(done, what);
     lock.lock();
   };
-  while (wanted.finished_steps() < step) {
-    if (const Route* arrived = arrived_route(route)) {
-      finish(*arrived);
-    } else {
-      wait_unlocked([&] { return wanted.finished_steps() >= step || arrived_route(route) != nullptr; }, awaited(index));
+  const auto has_arrived = [](const Route* each) { return each->bucket->arrived(); };
+  const auto is_over = [&] { return wanted.arrived() || wanted.finished_steps() >= step; };
+  while (!is_over()) {
+    // A caller that has to wait anyway rebuilds whatever other factors have come.
+    for (const Route* other : factor_routes_) {
+      if (!is_over() && has_arrived(other)) finish(*other);
     }
+    if (!is_over())
+      wait_unlocked([&] { return is_over() || std::ranges::any_of(factor_routes_, has_arrived); }, awaited(index));
   }
+  if (wanted.finished_steps() < step) finish(route);
   while (replica_check_.travelling()) {
     wait_unlocked([&] { return !replica_check_.travelling(); }, replica_check_.awaited());
   }
@@ -245,16 +242,17 @@ std::span<const ScaledFactors> Model::State::rows_of(std::size_t index) {
 
 std::int64_t Model::State::row_count(std::size_t index) {
   const std::lock_guard lock(mutex_);
-  return rows_in(rows_of(index));
+  return static_cast<std::int64_t>(rows_in(rows_of(index)));
 }
 
 void Model::State::read_rows(std::size_t index, const Tensor& indices, const Tensor& values, Stream stream) {
   const std::lock_guard lock(mutex_);
   const std::span<const ScaledFactors> pairs = rows_of(index);
   const Parameter& parameter = parameters_[index];
-  check_output(device_, indices, {nullptr, DType::int64, {rows_in(pairs)}},
+  const auto rows = static_cast<std::int64_t>(rows_in(pairs));
+  check_output(device_, indices, {nullptr, DType::int64, {rows}},
                fmt::format("the tensor for the indices of '{}'", parameter.name));
-  check_output(device_, values, {nullptr, parameter.weights.dtype, {rows_in(pairs), parameter.weights.shape[1]}},
+  check_output(device_, values, {nullptr, parameter.weights.dtype, {rows, parameter.weights.shape[1]}},
                fmt::format("the tensor for the values of '{}'", parameter.name));
   Bytes indices_left = bytes_of(indices);
   Bytes values_left = bytes_of(values);

@@ -39,6 +39,8 @@ class __attribute__((visibility("hidden"))) Model::State {
     std::uint64_t pushes = 0;
     bool awaits_wait = false;
     LayerId id = no_layer;
+    std::string gradient_name =
+        {};  ///< For errors. Making it at each push would take longer than the rest of the push.
   };
 
   Route& route_of(std::size_t index);
@@ -46,10 +48,9 @@ class __attribute__((visibility("hidden"))) Model::State {
   void check_may_push(std::size_t index);
   void check_step_is_whole(std::size_t index) const;
   [[nodiscard]] Awaited awaited(std::size_t index) const;
-  [[nodiscard]] const Route* arrived_route(const Route& wanted) const;
   void finish(const Route& route);
   /// For a call that has just ended.
-  [[nodiscard]] static Span span_of(Span::Kind kind, const Route& route, Clock::time_point begin);
+  void record_span(Span::Kind kind, const Route& route, Clock::time_point begin, bool has_product = false);
 
   std::shared_ptr<Job> job_;
   Device& device_;

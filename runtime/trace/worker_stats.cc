@@ -45,31 +45,6 @@ std::string savings(const WorkerStats& mean) {
 
 }  // namespace
 
-ByteString WorkerStats::encode() const {
-  ByteString payload;
-  for (const double figure : {total_s, traffic_bytes, allreduce_bytes}) write(payload, figure);
-  for (const Waits* waits : {&waited_for_rank_s, &waited_for_layer_s}) {
-    write(payload, waits->size());
-    for (const auto& [cause, seconds] : *waits) {
-      write(payload, cause);
-      write(payload, seconds);
-    }
-  }
-  return payload;
-}
-
-WorkerStats WorkerStats::decode(ConstBytes payload) {
-  ByteReader reader(payload);
-  WorkerStats stats{reader.read<double>(), reader.read<double>(), reader.read<double>()};
-  for (Waits* waits : {&stats.waited_for_rank_s, &stats.waited_for_layer_s}) {
-    for (auto left = reader.read<std::size_t>(); left > 0; --left) {
-      const int cause = reader.read<int>();
-      (*waits)[cause] = reader.read<double>();
-    }
-  }
-  return stats;
-}
-
 std::vector<std::string> summarise(std::span<const WorkerStats> all_stats, std::span<const std::string> layer_names,
                                    const std::function<std::string(int)>& rank_name) {
   const auto workers = static_cast<double>(all_stats.size());

@@ -5,6 +5,7 @@
 #include <map>
 #include <span>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "core/transport/timeline.h"
@@ -19,8 +20,10 @@ struct WorkerStats {
   std::map<int, double> waited_for_rank_s = {};
   std::map<LayerId, double> waited_for_layer_s = {};
 
-  [[nodiscard]] ByteString encode() const;
-  static WorkerStats decode(ConstBytes payload);
+  static auto fields(auto& self) {
+    return std::tie(self.total_s, self.traffic_bytes, self.allreduce_bytes, self.waited_for_rank_s,
+                    self.waited_for_layer_s);
+  }
 };
 
 /// The lines of the summary, which give the mean over the workers' stats.

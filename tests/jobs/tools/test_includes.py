@@ -17,7 +17,6 @@ SOUND_TREE = {
     "sfb/sfb.h": ['"core/settings/config.h"'],
     "runtime/include/poseidon/poseidon.h": ["<poseidon/error.h>"],
     "runtime/progress/engine.h": ['"core/settings/config.h"'],
-    "runtime/job/schemes.cc": ['"ps/ps.h"', '"allreduce/allreduce.h"', '"sfb/sfb.h"'],
     "worker/network/layer.h": ["<poseidon/poseidon.h>"],
     "worker/main.cc": ['"worker/network/layer.h"', '"network/layer.h"'],
     "runtime/sync/bucket.h": ['"runtime/progress/engine.h"'],
@@ -59,6 +58,8 @@ def test_sound_tree_passes(tmp_path):
         ("ps/a.cc", "<poseidon/poseidon.h>", "ps/ may not include runtime/"),
         ("sfb/a.cc", '"allreduce/allreduce.h"', "sfb/ may not include allreduce/"),
         ("sfb/a.cc", '"../ps/ps.h"', "sfb/ may not include ps/"),
+        ("runtime/plan/a.cc", '"sfb/sfb.h"', "runtime/ may not include sfb/"),
+        ("runtime/a.cc", '"ps/ps.h"', "runtime/ may not include ps/"),
         ("runtime/a.cc", '"worker/network/layer.h"', "runtime/ may not include worker/"),
         ("launcher/a.cc", '"runtime/progress/engine.h"', "launcher/ may not include runtime/"),
         ("worker/a.cc", "<core/settings/config.h>", "worker/ must use the public API"),
@@ -73,21 +74,6 @@ def test_wrong_include_is_named(tmp_path, source, include, rule):
     assert result.returncode == 1
     assert result.stderr.startswith(f"{source}:2: {include[1:-1]}: ")
     assert rule in result.stderr
-
-
-@pytest.mark.parametrize(
-    ("changes", "found"),
-    [
-        ({"runtime/job/schemes.cc": []}, "none does"),
-        ({"runtime/job/schemes.cc": ['"ps/ps.h"', '"sfb/sfb.h"']}, "runtime/job/schemes.cc includes ps, sfb"),
-        ({"runtime/a.cc": ['"ps/ps.h"']}, "runtime/a.cc includes ps;"),
-        ({"runtime/a.cc": SOUND_TREE["runtime/job/schemes.cc"]}, "runtime/a.cc includes allreduce, ps, sfb;"),
-    ],
-)
-def test_one_file_names_the_schemes(tmp_path, changes, found):
-    result = check(tmp_path, changes)
-    assert result.returncode == 1
-    assert found in result.stderr
 
 
 @pytest.mark.parametrize("folder", ["core", "runtime/new", "gossip"])

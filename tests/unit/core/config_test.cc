@@ -88,7 +88,7 @@ TEST(Config, EveryKeyReachesItsField) {
   EXPECT_EQ(config.command, "python train.py --x 'a b'");
   EXPECT_EQ(config.servers, 2);
   EXPECT_THAT(config.roles, ElementsAre(Role::worker, Role::server));
-  EXPECT_EQ(config.scheme, SchemeKind::sfb);
+  EXPECT_EQ(config.scheme, "sfb");
   EXPECT_FALSE(config.use_sfb);
   EXPECT_EQ(config.block_size, 64U);
   EXPECT_EQ(config.num_push_threads, 1);
@@ -222,7 +222,7 @@ TEST_F(ConfigFile, ArgumentsBeatVariablesWhichBeatTheFile) {
   EXPECT_EQ(config.servers, 3);
   EXPECT_EQ(config.timeout_s, 2);
   EXPECT_EQ(config.block_size, 16U);
-  EXPECT_EQ(config.scheme, SchemeKind::ps);
+  EXPECT_EQ(config.scheme, "ps");
   EXPECT_EQ(load_config({{"cluster-config", path}}, {{"POSEIDON_CLUSTER_CONFIG", path_of("absent")}}).servers, 1);
 }
 

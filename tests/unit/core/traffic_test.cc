@@ -6,6 +6,7 @@
 #include <numeric>
 #include <set>
 
+#include "core/device/device.h"
 #include "runtime/plan/schemes.h"
 #include "tests/unit/simulated_network.h"
 #include "tests/values.h"
@@ -96,12 +97,12 @@ class SimulatedJob {
       for (const int peer : ranks) {
         if (hosts[peer] == hosts[rank]) network[rank].set_local(peer);
       }
-      if (rank >= workers) start_serving(workers_.back(), config_);
+      if (rank >= workers) find_scheme("ps")->serve(workers_.back(), config_);
     }
   }
 
   /// Averages random values, and returns what the chief has then.
-  std::vector<double> average(SchemeKind kind, DType dtype, std::int64_t count) {
+  std::vector<double> average(std::string_view kind, DType dtype, std::int64_t count) {
     const int workers = workers_.front().size();
     const Round round{{next_channel_++}, 0, std::vector<double>(workers, 1), static_cast<double>(workers)};
     std::mt19937_64 generator(count);
@@ -110,7 +111,7 @@ class SimulatedJob {
     std::vector<std::unique_ptr<Scheme>> schemes;
     for (int rank = 0; rank < workers; ++rank) {
       reference.add_dense(values.emplace_back(Values::random(dtype, {count}, generator)), 1.0 / workers);
-      schemes.push_back(make_scheme(kind, FactorKind::none, host_device(), workers_[rank], servers_[rank], config_));
+      schemes.push_back(find_scheme(kind)->make({workers_[rank], servers_[rank], config_, host_device()}));
       schemes.back()->stage({values.back().view()});
       network[rank].executor().spawn(schemes.back()->exchange(round));
     }
@@ -140,7 +141,7 @@ class SimulatedJob {
 };
 
 TEST(Traffic, TheOrderOfArrivalNeverChangesABit) {
-  for (const SchemeKind kind : {SchemeKind::ps, SchemeKind::allreduce}) {
+  for (const std::string_view kind : {"ps", "allreduce"}) {
     for (const DType dtype : {DType::float32, DType::float16}) {
       std::set<std::vector<double>> results;
       for (unsigned seed = 0; seed < 4; ++seed) {
@@ -153,7 +154,7 @@ TEST(Traffic, TheOrderOfArrivalNeverChangesABit) {
 
 TEST(Traffic, TheRingLeavesEachHostOnce) {
   SimulatedJob job({0, 1, 0, 1}, 4, 1);
-  job.average(SchemeKind::allreduce, DType::float32, 100'000);
+  job.average("allreduce", DType::float32, 100'000);
   EXPECT_THAT(job.link_loads(400'000), ElementsAre(DoubleNear(1.5, 1e-3), DoubleNear(1.5, 1e-3)));
 }
 
@@ -161,7 +162,7 @@ TEST(Traffic, AHostsWorkersSendTheServersOneSumAndTakeTurnsAtIt) {
   Config config;
   config.block_size = 10'000;
   SimulatedJob job({0, 1, 0, 0, 1, 2, 3}, 6, 1, config);
-  job.average(SchemeKind::ps, DType::float32, 150'000);
+  job.average("ps", DType::float32, 150'000);
   EXPECT_THAT(job.link_loads(1), ElementsAre(600'000, 600'000, 600'000, 3 * 600'000));
   std::map<int, std::size_t> relayed_bytes;
   for (const auto& [from, to, tag, size_bytes] : job.network.fragments) relayed_bytes[from] += to == 6 ? size_bytes : 0;
@@ -170,8 +171,8 @@ TEST(Traffic, AHostsWorkersSendTheServersOneSumAndTakeTurnsAtIt) {
 
 TEST(Traffic, ServersShareOneLargeTensorAndManySmallOnesEvenly) {
   SimulatedJob job({0, 1, 2, 3, 4, 5}, 2, 1);
-  job.average(SchemeKind::ps, DType::float32, 16'000'000);
-  for (int small = 0; small < 50; ++small) job.average(SchemeKind::ps, DType::float32, 100 + 50 * small);
+  job.average("ps", DType::float32, 16'000'000);
+  for (int small = 0; small < 50; ++small) job.average("ps", DType::float32, 100 + 50 * small);
   const std::vector<double> loads = job.link_loads(1);
   const double mean = std::accumulate(loads.begin() + 2, loads.end(), 0.0) / 4;
   EXPECT_GT(mean, 2 * 16e6);
@@ -181,7 +182,7 @@ TEST(Traffic, ServersShareOneLargeTensorAndManySmallOnesEvenly) {
 TEST(Traffic, ServersWithHostsOfTheirOwnRelieveTheWorkersLinks) {
   // Allreduce would put 1.5 tensors on each worker's link, and equal shares 1.33.
   SimulatedJob job({0, 1, 2, 3, 0, 1, 2, 3, 4, 5}, 4, 1);
-  job.average(SchemeKind::ps, DType::float32, 100'000);
+  job.average("ps", DType::float32, 100'000);
   EXPECT_THAT(job.link_loads(400'000), testing::Each(DoubleNear(1.2, 1e-3)));
 }
 
@@ -192,7 +193,7 @@ TEST(Traffic, AServerKeepsToItsBlockSizeAndItsLimits) {
     config.num_push_threads = push;
     config.num_pull_threads = pull;
     SimulatedJob job({0, 1, 2}, 2, 1, config);
-    job.average(SchemeKind::ps, DType::float32, 10'001);
+    job.average("ps", DType::float32, 10'001);
     // The server grants each block in flight a tag, and reuses the tags of those that have come.
     std::set<int> tags;
     for (const auto& fragment : job.network.fragments) {

@@ -4,6 +4,10 @@
 #include <gtest/gtest.h>
 
 #include <numeric>
+#include <random>
+#include <sstream>
+
+#include "runtime/plan/plan_table.h"
 
 namespace poseidon {
 namespace {
@@ -33,23 +37,23 @@ const Placement two_hosts{{0, 1}, {0, 1}};
 TEST(Cost, BytesFollowTheSchemesFormulas) {
   const CostModel costs({hosts_from(0, 4), hosts_from(0, 4)}, rates_at(1));
   const Layer wide = layer({1000, 500}, FactorKind::linear, 32, 4);
-  EXPECT_EQ(costs.estimate(SchemeKind::ps, wide).bytes_sent, 4 * 1000 * 500);
-  EXPECT_EQ(costs.estimate(SchemeKind::allreduce, wide).bytes_sent, 4 * 2 * 1000 * 500 * 3 / 4);
-  EXPECT_EQ(costs.estimate(SchemeKind::sfb, wide).bytes_sent, 4 * 32 * (1000 + 500) * 3);
-  EXPECT_THAT(costs.estimate(SchemeKind::ps, wide).worker_link_s, DoubleNear(1.5 * 2e6 / 125e6, 1e-9));
+  EXPECT_EQ(find_scheme("ps")->estimate(wide, costs).bytes_sent, 4 * 1000 * 500);
+  EXPECT_EQ(find_scheme("allreduce")->estimate(wide, costs).bytes_sent, 4 * 2 * 1000 * 500 * 3 / 4);
+  EXPECT_EQ(find_scheme("sfb")->estimate(wide, costs).bytes_sent, 4 * 32 * (1000 + 500) * 3);
+  EXPECT_THAT(find_scheme("ps")->estimate(wide, costs).worker_link_s, DoubleNear(1.5 * 2e6 / 125e6, 1e-9));
 }
 
 TEST(Plan, FactorsWinOnSlowLinksWithFewRowsAndFewWorkers) {
   const auto scheme = [](std::int64_t rows, int workers, double gigabits_per_s) {
     const Layer wide = layer({4096, 4096}, FactorKind::linear, rows, workers);
-    return choose(wide, {hosts_from(0, workers), {}}, gigabits_per_s).scheme;
+    return choose(wide, {hosts_from(0, workers), {}}, gigabits_per_s).scheme->name;
   };
-  EXPECT_EQ(scheme(64, 2, 1), SchemeKind::sfb);
-  EXPECT_EQ(scheme(4096, 2, 1), SchemeKind::allreduce);
-  EXPECT_EQ(scheme(64, 1024, 1), SchemeKind::allreduce);
+  EXPECT_EQ(scheme(64, 2, 1), "sfb");
+  EXPECT_EQ(scheme(4096, 2, 1), "allreduce");
+  EXPECT_EQ(scheme(64, 1024, 1), "allreduce");
   // Factors are a quarter of the bytes in both, so only a choice by time tells these apart.
-  EXPECT_EQ(scheme(512, 2, 1), SchemeKind::sfb);
-  EXPECT_EQ(scheme(512, 2, 10), SchemeKind::allreduce);
+  EXPECT_EQ(scheme(512, 2, 1), "sfb");
+  EXPECT_EQ(scheme(512, 2, 10), "allreduce");
 }
 
 TEST(Plan, AutoNeverTakesFactorsThatAreLargerThanDense) {
@@ -62,7 +66,7 @@ TEST(Plan, AutoNeverTakesFactorsThatAreLargerThanDense) {
   EXPECT_EQ(choice(128).most_factor_bytes, 128 * 2048 * 4);
   EXPECT_THAT(choice(129).why, HasSubstr("factors larger than dense"));
   Config forced;
-  forced.scheme = SchemeKind::sfb;
+  forced.scheme = "sfb";
   EXPECT_EQ(choice(129, forced).most_factor_bytes, std::nullopt);
 }
 
@@ -72,12 +76,14 @@ TEST(Plan, FollowsTheGpusOwnRates) {
     const GpuRates gpu{{20e-6, gigabits_per_s * 125e6, 20e12, 1e12}, copy_bytes_per_s, true};
     return CostModel(placement, rates_at(10), gpu);
   };
-  const auto scheme = [&](const CostModel& costs) { return choose_schemes({&wide, 1}, costs, {}).front().scheme; };
+  const auto scheme = [&](const CostModel& costs) {
+    return choose_schemes({&wide, 1}, costs, {}).front().scheme->name;
+  };
   // CPUs send this layer dense at 10 Gbit/s.
-  EXPECT_EQ(scheme(on_gpus(two_hosts, 10, 20e9)), SchemeKind::sfb);
-  EXPECT_EQ(scheme(on_gpus({{0, 0}, {0}}, 2000, 20e9)), SchemeKind::allreduce);
+  EXPECT_EQ(scheme(on_gpus(two_hosts, 10, 20e9)), "sfb");
+  EXPECT_EQ(scheme(on_gpus({{0, 0}, {0}}, 2000, 20e9)), "allreduce");
   // The servers are behind MPI and the copies, however fast NCCL is.
-  const auto server_s = [&](double copy) { return on_gpus(two_hosts, 100, copy).estimate(SchemeKind::ps, wide); };
+  const auto server_s = [&](double copy) { return find_scheme("ps")->estimate(wide, on_gpus(two_hosts, 100, copy)); };
   EXPECT_THAT(server_s(20e9).worker_link_s, DoubleNear(4.0 * 4096 * 4096 / 1.25e9, 1e-9));
   EXPECT_THAT(server_s(1e8).worker_link_s, DoubleNear(4.0 * 4096 * 4096 / 1e8, 1e-9));
 }
@@ -87,7 +93,7 @@ TEST(Plan, SaysWhyFactorsWereNotConsidered) {
   Config no_sfb;
   no_sfb.use_sfb = false;
   EXPECT_THAT(choose(wide, two_hosts, 1, no_sfb).why, HasSubstr("'use_sfb' is off"));
-  EXPECT_NE(choose(wide, two_hosts, 1, no_sfb).scheme, SchemeKind::sfb);
+  EXPECT_NE(choose(wide, two_hosts, 1, no_sfb).scheme->name, "sfb");
   EXPECT_THAT(choose(layer({4096, 4096}), two_hosts, 1).why, HasSubstr("no factors"));
   EXPECT_THAT(choose(layer({4096, 4096}, FactorKind::linear), two_hosts, 1).why, HasSubstr("no factor rows expected"));
   EXPECT_THAT(choose(layer({4096, 4096}, FactorKind::linear, 1800), two_hosts, 0.01).why, HasSubstr("too large"));
@@ -97,16 +103,16 @@ TEST(Plan, SaysWhyFactorsWereNotConsidered) {
 
 TEST(Plan, AForcedSfbAppliesToLayersWithFactors) {
   Config config;
-  config.scheme = SchemeKind::sfb;
-  EXPECT_EQ(choose(layer({4, 4}, FactorKind::linear, 4096), two_hosts, 1, config).scheme, SchemeKind::sfb);
-  EXPECT_EQ(choose(layer({4096, 4096}), two_hosts, 1, config).scheme, SchemeKind::allreduce);
+  config.scheme = "sfb";
+  EXPECT_EQ(choose(layer({4, 4}, FactorKind::linear, 4096), two_hosts, 1, config).scheme->name, "sfb");
+  EXPECT_EQ(choose(layer({4096, 4096}), two_hosts, 1, config).scheme->name, "allreduce");
 }
 
 TEST(Plan, GivesServersWithHostsOfTheirOwnAsMuchAsTheirLinksTake) {
   const std::vector layers(20, layer({1024, 1024}));
   const auto through_servers = [&](int servers) {
     const CostModel costs({hosts_from(0, 4), hosts_from(4, servers)}, rates_at(1));
-    return std::ranges::count(choose_schemes(layers, costs, {}), SchemeKind::ps, &Choice::scheme);
+    return std::ranges::count(choose_schemes(layers, costs, {}), find_scheme("ps"), &Choice::scheme);
   };
   EXPECT_EQ(through_servers(4), 20);
   // With k layers on one server, its link carries 4k and a worker's k + 1.5(20 - k). They meet at k = 6.7.
@@ -117,7 +123,7 @@ TEST(Plan, FusesSmallNeighboursOfOneTypeAndScheme) {
   std::vector layers{layer({10}), layer({1024, 1024}), layer({10}), layer({10}), layer({10}), layer({10})};
   layers[3].weights.dtype = DType::float16;
   std::vector<Choice> choices(layers.size());
-  choices[4].scheme = SchemeKind::sfb;
+  choices[4].scheme = find_scheme("sfb");
   EXPECT_THAT(form_buckets(layers, choices),
               ElementsAre(ElementsAre(0, 2, 5), ElementsAre(1), ElementsAre(3), ElementsAre(4)));
   EXPECT_EQ(form_buckets(std::vector(2000, layer({1024})), std::vector<Choice>(2000)).size(), 16);
@@ -131,6 +137,56 @@ TEST(Plan, PrintsAsATable) {
             "  layer  shape         scheme       bytes  why\n"
             "  layer  [4096, 4096]  sfb         2.1 MB  sfb 38.7 ms, allreduce 550 ms\n"
             "  layer  [4096]        allreduce  16.4 kB  allreduce 0.144 ms; no factors\n");
+}
+
+TEST(Plan, PrintsRepeatedLayersInOneRow) {
+  std::vector<Layer> layers;
+  for (int block = 0; block < 1000; ++block) {
+    layers.emplace_back(layer({8, 8})).name = "blocks." + std::to_string(block) + ".weight";
+    layers.emplace_back(layer({8})).name = "blocks." + std::to_string(block) + ".bias";
+  }
+  layers.emplace_back(layer({4096, 4096}, FactorKind::linear, 64)).name = "fc6";
+  const CostModel costs({{0, 1}, {}}, rates_at(1));
+  EXPECT_THAT(format_plan(layers, choose_schemes(layers, costs, {}), costs),
+              testing::EndsWith(
+                  "  layer                   shape         scheme        bytes  why\n"
+                  "  blocks.*.weight (1000)  [8, 8]        allreduce  256.0 kB  allreduce 0.002 ms; no factors\n"
+                  "  blocks.*.bias (1000)    [8]           allreduce   32.0 kB  allreduce 0.000 ms; no factors\n"
+                  "  fc6                     [4096, 4096]  sfb          2.1 MB  sfb 38.7 ms, allreduce 550 ms\n"));
+}
+
+TEST(Plan, FitsOnAScreenAndCountsEveryLayerOnce) {
+  for (std::size_t seed = 0; seed < 60; ++seed) {
+    std::mt19937_64 generator(seed);
+    std::vector layers{layer({5000, 5000}, FactorKind::linear, 8)};
+    layers.front().name = "largest";
+    while (layers.size() < 1 + seed * 3) {
+      const auto side = static_cast<std::int64_t>(1 + generator() % (1 + seed)) * 20;
+      layers.push_back(layer({side, side}, generator() % 2 == 0 ? FactorKind::none : FactorKind::embedding, 1));
+      layers.back().name = std::to_string(layers.size()) + "xy"[generator() % 2];
+    }
+    std::ranges::shuffle(layers, generator);
+    Rates rates = rates_at(1);
+    rates.unlike_rounding = "their CPUs differ";
+    const CostModel costs({hosts_from(0, 4), hosts_from(4, 1)}, rates);
+    const std::string table = format_plan(layers, choose_schemes(layers, costs, {}), costs);
+    EXPECT_LE(std::ranges::count(table, '\n'), 24) << table;
+    EXPECT_THAT(table, HasSubstr("\n  largest "));
+
+    std::size_t shown = 0;
+    std::istringstream rows(table.substr(table.find("why\n") + 4));
+    for (std::string row; std::getline(rows, row) && !row.starts_with("  Linear layers go dense");) {
+      shown += row.find('(') == std::string::npos ? 1 : std::stoul(row.substr(row.find('(') + 1));
+    }
+    EXPECT_EQ(shown, layers.size()) << table;
+  }
+}
+
+TEST(Plan, TheSettingNamesEachSchemeAndForcesIt) {
+  const Layer wide = layer({64, 64}, FactorKind::linear, 4);
+  for (const SchemeType* scheme : all_schemes()) {
+    EXPECT_EQ(choose(wide, two_hosts, 1, load_config({{"scheme", std::string(scheme->name)}}, {})).scheme, scheme);
+  }
 }
 
 TEST(ShardShares, AreEqualUnlessALinkWouldSuffer) {
