@@ -12,13 +12,13 @@
 #include "core/keeper/stop_signals.h"
 #include "core/math/tensor_view.h"
 #include "core/transport/wire.h"
-#include "runtime/adapter.h"
 #include "runtime/async/store_state.h"
 #include "runtime/job/agreement.h"
 #include "runtime/job/gpus.h"
 #include "runtime/job/probe.h"
 #include "runtime/plan/plan_table.h"
 #include "runtime/session_state.h"
+#include "runtime/step/adapter.h"
 #include "runtime/sync/model_state.h"
 
 namespace poseidon {

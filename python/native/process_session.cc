@@ -9,7 +9,7 @@
 #include <mutex>
 #include <utility>
 
-#include "runtime/adapter.h"
+#include "runtime/step/adapter.h"
 
 namespace poseidon::python {
 namespace {

@@ -8,7 +8,7 @@
 #include "python/native/arrays.h"
 #include "python/native/bindings.h"
 #include "python/native/process_session.h"
-#include "runtime/adapter.h"
+#include "runtime/step/adapter.h"
 
 namespace poseidon::python {
 namespace {
