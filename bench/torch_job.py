@@ -106,8 +106,7 @@ class Trainer:
 
     def _runtimes_bytes(self) -> int:
         replica = getattr(self.model, "_replica", None)
-        routes = [slot.route for slot in replica.slots.values() if slot.route] if replica else []
-        return sum(model.bytes_sent(index) for model, index in routes)
+        return sum(replica.bytes_sent(slot.key) for slot in replica.slots.values()) if replica else 0
 
     def figures(self) -> dict[str, object]:
         dense = [each for each in self.module.parameters() if each.grad is not None and not each.grad.is_sparse]

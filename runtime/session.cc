@@ -70,7 +70,8 @@ Model Session::State::add_model(Device& device, std::vector<Parameter> parameter
   }
   if (!weights.empty()) catch_up(*job, device, "the weights");
   collectives->copy_from(0, device, weights, "the chief's weights");
-  return Model(std::make_unique<Model::State>(job, device, std::move(parameters), layers, plan.choices, *rates));
+  return Model(
+      std::make_unique<Model::State>(job, collectives, device, std::move(parameters), layers, plan.choices, *rates));
 }
 
 Store Session::State::add_store(const std::vector<Parameter>& parameters, std::int64_t first_step) {
@@ -190,7 +191,7 @@ void Session::require_equal(const std::string& subject, const NamedValues& mine)
 }
 void Session::close() { state_->close(); }
 
-std::vector<std::string> Adapter::share(Session& session, const std::string& call, std::string_view mine) {
+std::vector<std::string> Adapter::allgather(Session& session, const std::string& call, std::string_view mine) {
   std::vector<std::string> texts;
   for (const ByteString& payload : session.state_->collectives->allgather_bytes(call, bytes_of(mine)))
     texts.emplace_back(text_of(payload));
@@ -222,6 +223,10 @@ void Adapter::intercept_stop_signal(int signal) { poseidon::intercept_stop_signa
 void Adapter::share_mpi() { share_mpi_with_program(); }
 
 bool Adapter::is_traced(const Session& session) { return !session.state_->job->config().trace.empty(); }
+
+std::string Adapter::setting(const Session& session, const std::string& key) {
+  return shared_settings(session.state_->job->config()).at(key);
+}
 
 std::string Adapter::worker_name(const Session& session, int worker) {
   return session.state_->job->worker_name(worker);

@@ -7,7 +7,7 @@ namespace {
 
 DType dtype_from(const nanobind::dlpack::dtype& dtype) {
   using Code = nanobind::dlpack::dtype_code;
-  const std::map<Code, const char*> families{
+  static const std::map<Code, const char*> families{
       {Code::Int, "int"}, {Code::UInt, "uint"}, {Code::Float, "float"}, {Code::Bfloat, "bfloat"}};
   // NumPy cannot export bfloat16, and the runtime has no uint16.
   if (static_cast<Code>(dtype.code) == Code::UInt && dtype.bits == 16) return DType::bfloat16;
@@ -28,8 +28,10 @@ View view_as(const auto& array, bool on_gpu) {
 
 Tensor view_of(const Array& array) { return view_as<Tensor>(array, false); }
 ConstTensor view_of(const ConstArray& array) { return view_as<ConstTensor>(array, false); }
-Tensor view_of(const PlacedArray& array, bool on_gpu) { return view_as<Tensor>(array, on_gpu); }
-ConstTensor view_of(const ConstPlacedArray& array, bool on_gpu) { return view_as<ConstTensor>(array, on_gpu); }
+Tensor view_of(const PlacedArray& array, StreamHandle stream) { return view_as<Tensor>(array, stream.has_value()); }
+ConstTensor view_of(const ConstPlacedArray& array, StreamHandle stream) {
+  return view_as<ConstTensor>(array, stream.has_value());
+}
 
 DType dtype_named(const std::string& name) {
   for (int number = 0; number <= static_cast<int>(DType::int64); ++number) {

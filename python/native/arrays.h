@@ -2,8 +2,10 @@
 #pragma once
 
 #include <nanobind/ndarray.h>
+#include <poseidon/gpu.h>
 #include <poseidon/tensor.h>
 
+#include <optional>
 #include <string>
 
 namespace poseidon::python {
@@ -16,9 +18,13 @@ using ConstPlacedArray = nanobind::ndarray<nanobind::c_contig, nanobind::ro>;
 
 Tensor view_of(const Array& array);
 ConstTensor view_of(const ConstArray& array);
-/// Without `on_gpu`, they throw unless the array is in host memory. What should be on a GPU, the runtime checks.
-Tensor view_of(const PlacedArray& array, bool on_gpu);
-ConstTensor view_of(const ConstPlacedArray& array, bool on_gpu);
+/// A `cudaStream_t` for work on a GPU, and nothing for work on the host.
+using StreamHandle = std::optional<std::uintptr_t>;
+inline Stream stream_at(StreamHandle handle) { return reinterpret_cast<Stream>(handle.value_or(0)); }
+
+/// Without a stream, they throw unless the array is in host memory. What should be on a GPU, the runtime checks.
+Tensor view_of(const PlacedArray& array, StreamHandle stream);
+ConstTensor view_of(const ConstPlacedArray& array, StreamHandle stream);
 
 /// From a name such as "float32".
 DType dtype_named(const std::string& name);

@@ -1,3 +1,4 @@
+// Each of these files binds one part of the C++ API.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -5,6 +6,7 @@
 
 namespace poseidon::python {
 
+void bind_replica(nanobind::module_& module, nanobind::class_<Session>& session);
 void bind_store(nanobind::module_& module, nanobind::class_<Session>& session);
 void bind_checkpoints(nanobind::module_& module);
 

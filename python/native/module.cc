@@ -20,13 +20,10 @@ namespace {
 namespace nb = nanobind;
 using namespace nb::literals;
 
-Stream stream_at(std::uintptr_t handle) { return reinterpret_cast<Stream>(handle); }
-
 /// Keeps each buffer alive from its push until its wait.
 class BoundModel {
  public:
-  BoundModel(Model model, bool on_gpu)
-      : model_(std::make_unique<Model>(std::move(model))), on_gpu_(on_gpu), buffers_(plan().size()) {}
+  BoundModel(Model model, bool) : model_(std::make_unique<Model>(std::move(model))), buffers_(plan().size()) {}
   BoundModel(const BoundModel&) = delete;
   BoundModel& operator=(const BoundModel&) = delete;
 
@@ -41,14 +38,14 @@ class BoundModel {
   }
 
   void push_input(std::size_t index, const ConstPlacedArray& input, std::uintptr_t stream) {
-    without_gil([&] { model_->push_input(index, view_of(input, on_gpu_), stream_at(stream)); });
+    without_gil([&] { model_->push_input(index, view_of(input, {}), stream_at(stream)); });
   }
 
   void push(std::size_t index, const PlacedArray& buffer, bool has_dense,
             const std::vector<std::pair<ConstPlacedArray, ConstPlacedArray>>& factors, bool allow_tf32,
             std::uintptr_t stream) {
-    Gradient gradient{view_of(buffer, on_gpu_), has_dense, {}, allow_tf32};
-    for (const auto& [x, dy] : factors) gradient.factors.push_back({view_of(x, on_gpu_), view_of(dy, on_gpu_)});
+    Gradient gradient{view_of(buffer, {}), has_dense, {}, allow_tf32};
+    for (const auto& [x, dy] : factors) gradient.factors.push_back({view_of(x, {}), view_of(dy, {})});
     without_gil([&] { model_->push(index, gradient, stream_at(stream)); });
     buffers_[index] = buffer;
   }
@@ -71,7 +68,6 @@ class BoundModel {
 
  private:
   std::unique_ptr<Model> model_;
-  bool on_gpu_;
   std::vector<PlacedArray> buffers_;
 };
 
@@ -91,15 +87,11 @@ BoundModel* add_model(Session& session, const std::vector<Description>& descript
 std::vector<std::uint64_t> gpu_checksums(Session& session, const std::vector<ConstPlacedArray>& arrays, int gpu,
                                          std::uintptr_t stream) {
   std::vector<ConstTensor> tensors;
-  for (const ConstPlacedArray& array : arrays) tensors.push_back(view_of(array, /*on_gpu=*/true));
+  for (const ConstPlacedArray& array : arrays) tensors.push_back(view_of(array, stream));
   return without_gil([&] { return Adapter::checksums(session, {.index = gpu, .stream = stream_at(stream)}, tensors); });
 }
 
 void bind_model(nb::module_& module) {
-  nb::enum_<FactorKind>(module, "FactorKind")
-      .value("none", FactorKind::none)
-      .value("linear", FactorKind::linear)
-      .value("embedding", FactorKind::embedding);
   nb::class_<BoundModel>(module, "Model")
       .def("set_samples", &BoundModel::set_samples, "samples"_a)
       .def("push_input", &BoundModel::push_input, "index"_a, "input"_a.noconvert(), "stream"_a)
@@ -120,13 +112,17 @@ void bind_collectives(nb::class_<Session>& session) {
   const auto allgather = [](Session& self, const ConstArray& mine, const Array& all) {
     without_gil([&] { self.allgather(view_of(mine), view_of(all)); });
   };
-  const auto share = [](Session& self, const std::string& call, const std::string& text) {
-    return without_gil([&] { return Adapter::share(self, call, text); });
+  const auto allgather_text = [](Session& self, const std::string& call, const std::string& text) {
+    return without_gil([&] { return Adapter::allgather(self, call, text); });
+  };
+  const auto require_equal = [](Session& self, const std::string& subject, const NamedValues& mine) {
+    without_gil([&] { self.require_equal(subject, mine); });
   };
   session.def("allreduce", allreduce, "values"_a.noconvert(), "reduction"_a)
       .def("broadcast", broadcast, "values"_a.noconvert(), "root"_a)
       .def("allgather", allgather, "mine"_a.noconvert(), "everyones"_a.noconvert())
-      .def("share", share, "call"_a, "text"_a)
+      .def("require_equal", require_equal)
+      .def("allgather_text", allgather_text, "call"_a, "text"_a)
       .def("barrier", [](Session& self) { without_gil([&] { self.barrier(); }); });
 }
 
@@ -147,6 +143,7 @@ void bind_session(nb::module_& module) {
       .def_prop_ro("is_asynchronous", &Session::is_asynchronous)
       .def_prop_ro("should_stop", &Session::should_stop)
       .def_prop_ro("is_traced", &Adapter::is_traced)
+      .def("setting", &Adapter::setting, "key"_a)
       .def("worker_name", &Adapter::worker_name, "worker"_a)
       .def("add_model", &add_model, "parameters"_a, "gpu"_a.none())
       .def("gpu_checksums", &gpu_checksums, "arrays"_a.noconvert(), "gpu"_a, "stream"_a)
@@ -156,6 +153,7 @@ void bind_session(nb::module_& module) {
         without_gil([&] { self.close(); });
       });
   bind_collectives(session);
+  bind_replica(module, session);
   bind_store(module, session);
   module.def("open_session", &open_session, "settings"_a, nb::rv_policy::reference);
   module.def("watch_ctrl_c", &watch_ctrl_c);

@@ -4,6 +4,8 @@
 #include <nanobind/nanobind.h>
 #include <poseidon/session.h>
 
+#include <memory>
+
 namespace poseidon::python {
 
 /// At exit it is closed, or with a status other than 0, its job is failed. Python's own handlers cannot see the status.
@@ -38,6 +40,14 @@ auto without_gil(Call call) {
     rethrow_interrupt();
     throw;
   }
+}
+
+/// For what waits in its destructor. A forked child leaves it alone, since the wait would never end there.
+template <class T>
+void destroy_without_gil(std::unique_ptr<T> object) {
+  if (!is_sessions_process()) static_cast<void>(object.release());
+  const nanobind::gil_scoped_release release;
+  object.reset();
 }
 
 }  // namespace poseidon::python

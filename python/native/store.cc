@@ -19,11 +19,7 @@ class BoundStore {
   BoundStore(const BoundStore&) = delete;
   BoundStore& operator=(const BoundStore&) = delete;
 
-  ~BoundStore() {
-    if (!is_sessions_process()) static_cast<void>(store_.release());
-    const nanobind::gil_scoped_release release;
-    store_.reset();
-  }
+  ~BoundStore() { destroy_without_gil(std::move(store_)); }
 
   void exchange(const std::vector<ConstArray>& updated, const std::vector<Array>& fresh) {
     without_gil([&] {

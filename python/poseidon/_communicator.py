@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from poseidon import _native
@@ -32,6 +32,7 @@ class Communicator:
         """Whether gradients pass through the runtime. A lone worker's do only for the sake of the trace."""
         self.samples = SampleCount()
         self.collectives_made = 0
+        self.ended_steps = 0
         self.global_step = 0
         self.count_steps: Callable[[], int] = lambda: self.global_step
         """A framework that counts them itself replaces this."""
@@ -54,7 +55,11 @@ class Communicator:
 
     def allgather(self, call: str, mine: Value) -> list[Value]:
         """Every worker's value, by way of JSON."""
-        return [json.loads(text) for text in self.native.share(call, json.dumps(mine))]
+        return [json.loads(text) for text in self.native.allgather_text(call, json.dumps(mine))]
+
+    def require_same_parameters(self, descriptions: Sequence[str]) -> None:
+        """A collective. If the workers' differ, all raise an error that shows both sides."""
+        self.native.require_equal("models", [(f"parameter {k}", each) for k, each in enumerate(descriptions)])
 
     @contextlib.contextmanager
     def all_or_nothing(self, remedy_for_uneven_data: str) -> Iterator[None]:

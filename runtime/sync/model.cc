@@ -48,13 +48,14 @@ void check_gradient(Device& device, const Parameter& parameter, const Gradient& 
 
 }  // namespace
 
-Model::State::State(std::shared_ptr<Job> job, Device& device, std::vector<Parameter> parameters,
-                    std::span<const Layer> layers, std::span<const Choice> choices, const Rates& rates)
+Model::State::State(std::shared_ptr<Job> job, std::shared_ptr<Collectives> collectives, Device& device,
+                    std::vector<Parameter> parameters, std::span<const Layer> layers, std::span<const Choice> choices,
+                    const Rates& rates)
     : job_(std::move(job)),
       device_(device),
       parameters_(std::move(parameters)),
       routes_(parameters_.size()),
-      replica_check_(*job_, device, parameters_) {
+      replica_check_(*job_, std::move(collectives), device, parameters_) {
   for (std::size_t index = 0; index < parameters_.size(); ++index) {
     const Choice& choice = choices[index];
     plan_.push_back({parameters_[index].name, std::string(choice.scheme->name), choice.bytes_per_step, choice.why});
@@ -169,8 +170,8 @@ void Model::State::push(std::size_t index, const Gradient& gradient, Stream stre
   record_span(Span::Kind::push, route, begin, /*has_product=*/gradient.has_dense && gradient.factors.empty());
   if (++pushes_in_step_ < routes_.size()) return;
   pushes_in_step_ = 0;
-  replica_check_.start_if_due(whole_steps_++);
-  own_status_page().reach_step(whole_steps_);
+  replica_check_.start_if_due();
+  own_status_page().reach_step(++whole_steps_);
 }
 
 void Model::State::check_step_is_whole(std::size_t index) const {
@@ -275,7 +276,7 @@ void Model::State::mend_replicas(Stream stream) {
     throw Error(fmt::format("'{}' must be waited for before mend_replicas", parameters_[open - routes_.begin()].name));
   }
   device_.follow(stream);
-  replica_check_.mend(whole_steps_);
+  replica_check_.mend();
   device_.lead(stream);
 }
 

@@ -8,15 +8,16 @@
 #include <vector>
 
 #include "runtime/plan/plan.h"
+#include "runtime/sync/background_check.h"
 #include "runtime/sync/bucket.h"
-#include "runtime/sync/replica_check.h"
 
 namespace poseidon {
 
 class __attribute__((visibility("hidden"))) Model::State {
  public:
-  State(std::shared_ptr<Job> job, Device& device, std::vector<Parameter> parameters, std::span<const Layer> layers,
-        std::span<const Choice> choices, const Rates& rates);
+  State(std::shared_ptr<Job> job, std::shared_ptr<Collectives> collectives, Device& device,
+        std::vector<Parameter> parameters, std::span<const Layer> layers, std::span<const Choice> choices,
+        const Rates& rates);
   State(const State&) = delete;
   State& operator=(const State&) = delete;
   ~State();
@@ -60,7 +61,7 @@ class __attribute__((visibility("hidden"))) Model::State {
 
   std::mutex mutex_;
   std::vector<Route> routes_;
-  ReplicaCheck replica_check_;
+  BackgroundCheck replica_check_;
   std::uint64_t whole_steps_ = 0;  ///< Those in which every parameter has been pushed.
   std::size_t pushes_in_step_ = 0;
   std::int64_t samples_ = 1;

@@ -5,111 +5,100 @@
 #include <algorithm>
 #include <bit>
 
-#include "core/base/log.h"
-#include "core/math/tensor_view.h"
+#include "core/base/cbor.h"
 
 namespace poseidon {
 namespace {
 
-/// The first check follows the first update, which is when most mistakes show.
-bool is_due(std::uint64_t step) {
-  constexpr std::uint64_t period_steps = 100;
-  return step % period_steps == 1;
-}
+constexpr std::uint64_t check_period_steps = 100;
 
-Task pass_weights(const Communicator& workers, int worker, MessageId id, Bytes piece) {
-  Latch done;
-  if (workers.me() == 0) {
-    workers.transport().send({workers.peer(worker), id, piece}, done);
-  } else {
-    workers.transport().receive({workers.peer(0), id, piece.size(), piece.data()}, done);
+struct WeightState {
+  std::string name;
+  std::string form;
+  std::uint64_t now = 0;
+  bool was_updated = false;
+  std::uint64_t after_update = 0;
+  bool was_written = false;
+
+  [[nodiscard]] bool is_as_updated() const { return was_updated && after_update == now && !was_written; }
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WeightState, name, form, now, was_updated, after_update, was_written)
+
+/// For each of the chief's weights, in its order: that weight on each worker that has it in the same form.
+std::vector<std::vector<WeightState>> side_by_side(std::span<const std::string> descriptions) {
+  std::vector<std::vector<WeightState>> weights;
+  std::map<std::string, std::size_t> places;
+  for (const std::string& description : descriptions) {
+    for (WeightState& state : from_cbor<std::vector<WeightState>>(description)) {
+      if (&description == &descriptions.front()) {
+        places[state.name] = weights.size();
+        weights.push_back({std::move(state)});
+      } else if (places.contains(state.name) && weights[places[state.name]].front().form == state.form) {
+        weights[places[state.name]].push_back(std::move(state));
+      }
+    }
   }
-  co_await done;
+  return weights;
 }
 
 }  // namespace
 
-ReplicaCheck::ReplicaCheck(Job& job, Device& device, const std::vector<Parameter>& parameters)
-    : job_(job), device_(device), parameters_(parameters), id_{job.new_channel()} {}
+void ReplicaCheck::note_update(const std::vector<Fingerprint>& updated) {
+  for (const Fingerprint& weight : updated) updated_[weight.name] = weight.checksum;
+}
 
-Task ReplicaCheck::compare(std::uint64_t step) {
-  std::vector<ConstBytes> runs;
-  for (const Parameter& parameter : parameters_) {
-    runs.emplace_back(parameter.weights.data == nullptr ? Bytes() : bytes_of(parameter.weights));
+bool ReplicaCheck::begin_step(bool samples_differ) {
+  if (++step_ >= next_step_) return true;
+  if (samples_differ && retry_steps_ == 0) next_step_ = step_ + 1;
+  return false;
+}
+
+std::string ReplicaCheck::describe(const std::vector<Fingerprint>& weights, const std::set<std::string>& written) {
+  std::vector<WeightState> states;
+  for (const auto& [name, form, checksum] : weights) {
+    const bool was_updated = updated_.contains(name);
+    states.push_back({name, form, checksum, was_updated, updated_[name], written.contains(name)});
   }
-  device_.checksum(runs, own_checksums_.resize_for<std::uint64_t>(runs.size()));
-  ++id_.round;
-  step_ = step;
-  return share_checksums(device_.caught_up());
+  updated_.clear();
+  return to_cbor(states);
 }
 
-Task ReplicaCheck::share_checksums(Task summed) {
-  co_await summed;
-  const Bytes mine = own_checksums_.bytes();
-  Task roll_call = job_.workers().allgather(id_, {mine.begin(), mine.end()}, checksums_);
-  co_await roll_call;
-}
-
-void ReplicaCheck::start_if_due(std::uint64_t step) {
-  if (!is_due(step) || job_.workers().size() == 1) return;
-  Task compared = compare(step);
-  travelling_ = true;
-  job_.engine().start(report(std::move(compared)));
-}
-
-void ReplicaCheck::mend(std::uint64_t step) {
-  Task compared = compare(step);
-  job_.engine().run(copy_chiefs_weights(std::move(compared)), awaited());
-}
-
-std::vector<std::size_t> ReplicaCheck::drifted(int worker) const {
-  ByteReader chiefs(checksums_.front());
-  ByteReader theirs(checksums_[worker]);
-  std::vector<std::size_t> indices;
-  for (std::size_t index = 0; index < parameters_.size(); ++index) {
-    if (chiefs.read<std::uint64_t>() != theirs.read<std::uint64_t>()) indices.push_back(index);
+ReplicaCheck::Verdict ReplicaCheck::judge(std::span<const std::string> descriptions) {
+  Verdict verdict;
+  std::vector<std::string> left;
+  std::map<std::string, int> odd_workers;
+  const std::vector<std::vector<WeightState>> weights = side_by_side(descriptions);
+  for (const std::vector<WeightState>& states : weights) {
+    const WeightState& chiefs = states.front();
+    const auto odd = std::ranges::find_if(states, [&](const WeightState& state) { return state.now != chiefs.now; });
+    if (states.size() < descriptions.size() || odd == states.end()) continue;
+    verdict.unequal.push_back(chiefs.name);
+    odd_workers[chiefs.name] = static_cast<int>(odd - states.begin());
+    const auto was_equal = [&](const WeightState& state) {
+      return state.was_updated && state.after_update == chiefs.after_update;
+    };
+    if (std::ranges::all_of(states, &WeightState::is_as_updated)) {
+      verdict.drifted.push_back(chiefs.name);
+    } else if (!std::ranges::all_of(states, was_equal)) {
+      left.push_back(chiefs.name);
+    }
   }
-  return indices;
-}
+  retry_steps_ = verdict.unequal.empty() ? 0 : std::clamp<std::uint64_t>(2 * retry_steps_, 1, check_period_steps);
+  next_step_ = step_ + (retry_steps_ == 0 ? check_period_steps : retry_steps_);
 
-Task ReplicaCheck::move_weights(std::size_t index, int worker) {
-  const Communicator& workers = job_.workers();
-  return in_pieces(workers.transport().executor(), device_, {bytes_of(parameters_[index].weights)},
-                   workers.me() == 0 ? Access::read : Access::write,
-                   [&workers, worker, id = id_.plus(index)](std::uint64_t number, Bytes piece) {
-                     return pass_weights(workers, worker, id.plus(number), piece);
-                   });
-}
-
-Task ReplicaCheck::report(Task compared) {
-  co_await compared;
-  for (int worker = 1; job_.workers().me() == 0 && worker < job_.workers().size(); ++worker) {
-    if (checksums_[worker] == checksums_.front()) continue;
-    warn(worker, drifted(worker));
-    break;
+  const auto among = [&](const std::vector<std::string>& names) {
+    return fmt::format("{} of {} parameters, first in '{}'", names.size(), weights.size(), names.front());
+  };
+  if (!verdict.drifted.empty() && std::has_single_bit(++repairs_)) {  // Ever more rarely.
+    verdict.warning = fmt::format(
+        "before step {}, the replicas had diverged in {} on {}, and now take the chief's weights. See that every "
+        "worker applies the same update, with the same learning rate",
+        step_, among(verdict.drifted), worker_name_(odd_workers[verdict.drifted.front()]));
+  } else if (verdict.drifted.empty() && !left.empty() && !std::exchange(has_reported_, true)) {
+    verdict.warning = fmt::format("in step {}, {} differed from the chief in {}. {}", step_,
+                                  worker_name_(odd_workers[left.front()]), among(left), advice_);
   }
-  travelling_ = false;
-}
-
-Task ReplicaCheck::copy_chiefs_weights(Task compared) {
-  co_await compared;
-  const int me = job_.workers().me();
-  for (int worker = 1; worker < job_.workers().size(); ++worker) {
-    if (me != 0 && me != worker) continue;
-    for (const std::size_t index : drifted(worker)) co_await move_weights(index, worker);
-  }
-}
-
-void ReplicaCheck::warn(int worker, const std::vector<std::size_t>& drifted) {
-  if (!std::has_single_bit(++findings_)) return;  // Ever more rarely.
-  log_line(fmt::format(
-      "warning: in step {}, {} differed from the chief in {} of {} parameters, first in '{}'. Unless the program means "
-      "that, see that every worker applies the same update, or call mend_replicas after it",
-      step_ + 1, job_.worker_name(worker), drifted.size(), parameters_.size(), parameters_[drifted.front()].name));
-}
-
-Awaited ReplicaCheck::awaited() const {
-  return {id_.channel, [step = step_ + 1] { return fmt::format("the check of the weights in step {}", step); }};
+  return verdict;
 }
 
 }  // namespace poseidon

@@ -1,49 +1,67 @@
-// A program can update its replicas differently by mistake, so now and then the workers compare checksums of their
-// weights. A program may also change its weights for a moment on purpose, so they are overwritten only when it asks.
+// Notices replicas that have drifted apart. It says when the workers compare their weights, and what a difference
+// means. It sends nothing itself.
+//
+// Between two updates a program may change its weights for a moment, on each worker in another way, as SAM and weight
+// noise do. So a weight has *drifted* only if an update left it different, and it still is as that update left it on
+// every worker. Any other difference is the program's own, and is reported once.
+//
+// All weights are compared in step 2, when most mistakes show, and every 100 steps after it. The workers may also
+// compare a small sample in every step, which brings the next check forward. After a check that finds a difference the
+// samples rest, and the checks come after 1, 2, 4 ... steps until one finds none.
 #pragma once
 
-#include <poseidon/model.h>
-
-#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
 #include <vector>
-
-#include "core/device/device.h"
-#include "runtime/job/job.h"
 
 namespace poseidon {
 
+/// A few bytes that stand for a tensor's values.
+struct Fingerprint {
+  std::string name;
+  std::string form;  ///< As in "float32 [3, 4]". Tensors whose forms differ are not compared.
+  std::uint64_t checksum = 0;
+};
+
 class ReplicaCheck {
  public:
-  ReplicaCheck(Job& job, Device& device, const std::vector<Parameter>& parameters);
+  struct Verdict {
+    std::vector<std::string> unequal;
+    std::vector<std::string> drifted;  ///< Those of `unequal` that should take the chief's values.
+    std::optional<std::string> warning;
+  };
 
-  /// Starts a check if one is due in this step, counted from 0. It falls between the step's last push and its first
-  /// update, when every replica stands at the same point.
-  void start_if_due(std::uint64_t step);
-  /// Any thread may ask.
-  [[nodiscard]] bool travelling() const { return travelling_; }
-  [[nodiscard]] Awaited awaited() const;
-  /// A collective, while no check travels. Those who differ take the chief's weights.
-  void mend(std::uint64_t step);
+  /// `advice` ends the warning about differences that stay.
+  ReplicaCheck(std::function<std::string(int)> worker_name, std::string advice)
+      : worker_name_(std::move(worker_name)), advice_(std::move(advice)) {}
+
+  /// Whether the next step has a check, so that `note_update` should be told of the update before it.
+  [[nodiscard]] bool is_next() const { return step_ + 1 == next_step_; }
+  void note_update(const std::vector<Fingerprint>& updated);
+
+  /// Counts a step, and returns whether it has a check. All workers must give the same argument.
+  bool begin_step(bool samples_differ = false);
+  [[nodiscard]] std::uint64_t step() const { return step_; }
+
+  /// What this worker tells the others. `written` are the weights that the program has written to since their update.
+  std::string describe(const std::vector<Fingerprint>& weights, const std::set<std::string>& written = {});
+  /// Takes every worker's `describe`, and comes to the same verdict on all.
+  Verdict judge(std::span<const std::string> descriptions);
 
  private:
-  /// Takes the checksums. The task returned shares them.
-  Task compare(std::uint64_t step);
-  Task share_checksums(Task summed);
-  Task report(Task compared);
-  Task copy_chiefs_weights(Task compared);
-  Task move_weights(std::size_t index, int worker);
-  [[nodiscard]] std::vector<std::size_t> drifted(int worker) const;
-  void warn(int worker, const std::vector<std::size_t>& drifted);
-
-  Job& job_;
-  Device& device_;
-  const std::vector<Parameter>& parameters_;
-  MessageId id_;
-  std::atomic<bool> travelling_ = false;
-  Buffer own_checksums_{device_.pinned_memory()};
-  std::vector<ByteString> checksums_;
+  std::function<std::string(int)> worker_name_;
+  std::string advice_;
   std::uint64_t step_ = 0;
-  std::uint64_t findings_ = 0;
+  std::uint64_t next_step_ = 2;
+  std::uint64_t retry_steps_ = 0;  ///< 0 if the last check found no difference.
+  std::map<std::string, std::uint64_t> updated_;
+  std::uint64_t repairs_ = 0;
+  bool has_reported_ = false;
 };
 
 }  // namespace poseidon

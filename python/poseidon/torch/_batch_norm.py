@@ -4,7 +4,7 @@ PyTorch's own works on GPUs only, falls back on one worker's statistics if there
 beside Poseidon's NCCL calls. Under DDP every such layer of the process synchronises, also outside the wrapped model,
 so it is the class's `forward` that is replaced.
 
-Forward shares each worker's count, mean and variance, and backward the gradients of two sums. Both take one meeting.
+Forward shares each worker's count, mean and variance, and backward the gradients of two sums. Both take one roll call.
 """
 
 import base64
@@ -17,13 +17,13 @@ from torch import Tensor, distributed, nn
 
 from poseidon.torch._base import engine
 from poseidon.torch._collectives import unweighted, weighted
-from poseidon.torch._step.team import team
+from poseidon.torch._step.reducer import reducer
 
 
 def _gather(what: str, group: int, mine: Tensor) -> Tensor:
     """The values of the group's workers that still train, on the CPU and in their order."""
     text = base64.b64encode(mine.detach().to("cpu", torch.float64).numpy().tobytes()).decode()
-    everyones = team().share_within_step(f"{what} of a SyncBatchNorm", (group, text))
+    everyones = reducer().allgather_in_layer(f"{what} of a SyncBatchNorm", (group, text))
     rows = [np.frombuffer(base64.b64decode(text)) for theirs, text in everyones if theirs == group]
     return torch.from_numpy(np.stack(rows)).view(len(rows), *mine.shape)
 
@@ -32,15 +32,15 @@ class _Total(torch.autograd.Function):
     """The sum over a group of workers. In forward it is `known` already."""
 
     @staticmethod
-    def forward(ctx: Any, mine: Tensor, known: Tensor | None, group: int, meeting: int) -> Tensor:
-        ctx.place = group, meeting
-        what = f"the backward, after meeting {meeting},"
+    def forward(ctx: Any, mine: Tensor, known: Tensor | None, group: int, roll_call: int) -> Tensor:
+        ctx.place = group, roll_call
+        what = f"the backward, after roll call {roll_call},"
         return (_gather(what, group, mine).sum(0) if known is None else known).to(mine, copy=True)
 
     @staticmethod
     @engine.uncompiled
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        samples = team().comm.samples.use()
+        samples = reducer().comm.samples.use()
         return unweighted(_Total.apply(weighted(dy, samples), None, *ctx.place), samples), None, None, None
 
 
@@ -89,7 +89,7 @@ def _normalise(layer: nn.SyncBatchNorm, input: Tensor) -> Tensor:
     moments = torch.stack([offset, variance + offset.square()])
     if x.requires_grad:
         mine = torch.stack([x.sum(axes), x.square().sum(axes)]) / max(count, 1)
-        moments = _Total.apply(mine, moments, group, team().meetings)
+        moments = _Total.apply(mine, moments, group, reducer().roll_calls)
     offset, square = moments.to(x)
     scale = (square - offset.square() + layer.eps).rsqrt()
     scale = scale if layer.weight is None else scale * layer.weight

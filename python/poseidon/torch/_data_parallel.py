@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import distributed, nn
 
-from poseidon._fingerprints import check_alike, differing
+from poseidon._fingerprints import differing
 from poseidon._native import Error
 from poseidon._samples import SampleCount
 from poseidon.torch import _batch_norm, _join
@@ -18,8 +18,8 @@ from poseidon.torch._base.members import buffers_of, parameters_of, weights_of
 from poseidon.torch._base.parts import numbers_of
 from poseidon.torch._staleness import StoredModule, step_counter
 from poseidon.torch._step import updates
+from poseidon.torch._step.reducer import reducer
 from poseidon.torch._step.replica import Replica
-from poseidon.torch._step.team import team
 
 
 class DataParallel(nn.Module):
@@ -57,7 +57,7 @@ class DataParallel(nn.Module):
         self._syncs = True
         self._replica: Replica | None = None
         self._stored: StoredModule | None = None
-        comm = team().comm
+        comm = reducer().comm
         _check_process_group(process_group, comm.size)
         if comm.is_asynchronous:
             self._stored = StoredModule(module, comm, broadcast_buffers)
@@ -68,7 +68,7 @@ class DataParallel(nn.Module):
             comm.settled()
             replica = self._attach()
             self._start_from_chief(init_sync)
-            team().enrol(replica)
+            replica.enrol()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
@@ -112,9 +112,9 @@ class DataParallel(nn.Module):
         of the worker's models until it is stated again. With 0, this worker's gradients are ignored, even if they are
         NaN. With None, as at the start, all workers weigh the same.
         """
-        comm = team().comm
-        team().settle()
-        slots = (slot for replica in team().replicas() for slot in replica.slots.values())
+        comm = reducer().comm
+        reducer().settle()
+        slots = (slot for replica in reducer().replicas() for slot in replica.slots.values())
         comm.samples.state(
             count, id(self), any(each.base_is_local and each.parameter.grad is not None for each in slots)
         )
@@ -137,38 +137,36 @@ class DataParallel(nn.Module):
         """
         if not all(hasattr(each, "load_state_dict") for each in states):
             raise TypeError("join takes objects that have a state_dict; give its options by name")
-        if not enable or team().comm.size == 1:
+        if not enable or reducer().comm.size == 1:
             return contextlib.nullcontext()
         if self._stored is not None:
             return self._stored.join()
-        if any(replica.is_under_ddp for replica in team().replicas()):
+        if any(replica.is_under_ddp for replica in reducer().replicas()):
             raise Error(ddp.CANNOT_JOIN)
-        return _join.join(team(), states, int(divide_by_initial_world_size), throw_on_early_termination)
+        return _join.join(reducer(), states, divide_by_initial_world_size, throw_on_early_termination)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is a model of its own, which attaches itself if it is ever trained."""
         return super().__getstate__() | {"_replica": None, "_stored": None, "_syncs": True}  # type: ignore[no-any-return, no-untyped-call]
 
     def _start_from_chief(self, copies: bool) -> None:
-        comm = team().comm
+        comm = reducer().comm
         parameters, buffers = weights_of(self.module), buffers_of(self.module) if self.broadcast_buffers else {}
-        numbers = [f"'{name}' {each}" for name, each in numbers_of(parameters_of(self.module)).items()]
-        everyones = comm.allgather("DataParallel()", (fingerprints_of(parameters), fingerprints_of(buffers), numbers))
-        check_alike(
-            comm, [[f"'{k}' {form}" for k, (form, _) in theirs.items()] + more for theirs, _, more in everyones]
-        )
+        fingerprints = fingerprints_of(parameters)
+        forms = [f"'{name}' {form}" for name, (form, _) in fingerprints.items()]
+        forms += [f"'{name}' {each}" for name, each in numbers_of(parameters_of(self.module)).items()]
+        everyones = comm.allgather("DataParallel()", fingerprints | fingerprints_of(buffers))
+        comm.require_same_parameters(forms)
         if copies:
             tensors = parameters | buffers
-            copy_from(
-                comm, 0, [tensors[name] for name in differing([first | second for first, second, _ in everyones])]
-            )
+            copy_from(comm, 0, [tensors[name] for name in differing(everyones)])
 
     def _attach(self) -> Replica:
         ddp.notice(self.module.modules())
-        if team().comm.size > 1:
+        if reducer().comm.size > 1:
             _batch_norm.take_over()
             updates.watch()
-        self._replica = Replica(self.module, team().comm, team().on_backward, self.broadcast_buffers)
+        self._replica = Replica(self.module, reducer().comm, reducer().on_backward, self.broadcast_buffers)
         self._replica.rule.is_enabled = self._syncs
         weakref.finalize(self, self._replica.detach).atexit = False
         return self._replica
@@ -177,18 +175,18 @@ class DataParallel(nn.Module):
     def _prepare(self) -> None:
         if engine.is_recording():
             return None
-        comm = team().comm
+        comm = reducer().comm
         step_counter(comm).went_forward = True
         if comm.is_asynchronous:
             self._stored = self._stored or StoredModule(self.module, comm, self.broadcast_buffers)
             return self._stored.on_forward()
         if comm.exchanges:
-            team().settle()
+            reducer().settle()
             with engine.outside_torch_func():
                 replica = self._replica or self._attach()
             replica.buffers.are_shared = self.broadcast_buffers
             if replica.enter_forward():
-                team().start_forward(replica)
+                reducer().start_forward(replica)
 
     @engine.uncompiled
     def _hold_until_backward(self, output: object) -> None:

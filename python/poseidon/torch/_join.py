@@ -12,8 +12,8 @@ from poseidon._native import Error
 from poseidon.torch._base.copies import copy_from, make_equal
 from poseidon.torch._base.state import decode, encode
 from poseidon.torch._gradients.slot import slot_of
+from poseidon.torch._step.reducer import Reducer
 from poseidon.torch._step.replica import Replica
-from poseidon.torch._step.team import Step, Team
 
 
 class Stateful(Protocol):
@@ -23,7 +23,7 @@ class Stateful(Protocol):
 
 
 @contextlib.contextmanager
-def join(team: Team, named: Sequence[Stateful], weight: int, refuses_uneven: bool) -> Iterator[None]:
+def join(reducer: Reducer, named: Sequence[Stateful], counts: bool, refuses_uneven: bool) -> Iterator[None]:
     """A worker without data misses the others' updates. At the end, it takes the state of one that did not."""
     optimizers: dict[Optimizer, None] = {}
     behind: dict[Replica, None] = {}
@@ -32,28 +32,27 @@ def join(team: Team, named: Sequence[Stateful], weight: int, refuses_uneven: boo
     def on_update(optimizer: Optimizer, *_: object) -> None:
         optimizers.setdefault(optimizer)
 
-    def on_uneven_step(step: Step) -> None:
+    def on_uneven_step(trainer: int, replicas: Sequence[Replica]) -> None:
         nonlocal leader
         if refuses_uneven:
             raise Error("a worker has run out of data ('throw_on_early_termination')")
-        leader = step.trainers[0]
-        behind.update(dict.fromkeys(step.replicas))
+        leader = trainer
+        behind.update(dict.fromkeys(replicas))
 
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(register_optimizer_step_post_hook(on_update).remove)
-        team.on_uneven_step.append(on_uneven_step)
-        cleanup.callback(team.on_uneven_step.remove, on_uneven_step)
+        reducer.on_uneven_step.append(on_uneven_step)
+        cleanup.callback(reducer.on_uneven_step.remove, on_uneven_step)
         yield
-        while team.shadow(weight):
-            pass
+        reducer.shadow(counts)
     if not behind:
         return
-    team.comm.global_step = max(team.comm.allgather("the steps at the end of join()", team.comm.global_step))
+    reducer.comm.global_step = max(reducer.comm.allgather("the steps at the end of join()", reducer.comm.global_step))
     for replica in behind:
-        make_equal(team.comm, leader, replica.weights() | replica.buffers.tensors(), "the end of join()")
-        _copy_gradients(team.comm, leader, replica)
+        make_equal(reducer.comm, leader, replica.weights() | replica.buffers.tensors(), "the end of join()")
+        _copy_gradients(reducer.comm, leader, replica)
     found = [each for each in optimizers if each not in named and _first_shared(each) is not None]
-    _copy_states(team.comm, leader, [*named, *sorted(found, key=lambda each: _first_shared(each) or ())])
+    _copy_states(reducer.comm, leader, [*named, *sorted(found, key=lambda each: _first_shared(each) or ())])
 
 
 def _copy_gradients(comm: Communicator, leader: int, replica: Replica) -> None:

@@ -29,8 +29,8 @@ def current_stream(gpu: int) -> Any:
     return torch.cuda.current_stream(gpu)
 
 
-def stream_handle(gpu: int | None) -> int:
-    return 0 if gpu is None else int(current_stream(gpu).cuda_stream)
+def stream_handle(gpu: int | None) -> int | None:
+    return None if gpu is None else int(current_stream(gpu).cuda_stream)
 
 
 def allows_tf32() -> bool:
@@ -62,8 +62,7 @@ class Streams:
 
     def enter(self, held: Iterable[Tensor | None]) -> int:
         """Lets the current stream, whose handle it returns, use the tensors that earlier ones have made."""
-        if self.gpu is None:
-            return 0
+        assert self.gpu is not None
         last, now = self._last, current_stream(self.gpu)
         self._last = now
         if last is not None and last != now:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -39,6 +39,19 @@ def accumulator_of(parameter: torch.Tensor) -> Node:
     return node
 
 
+class _Edges(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *parameters: torch.Tensor) -> list[Node]:
+        return [node for node, _ in ctx.next_functions]
+
+
+def accumulators_of(parameters: Iterable[torch.Tensor]) -> dict[int, Node]:
+    """Those of the parameters that are not frozen, by identity. It is far quicker than `accumulator_of` for each."""
+    trained = [each for each in parameters if each.requires_grad]
+    with outside_torch_func(), torch.inference_mode(False), torch.enable_grad():
+        return dict(zip(map(id, trained), _Edges.apply(*trained) if trained else (), strict=True))
+
+
 def will_accumulate(node: Node) -> bool | None:
     """In backward: whether the gradient goes to `.grad`. None means that `autograd.grad` returns it."""
     try:
@@ -47,8 +60,12 @@ def will_accumulate(node: Node) -> bool | None:
         return None
 
 
+backward_id = torch._C._current_graph_task_id
+"""Each backward has another, a reentrant checkpoint's own too. Outside backward, it is -1."""
+
+
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() >= 0
+    return backward_id() >= 0
 
 
 def is_recording() -> bool:

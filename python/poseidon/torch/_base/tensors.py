@@ -11,6 +11,7 @@ from poseidon._start import communicator
 from poseidon.torch._base import cuda
 
 _SAMPLE_VALUES = 4096
+_FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 
 
 def real(tensor: Tensor) -> Tensor:
@@ -45,7 +46,7 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
     results = [0] * len(tensors)
     on_gpus: dict[int, dict[int, object]] = {}
     for place, tensor in enumerate(tensors):
-        values = export(as_bytes(packed(tensor)))
+        values = export(tensor if tensor.dtype in _FLOATS and is_plain(tensor) else as_bytes(packed(tensor)))
         if (gpu := cuda.index_of(tensor)) is None:
             results[place] = _native.checksum(values)
         else:

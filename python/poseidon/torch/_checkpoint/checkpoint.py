@@ -20,7 +20,7 @@ from poseidon.torch._checkpoint.own_states import SavedStates, is_place_in_data,
 from poseidon.torch._data_parallel import DataParallel
 from poseidon.torch._gradients.slot import Slot, slot_of
 from poseidon.torch._join import Stateful
-from poseidon.torch._step.team import team
+from poseidon.torch._step.reducer import reducer
 
 
 class Checkpoint:
@@ -187,14 +187,13 @@ class Checkpoint:
                 )
         # Evaluation sends nothing, and must have the chief's buffers as it would have had after the last step.
         modules = set(self._models().modules())
-        for replica in team().replicas():
-            if replica.number is not None and not modules.isdisjoint(replica.module.modules()):
-                team().keep_buffers(replica)
+        for replica in reducer().replicas():
+            if not modules.isdisjoint(replica.module.modules()):
+                replica.buffers.keep(0)
         # The first step has no plan yet, and must round as the saved one would.
         factors = json.loads(notes["factors"])
         for name, slot in self._slots().items():
-            if slot.route is None:
-                slot.goes_by_factors = factors.get(name)
+            slot.saved_as_factors = factors.get(name)
         if saved.is_own:
             set_random_state(json.loads(notes["generators"]))
         elif len(everyones := json.loads(notes.get("random", "[]"))) == comm.size:  # As format 1 has them.

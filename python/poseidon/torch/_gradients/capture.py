@@ -8,7 +8,7 @@ Forward takes one path whatever the plan is, since a checkpoint's second run mus
 
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +19,9 @@ from poseidon._native import FactorKind
 from poseidon.torch._base import engine
 from poseidon.torch._base.intercept import Intercept
 from poseidon.torch._gradients.slot import Slot, slot_of
+
+_TINY_VALUES = 1024
+"""Such a weight crosses a link of 1 Gbit/s in less time than capturing its factors takes."""
 
 
 def _rows(values: Tensor) -> Tensor:
@@ -67,7 +70,7 @@ class _Embedding(torch.autograd.Function):
             indices, dy = indices[kept], dy[kept]
         if not _needs_dense(ctx, indices, dy):
             return None, None, None, None
-        return torch.ops.aten.embedding_dense_backward(dy, indices, ctx.slot.shape[0], -1, False), None, None, None
+        return torch.ops.aten.embedding_dense_backward(dy, indices, ctx.slot.sums.shape[0], -1, False), None, None, None
 
 
 def _needs_dense(ctx: Any, x: Tensor, dy: Tensor) -> bool:
@@ -167,13 +170,14 @@ class _Capture(Intercept):
             vars(layer).pop("forward", None)
 
 
-def capture(layer: nn.Module) -> Iterator[tuple[Tensor, FactorKind]]:
-    """Makes the layer offer its factors, if it can. Yields the weights that will have them."""
+def capture(layer: nn.Module, even_if_tiny: bool) -> list[tuple[Tensor, FactorKind]]:
+    """Makes the layer offer its factors, if it can. Returns the weights that will have them."""
     kind = _KINDS.get(_own_forward(layer))
     if kind is None or (kind == FactorKind.embedding and layer.sparse):
-        return
+        return []
+    weights = [each for each in layer.parameters(recurse=False) if each.dim() == 2 and each.is_floating_point()]
+    if not even_if_tiny and all(each.numel() <= _TINY_VALUES for each in weights):
+        return []
     if not _Capture.is_on(layer):
         _Capture(layer)
-    yield from (
-        (each, kind) for each in layer.parameters(recurse=False) if each.dim() == 2 and each.is_floating_point()
-    )
+    return [(each, kind) for each in weights]

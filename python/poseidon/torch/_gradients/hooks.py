@@ -34,6 +34,7 @@ class UserHooks:
         """`ours` are the slot's own hooks, before and after the accumulator."""
         self._parameter = parameter
         self._ours = ours
+        self._after = engine.hooks_beside(ours[1])
         self._hidden: list[tuple[_Hooks, _Hooks]] = []
 
     def need_gradient(self, syncs: bool) -> bool:
@@ -45,12 +46,15 @@ class UserHooks:
     def _on_accumulator(self) -> list[Callable[..., Any]]:
         return [hook for hook in _others(self._ours[1]).values() if not _steps_in_backward(hook)]
 
+    def _are_none(self) -> bool:
+        return len(self._after) == 1 and not engine.accumulation_hooks(self._parameter)
+
     def hide(self, syncs: bool) -> None:
-        on_tensor, on_accumulator = engine.accumulation_hooks(self._parameter), _others(self._ours[1])
-        if not (on_tensor or on_accumulator):
+        if self._are_none():
             return
+        on_tensor, on_accumulator = engine.accumulation_hooks(self._parameter), _others(self._ours[1])
         hidden = {key: hook for key, hook in on_accumulator.items() if syncs or _steps_in_backward(hook)}
-        self._hidden = [(engine.hooks_beside(self._ours[1]), hidden), (on_tensor, dict(on_tensor) if syncs else {})]
+        self._hidden = [(self._after, hidden), (on_tensor, dict(on_tensor) if syncs else {})]
         for home, hooks in self._hidden:
             for key in hooks:
                 del home[key]
@@ -63,6 +67,8 @@ class UserHooks:
     def due(self) -> list[Callable[[], object]]:
         """In autograd's order."""
         parameter = self._parameter
+        if self._are_none() and not engine.in_backward_optimizers(parameter):
+            return []
         calls: list[Callable[[], object]] = [
             *(partial(hook, parameter) for hook in engine.accumulation_hooks(parameter).values()),
             *(partial(hook, (), (parameter.grad,)) for hook in self._on_accumulator()),

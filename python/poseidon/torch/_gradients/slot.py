@@ -1,26 +1,31 @@
-"""One parameter's gradient, on its way from autograd through the exchange and into `.grad`.
+"""One parameter's gradient, on its way from autograd to the runtime, and back into `.grad`.
 
 During a backward that synchronises, `.grad` keeps its old value, the *base*. What autograd brings is set aside and
 sent, and at the end its mean is added to the base. The base itself travels only if it differs between the workers, as
 it does after `no_sync`. So `.grad` ends as the mean of what each worker's would have been.
+
+A model may have thousands of small parameters, so the two hooks and `deliver` do as little as they can.
 """
 
+import abc
+import dataclasses
+import enum
 import itertools
 import weakref
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
-from poseidon import _native
+from poseidon import _replica
 from poseidon._native import FactorKind
-from poseidon._rows import RowHistory
 from poseidon.torch._base import cuda, ddp, engine
 from poseidon.torch._base.tensors import export, gradient_type, is_plain, real, type_name
 from poseidon.torch._gradients.accumulation import Factors, KeptFactors
 from poseidon.torch._gradients.delivery import put_mean
 from poseidon.torch._gradients.hooks import UserHooks
+from poseidon.torch._gradients.sparse import from_rows, rows_of
 from poseidon.torch._gradients.sums import DenseSums, plus
 
 _slots: dict[int, "Slot"] = {}
@@ -30,24 +35,69 @@ def slot_of(parameter: Tensor) -> "Slot | None":
     return _slots.get(id(parameter))
 
 
-class Owner(Protocol):
-    overlaps: bool
+class Owner(_replica.Replica):
+    """What a slot needs of its model."""
+
+    overlaps = True
+    """Whether gradients leave during backward. Only the benchmarks' ablation turns it off."""
+    backwards = 0
+    """How many have reached the model."""
+    module: torch.nn.Module
 
     @property
+    @abc.abstractmethod
     def syncs(self) -> bool: ...
 
-    @property
-    def is_training(self) -> bool: ...
-
+    @abc.abstractmethod
     def enter_backward(self, syncs: bool) -> None: ...
+
+
+class Progress(enum.Enum):
+    """Of one backward's gradient."""
+
+    COLLECTING = enum.auto()
+    SENT = enum.auto()
+    """A part that comes now needs a round of its own."""
+    SENT_WITH_BASE = enum.auto()
+    """So the mean takes the base's place, and is not added to it."""
+
+
+class Accumulator(enum.Enum):
+    """What autograd's node for `.grad` is doing."""
+
+    IDLE = enum.auto()
+    ADDING_TO_BASE = enum.auto()
+    DIVERTED = enum.auto()
+    """The base is hidden, so that `.grad` gets the new part alone."""
+
+
+@dataclasses.dataclass(slots=True)
+class Pending:
+    """What one backward has brought, from its first part until `.grad` has the mean."""
+
+    progress: Progress = Progress.COLLECTING
+    dense: Tensor | None = None
+    factors: Factors = dataclasses.field(default_factory=list)
+    sparse: Tensor | None = None
+    """These three have not left yet."""
+    graph: Tensor | None = None
+    """This worker's gradient, if it has a graph of its own."""
+    parts: int = 0
+    arrivals: int = 0
+    """At the accumulator. Reentrant checkpoints that share a weight make several."""
+    buffer: Tensor | None = None
+    """The last one that was given to the runtime."""
+    mean: Tensor | None = None
+    sparse_mean: Tensor | None = None
 
 
 def _copy_of(factor: Tensor) -> Tensor:
     return factor.detach().clone(memory_format=torch.contiguous_format)
 
 
-class Slot:
+class Slot(_replica.Slot):
     def __init__(self, parameter: Tensor, kind: FactorKind, owner: Owner) -> None:
+        super().__init__()
         self._others: weakref.WeakSet[Owner] | None = None
         if (earlier := slot_of(parameter)) is not None:
             for holder in earlier._holders:
@@ -56,44 +106,28 @@ class Slot:
             earlier.detach()
         _slots[id(parameter)] = self
         self.parameter = parameter
-        self.shape = parameter.shape
         self.kind = kind
-        self.accumulator = engine.accumulator_of(parameter)
-        self.history = RowHistory()
-        self.route: tuple[_native.Model, int] | None = None
-        self.goes_by_factors: bool | None = None
-        """Before the first plan, only a checkpoint can tell."""
         self.owner = owner
-        self._dtype = gradient_type(parameter)
-        self._device = parameter.device
+        self.sums = DenseSums(parameter)
         self._streams = cuda.Streams(cuda.index_of(parameter))
-        self._sums = DenseSums(parameter)
+        self.accumulator = engine.accumulator_of(parameter)
         self._handles = [self.accumulator.register_prehook(self._before), self.accumulator.register_hook(self._after)]
         self._hooks = UserHooks(parameter, self._handles)
-        self.was_reached = False
-        """Whether a backward has reached the model since the parameter's last update."""
+
+        # What earlier steps have shown.
+        self.saved_as_factors: bool | None = None
+        """A checkpoint's word on the scheme, for the step before the first plan."""
+        self.updated_at = owner.backwards
         self._last_arrivals = 1
         self._comes_whole = True
-        """Whether the gradient has come in one part in every backward so far. A later part costs a second round."""
+        """Whether the gradient has come in one part in every backward, so that it can leave with its first."""
         self.base_is_local = False
         self._kept = KeptFactors()
-        self._hidden_base: tuple[Tensor | None] | None = None
-        self._is_announced = False
-        self._mixed_steps = 0
-        self._rows = 0
-        self.forget_backward()
 
-    def forget_backward(self) -> None:
-        self.sparse: Tensor | None = None
-        self._dense: Tensor | None = None
-        self._factors: Factors = []
-        self._graph: Tensor | None = None
-        self._buffer: Tensor | None = None
-        self._mean: Tensor | None = None
-        self._arrivals = 0
-        self._parts = 0
-        self._is_mixed = False
-        self._base_has_left = False
+        # The running backward.
+        self.pending: Pending | None = None
+        self._state = Accumulator.IDLE
+        self._hidden_base: Tensor | None = None
 
     def share_with(self, holder: Owner) -> None:
         self._others = self._others or weakref.WeakSet()
@@ -108,12 +142,11 @@ class Slot:
     def is_attached(self) -> bool:
         return bool(self._handles)
 
-    @property
-    def is_current(self) -> bool:
-        """A conversion gives a parameter a new accumulator, even if it is converted back."""
-        now = self.parameter
-        is_alike = self.is_attached and (gradient_type(now), now.shape) == (self._dtype, self.shape)
-        return is_alike and now.device == self._device and engine.accumulator_of(now) is self.accumulator
+    def is_current(self, accumulator: Node | None) -> bool:
+        """Takes the parameter's present accumulator, unless it is frozen. Any conversion makes a new one."""
+        now, sums = self.parameter, self.sums
+        is_same = now.device == sums.device if accumulator is None else accumulator is self.accumulator
+        return is_same and bool(self._handles) and gradient_type(now) is sums.dtype and now.shape == sums.shape
 
     def detach(self) -> None:
         if self.is_attached:
@@ -121,32 +154,30 @@ class Slot:
         while self._handles:
             self._handles.pop().remove()
 
-    # The plan
+    def describe(self) -> tuple[str, list[int], FactorKind]:
+        values = real(torch.empty(self.sums.shape, dtype=self.sums.dtype, device="meta"))
+        return type_name(values.dtype), list(values.shape), self.kind
 
-    def describe(self, name: str) -> tuple[str, str, list[int], FactorKind, int]:
-        values = real(torch.empty(self.shape, dtype=self._dtype, device="meta"))
-        return name, type_name(values.dtype), list(values.shape), self.kind, self.history.plan()
+    @property
+    def goes_by_factors(self) -> bool | None:
+        return self.saved_as_factors if self.scheme is None else self.scheme == "sfb"
 
-    def follow(self, model: _native.Model, index: int, scheme: str) -> None:
-        self.route = (model, index)
-        self.goes_by_factors = scheme == "sfb"
+    @property
+    def was_reached(self) -> bool:
+        """Whether a backward has reached the model since the parameter's last update."""
+        return self.owner.backwards > self.updated_at
 
-    def count_rows(self) -> None:
-        """Once a step. A dense part that keeps coming beside the factors, as from an L2 term, makes them a waste."""
-        if self._arrivals:
-            if self.goes_by_factors:
-                self._mixed_steps = self._mixed_steps + 1 if self._is_mixed else 0
-            self.history.note(0 if self._is_mixed or self._mixed_steps >= 4 else self._rows)
-            self._last_arrivals = self._arrivals
-        self._rows = 0
-
-    # Forward and backward
+    @property
+    def awaits_mean(self) -> bool:
+        """Whether the running backward has brought a gradient that `.grad` does not show yet."""
+        return self.pending is not None and self.pending.arrivals > 0
 
     @property
     def is_under_ddp(self) -> bool:
         return bool(ddp.wrappers_of(self.parameter))
 
-    @property
+    # From autograd
+
     def _syncs(self) -> bool:
         syncs = self.owner.syncs if self._others is None else all(holder.syncs for holder in self._holders)
         for each in ddp.wrappers_of(self.parameter):
@@ -155,83 +186,93 @@ class Slot:
 
     def _enter_backward(self) -> bool:
         """Returns whether this backward synchronises the parameter."""
-        syncs = self._syncs
-        for holder in self._holders:
-            holder.enter_backward(syncs and holder is self.owner)
+        syncs = self._syncs()
+        self.owner.enter_backward(syncs)
+        for holder in self._others or ():
+            holder.enter_backward(False)
         return syncs
 
-    def _enter_stream(self) -> int:
-        return self._streams.enter((self._dense, self._buffer, self._mean, *itertools.chain(*self._factors)))
+    def _enter(self) -> tuple[Pending, int | None]:
+        """Returns the running backward's state, which the current stream may then use, and that stream's handle."""
+        if (pending := self.pending) is None:
+            pending = self.pending = Pending()
+        if self._streams.gpu is None:
+            return pending, None
+        held = pending.dense, pending.buffer, pending.mean, *itertools.chain(*pending.factors)
+        return pending, self._streams.enter(held)
 
     def offer_input(self, x: Tensor) -> None:
-        if self.route and self.goes_by_factors and self.owner.is_training and self._syncs and is_plain(x):
-            model, index = self.route
-            model.push_input(index, export(x.detach()), cuda.stream_handle(self._streams.gpu))
+        if self.scheme == "sfb" and self.owner.module.training and self._syncs() and is_plain(x):
+            self.owner.add_input(self.key, export(x.detach()), cuda.stream_handle(self._streams.gpu))
 
     def take_factors(self, x: Tensor, dy: Tensor) -> bool:
         """Returns False if autograd must multiply them out. Before the first plan, they are kept if they are small."""
         syncs = self._enter_backward()
         if not self.is_attached or self._hooks.need_gradient(syncs):
             return False
-        self._rows += len(dy)
+        self.owner.count_rows(self.key, len(dy))
+        pending, _ = self._enter()
         is_wanted = self.goes_by_factors
         if is_wanted is None:
-            is_wanted = 2 * sum(a.numel() + b.numel() for a, b in [*self._factors, (x, dy)]) <= self.shape.numel()
-        if not (is_wanted or (syncs and self._sums.can_multiply(dy))):
+            is_wanted = (
+                2 * sum(a.numel() + b.numel() for a, b in [*pending.factors, (x, dy)]) <= self.sums.shape.numel()
+            )
+        if not (is_wanted or (syncs and self.sums.can_multiply(dy))):
             return False
         # Leaving now, the gradient travels while the layer computes that of its input.
-        may_send = self.owner.overlaps and self.route is not None and self._buffer is None
-        leaves = may_send and self._comes_whole and syncs
-        self._parts += syncs
-        self._enter_stream()
+        leaves = syncs and self._comes_whole and self.scheme is not None and self._may_leave(pending)
+        pending.parts += syncs
         if is_wanted:
             # The user and other nodes may reuse both, so what has to wait is copied.
             x, dy = (each.detach() if leaves and is_plain(each) else _copy_of(each) for each in (x, dy))
-            self._factors.append((x, dy))
+            pending.factors.append((x, dy))
         else:
-            self._dense = self._sums.add_product(self._dense, self.kind, x, dy)
+            pending.dense = self.sums.add_product(pending.dense, self.kind, x, dy)
         if leaves:
-            self.send()
+            self._send(self.base_is_local)
         return True
+
+    def _may_leave(self, pending: Pending) -> bool:
+        return pending.progress is Progress.COLLECTING and self.owner.overlaps
 
     @engine.uncompiled
     def _before(self, gradients: tuple[Tensor | None]) -> None:
-        self._is_announced = True
+        self._state = Accumulator.ADDING_TO_BASE
         syncs = self._enter_backward()
-        if not self.is_attached:
+        if not self._handles:
             return
         self._hooks.hide(syncs)
-        self._enter_stream()
-        if self.is_under_ddp and not self._factors:
+        pending, _ = self._enter()
+        if ddp.wrappers_of(self.parameter) and not pending.factors:
             return
-        if syncs:
-            self._hidden_base, self.parameter.grad = (self.parameter.grad,), None
-        else:
-            self._accumulate_locally(has_dense=gradients[0] is not None)
+        if not syncs:
+            return self._accumulate_locally(pending, has_dense=gradients[0] is not None)
+        self._state, self._hidden_base = Accumulator.DIVERTED, self.parameter.grad
+        if self._hidden_base is not None:
+            self.parameter.grad = None
 
     @engine.uncompiled
     def _after(self, _: object, gradients: tuple[Tensor | None]) -> None:
-        was_announced, self._is_announced = self._is_announced, False
-        if not was_announced:
-            self._recover(gradients[0])
+        state, self._state = self._state, Accumulator.IDLE
         self._hooks.show()
-        if self._hidden_base is None:
-            return
-        new = self.parameter.grad
-        (self.parameter.grad,), self._hidden_base = self._hidden_base, None
-        if new is not None and new.requires_grad:
-            self._graph = new if self._graph is None else self._graph + new
-        # What autograd leaves may share its memory with a gradient that is still in use.
-        if new is not None and new.is_sparse:
-            self.sparse = plus(self.sparse, new.detach().clone())
-        elif new is not None:
-            self._dense = self._sums.add(self._dense, new)
-        self._parts += new is not None
-        self._comes_whole &= self._parts <= 1
-        # Reentrant checkpoints that share a weight bring its gradient in parts.
-        self._arrivals += 1
-        if self._arrivals == self._last_arrivals and self.owner.overlaps:
-            self.send()
+        if state is not Accumulator.DIVERTED:
+            return self._recover(gradients[0]) if state is Accumulator.IDLE else None
+        new, self.parameter.grad, self._hidden_base = self.parameter.grad, self._hidden_base, None
+        pending, _ = self._enter()
+        if new is not None:
+            if new.requires_grad:
+                pending.graph, new = new if pending.graph is None else pending.graph + new, new.detach()
+            # What autograd leaves may share its memory with a gradient that is still in use.
+            if new.is_sparse:
+                pending.sparse = plus(pending.sparse, new.clone())
+            else:
+                pending.dense = self.sums.add(pending.dense, new)
+            pending.parts += 1
+        self._comes_whole &= pending.parts <= 1
+        pending.arrivals += 1
+        is_complete = pending.arrivals == self._last_arrivals and (self.scheme or pending.sparse is not None)
+        if is_complete and self._may_leave(pending):
+            self._send(self.base_is_local)
 
     def _recover(self, new: Tensor | None) -> None:
         """PyTorch 2.8 drops the first hook if a custom Function saves the parameter under a checkpoint.
@@ -242,90 +283,101 @@ class Slot:
         if self.is_attached:
             self._handles[0] = self.accumulator.register_prehook(self._before)
         self.base_is_local = True
-        self._enter_stream()
+        pending, _ = self._enter()
         if not syncs:
-            self._accumulate_locally(has_dense=new is not None)
-        elif self._base_has_left and new is not None:
-            self._dense = self._sums.add(self._dense, new.to_dense())
+            self._accumulate_locally(pending, has_dense=new is not None)
+        elif pending.progress is Progress.SENT_WITH_BASE and new is not None:
+            pending.dense = self.sums.add(pending.dense, new.detach().to_dense())
 
     @torch.no_grad()
-    def _accumulate_locally(self, has_dense: bool) -> None:
+    def _accumulate_locally(self, pending: Pending, has_dense: bool) -> None:
         self.base_is_local = True
-        factors, self._factors = self._factors, []
+        factors, pending.factors = pending.factors, []
         if factors:
             base = gradient = self.parameter.grad
             if gradient is None or gradient.is_sparse:
-                zeros = torch.zeros_like(self.parameter, dtype=self._dtype)
+                zeros = torch.zeros_like(self.parameter, dtype=self.sums.dtype)
                 gradient = self.parameter.grad = zeros if base is None else zeros.add_(base)
             self._kept.add(gradient, self.kind, factors, is_new=base is None)
         if has_dense:
             self._kept.forget()
 
-    # The exchange
+    # To the runtime
 
-    @property
-    def awaits_mean(self) -> bool:
-        """Whether the running backward has brought a gradient that `.grad` does not show yet."""
-        return self._arrivals > 0
+    def _send(self, with_base: bool) -> None:
+        """Adds all that has not left. A sparse base always goes along."""
+        pending, stream = self._enter()
+        dense, factors, sparse, base = pending.dense, pending.factors, pending.sparse, self.parameter.grad
+        pending.dense, pending.factors, pending.sparse = None, [], None
+        if pending.progress is not Progress.SENT_WITH_BASE:
+            pending.progress = Progress.SENT
+            if base is not None and self.is_attached and (with_base or base.is_sparse):
+                pending.progress = Progress.SENT_WITH_BASE
+                if base.is_sparse:
+                    sparse = plus(sparse, base.detach().clone())
+                elif (earlier := self._kept.of(base)) is not None:
+                    factors = earlier + factors
+                else:
+                    dense = self.sums.add(dense, base.detach())
+        if sparse is not None:
+            places, values = rows_of(sparse)
+            self.owner.add_rows(self.key, sparse.sparse_dim(), export(places), export(values), stream)
+        if dense is not None or factors:
+            self._add(pending, dense, factors, stream)
 
-    @property
-    def has_unsent(self) -> bool:
-        return self._dense is not None or bool(self._factors)
+    def _add(self, pending: Pending, dense: Tensor | None, factors: Factors, stream: int | None) -> None:
+        buffer = pending.buffer = self.sums.lease() if dense is None else dense
+        pairs = [(export(x), export(dy)) for x, dy in factors] if factors else ()
+        allows_tf32 = stream is not None and cuda.allows_tf32()
+        self.owner.add_dense(self.key, buffer, export(buffer), dense is not None, pairs, allows_tf32, stream)
 
-    def unsent_base(self) -> Tensor | None:
-        """A sparse base always travels, so it joins `sparse` here."""
-        base = self.parameter.grad
-        if base is None or self._base_has_left:
-            return None
-        if not base.is_sparse:
-            return base
-        self.sparse = plus(self.sparse, base.detach().clone())
-        self._base_has_left = True
-        return None
+    def send_rest(self, expects_dense: bool) -> Tensor | None:
+        """At the end of backward. Returns the base if that has not left, since it may be common to all workers."""
+        pending, base = self.pending, self.parameter.grad
+        if pending is not None and pending.arrivals:
+            self._last_arrivals = pending.arrivals
+        has_parts = pending is not None and (pending.dense is not None or pending.sparse is not None or pending.factors)
+        if has_parts or (base is not None and (self.base_is_local or base.is_sparse)):
+            self._send(self.base_is_local)
+        # A parameter that may have a gradient in a later step is planned with the first.
+        needs_plan = self.scheme is None and expects_dense and self.parameter.requires_grad and not self.is_under_ddp
+        if needs_plan and self._enter()[0].buffer is None:
+            self.add_empty()
+        return None if base is None or self._enter()[0].progress is Progress.SENT_WITH_BASE else base
 
-    @torch.no_grad()
-    def send(self, with_base: bool | None = None) -> None:
-        """Once in each round. By default, the base goes along if it is known to be this worker's own."""
-        if self.route is None or self._buffer is not None:
-            return
-        stream = self._enter_stream()
-        dense, factors, base = self._dense, self._factors, self.parameter.grad
-        self._dense, self._factors = None, []
-        with_base = self.base_is_local if with_base is None else with_base
-        if with_base and self.is_attached and base is not None and not base.is_sparse and not self._base_has_left:
-            self._base_has_left = True
-            if (earlier := self._kept.of(base)) is not None:
-                factors = earlier + factors
-            else:
-                dense = self._sums.add(dense, base)
-        self._is_mixed |= dense is not None and bool(self.goes_by_factors)
-        model, index = self.route
-        buffer = self._sums.lease() if dense is None else dense
-        pairs = [(export(x), export(dy)) for x, dy in factors]
-        allows_tf32 = self._streams.gpu is not None and cuda.allows_tf32()
-        model.push(index, export(buffer), dense is not None, pairs, allows_tf32, stream)
-        self._buffer = buffer
+    def add_empty(self) -> None:
+        pending, stream = self._enter()
+        self._add(pending, None, [], stream)
 
-    def receive(self) -> None:
-        if self.route is None or self._buffer is None:
-            return
-        model, index = self.route
-        if model.wait(index, self._enter_stream()):
-            self._mean = plus(self._mean, self._buffer)
-        self._buffer = None
+    def add_common(self) -> None:
+        self._send(with_base=True)
 
-    def deliver(self, sparse_mean: Tensor | None) -> list[Callable[[], object]]:
-        """Puts the result in `.grad`. Returns the user's hooks that are now due."""
-        self._enter_stream()
-        mean = self._mean if sparse_mean is None else plus(self._mean, sparse_mean)
+    # From the runtime
+
+    def receive(self, buffer: Tensor) -> None:
+        pending, _ = self._enter()
+        pending.mean = buffer if pending.mean is None else pending.mean.add_(buffer)
+
+    def receive_rows(self, sparse_dims: int, count: int) -> None:
+        pending, stream = self._enter()
+
+        def fill(places: Tensor, values: Tensor) -> None:
+            self.owner.copy_rows(self.key, sparse_dims, export(places), export(values), stream)
+
+        like = torch.empty((), dtype=self.sums.dtype, device=self.sums.device).expand(self.sums.shape)
+        pending.sparse_mean = plus(pending.sparse_mean, from_rows(like, sparse_dims, count, fill))
+
+    def deliver(self) -> Sequence[Callable[[], object]]:
+        """Puts the mean in `.grad`. Returns the user's hooks that are now due."""
+        pending, _ = self._enter()
+        mean = pending.mean if pending.sparse_mean is None else plus(pending.mean, pending.sparse_mean.coalesce())
         self.base_is_local = False
         self._kept.forget()
-        if not self.is_attached:
-            return []
-        base = self.parameter.grad
+        if not self._handles:
+            return ()
         if mean is not None:
-            put_mean(self.parameter, mean, self._graph, self._base_has_left)
-        elif self._base_has_left and base is not None and not base.is_sparse:
+            put_mean(self.parameter, mean, pending.graph, pending.progress is Progress.SENT_WITH_BASE)
+        elif pending.progress is Progress.SENT_WITH_BASE:
             self.parameter.grad = None  # Only workers without samples had one.
         is_new = mean is not None or (self.is_under_ddp and self.parameter.grad is not None)
-        return self._hooks.due() if is_new else []
+        return self._hooks.due() if is_new else ()

@@ -8,6 +8,8 @@ from poseidon._native import FactorKind
 from poseidon.torch._base import cuda
 from poseidon.torch._base.tensors import gradient_type
 
+_SMALL_BYTES = 32 << 10
+
 
 def plus(total: Tensor | None, more: Tensor) -> Tensor:
     """`total` must be ours to change."""
@@ -18,23 +20,29 @@ class DenseSums:
     """A `total` is None, or what one of these calls has returned."""
 
     def __init__(self, parameter: Tensor) -> None:
-        self._shape, self._dtype, self._device = parameter.shape, gradient_type(parameter), parameter.device
-        # PyTorch keeps a GPU's memory itself.
-        is_needed = cuda.index_of(parameter) is None and parameter.numel() > 0
-        self._memory = Reusable(parameter.numel() * self._dtype.itemsize) if is_needed else None
+        self.shape, self.dtype, self.device = parameter.shape, gradient_type(parameter), parameter.device
+        self._is_on_host = cuda.index_of(parameter) is None
+        # PyTorch keeps a GPU's memory itself, and malloc keeps small blocks.
+        size_bytes = parameter.numel() * self.dtype.itemsize
+        self._memory = Reusable(size_bytes) if self._is_on_host and size_bytes > _SMALL_BYTES else None
 
     def lease(self) -> Tensor:
         if self._memory is None:
-            return torch.empty(self._shape, dtype=self._dtype, device=self._device)
-        return torch.from_numpy(self._memory.lease()).view(self._dtype).view(self._shape).data
+            return torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        return torch.from_numpy(self._memory.lease()).view(self.dtype).view(self.shape).data
 
     def add(self, total: Tensor | None, more: Tensor) -> Tensor:
-        return self.lease().copy_(more.detach()) if total is None else total.add_(more.detach())
+        """`more` needs no gradient."""
+        if total is not None:
+            return total.add_(more)
+        if self._memory is None and more.dtype is self.dtype:
+            return more.clone(memory_format=torch.contiguous_format)
+        return self.lease().copy_(more)
 
     def can_multiply(self, dy: Tensor) -> bool:
         """In other types, autograd's product would round otherwise."""
-        is_wide = dy.dtype == self._dtype and self._dtype in (torch.float32, torch.float64)
-        return is_wide and self._memory is not None and not torch.is_autocast_enabled("cpu")
+        is_wide = dy.dtype == self.dtype and self.dtype in (torch.float32, torch.float64)
+        return is_wide and self._is_on_host and not torch.is_autocast_enabled("cpu")
 
     def add_product(self, total: Tensor | None, kind: FactorKind, x: Tensor, dy: Tensor) -> Tensor:
         """Autograd's own product would be in fresh memory, and have to be copied."""

@@ -42,9 +42,10 @@ class SharedBuffers:
     def fingerprints(self) -> Fingerprints:
         return fingerprints_of(self.tensors())
 
-    def keep(self, root: int, everyones: Sequence[Fingerprints]) -> None:
-        """A collective. It brings those of `root`'s buffers that differ from this worker's."""
+    def keep(self, root: int, everyones: Sequence[Fingerprints] | None = None) -> None:
+        """A collective. It brings those of `root`'s buffers that differ from this worker's, for the next forward."""
         self._forget()
+        everyones = everyones or self._comm.allgather("the buffers", self.fingerprints())
         if not (names := differing(everyones)):
             return
         tensors, rank = self.tensors(), self._comm.rank

@@ -10,8 +10,8 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from poseidon._native import Error
 from poseidon.torch._base import engine
 from poseidon.torch._gradients.slot import Slot, slot_of
+from poseidon.torch._step.reducer import reducer
 from poseidon.torch._step.replica import Replica
-from poseidon.torch._step.team import team
 
 
 def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -34,7 +34,7 @@ def _check_within_backward(slots: list[Slot]) -> None:
 def _check_followed(parameters: list[Tensor]) -> None:
     slots = ((each, slot_of(each)) for each in parameters if each.grad is not None)
     if unreached := {id(each) for each, slot in slots if slot is None or not slot.was_reached}:
-        for replica in team().replicas():
+        for replica in reducer().replicas():
             replica.check_follows(unreached)
 
 
@@ -75,7 +75,7 @@ def _after(optimizer: Optimizer, *_: object) -> None:
         # A step along the worker's own gradient, as in SAM or an inner loop, is meant to differ.
         if slot.was_reached and not slot.base_is_local:
             with_mean.add(slot)
-        slot.was_reached = False
+        slot.updated_at = slot.owner.backwards
     for replica, slots in updated.items():
         assert isinstance(replica, Replica)
         replica.note_update(optimizer, slots)

@@ -111,10 +111,8 @@ def compare(build, backward=simple, steps=3, tolerance=1e-5, clear=nn.Module.zer
 
 
 def scheme_of(model, name):
-    runtime, index = model._replica.slots[name].route
-    return runtime.plan()[index]
+    return model._replica.slots[name].scheme
 
 
 def bytes_sent(model, name):
-    runtime, index = model._replica.slots[name].route
-    return runtime.bytes_sent(index)
+    return model._replica.bytes_sent(model._replica.slots[name].key)

@@ -45,7 +45,7 @@ def test_a_weight_leaves_before_its_inputs_gradient_is_computed_until_it_comes_i
 
     def forward(net, x, uses):
         outputs = [net.a(x) for _ in range(uses)]
-        outputs[0].grad_fn.register_hook(lambda *_: had_left.append(slot._buffer is not None))
+        outputs[0].grad_fn.register_hook(lambda *_: had_left.append(slot.pending.buffer is not None))
         return sum(outputs)
 
     model = DataParallel(Net(forward, a=linear()))

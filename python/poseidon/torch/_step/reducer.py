@@ -1,0 +1,138 @@
+"""Follows a process's backward passes, and answers the workers' roll calls for all of its wrapped models."""
+
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+
+from poseidon import _replica
+from poseidon._communicator import Communicator
+from poseidon._native import Error
+from poseidon._replica import END_OF_BACKWARD, RollCall, roll_calls
+from poseidon._start import communicator
+from poseidon.torch._base import ddp, engine
+from poseidon.torch._step.replica import Replica
+
+Value = TypeVar("Value")
+
+_UNEVEN = "If the workers' data is uneven, train under `with model.join():`"
+
+
+class Stage(enum.IntEnum):
+    """Where a worker answers a roll call."""
+
+    FORWARD = END_OF_BACKWARD - 2
+    """A forward needs the chief's buffers. The note has the model's number and its buffers' fingerprints."""
+    LAYER = END_OF_BACKWARD - 1
+    """A layer needs the others' values. The note says where the worker is, in words, and has its values."""
+    BACKWARD = END_OF_BACKWARD
+    """The note says in words whether backward has ended or raised."""
+    JOINED = END_OF_BACKWARD + 1
+    """The worker has no data left."""
+
+
+def _with_data(roll: RollCall) -> list[int]:
+    return [worker for worker, stage in enumerate(roll.stages) if stage != Stage.JOINED]
+
+
+class Reducer:
+    def __init__(self, comm: Communicator) -> None:
+        self.comm = comm
+        self.roll_calls = 0
+        """Their count so far, which is the same on every worker."""
+        self.on_uneven_step: list[Callable[[int, Sequence[Replica]], None]] = []
+        """Each is given the first worker that has trained in such a step, and the step's models."""
+        self._backward: Callable[[], bool] | None = None  # Says whether it still runs.
+        self._reached: dict[Replica, bool] = {}  # With whether it synchronises.
+        comm.unfinished.append(self.settle)
+
+    def replicas(self) -> list[Replica]:
+        return [each for each in _replica.replicas.values() if isinstance(each, Replica) and each.is_attached]
+
+    def start_forward(self, replica: Replica) -> None:
+        """Gives the model the chief's buffers."""
+        if fingerprints := replica.buffers.take_kept():
+            self._answer(Stage.FORWARD, (replica.enrol(), fingerprints))
+            if replica.buffers.has_kept:
+                replica.buffers.take_kept()
+
+    def allgather_in_layer(self, call: str, mine: Value) -> list[Value]:
+        """The values of the workers that have not run out of data."""
+        self.settle()
+        return [value for _, value in self._answer(Stage.LAYER, (f"in {call}", mine)).notes_at(Stage.LAYER).values()]
+
+    def on_backward(self, replica: Replica, syncs: bool) -> None:
+        self.settle()
+        if self._backward is None:
+            self._backward = engine.at_end_of_backward(functools.partial(self._end, False), ddp.is_in_use())
+        if syncs and not self._reached.get(replica):
+            replica.set_samples(self.comm.samples.weight)
+        self._reached[replica] = syncs or self._reached.get(replica, False)
+
+    def settle(self) -> None:
+        """Ends a backward that raised. Its gradients are dropped on every worker."""
+        if self._backward is not None and not self._backward():
+            self._end(has_raised=True)
+
+    def shadow(self, counts: bool) -> None:
+        """Takes part in the others' steps, without data, until they have all run out too."""
+        self.settle()
+        self._answer(Stage.JOINED, None, counts_when_idle=counts)
+
+    def _end(self, has_raised: bool) -> None:
+        reached, self._reached, self._backward = self._reached, {}, None
+        try:
+            if synced := sorted((each for each, syncs in reached.items() if syncs), key=lambda each: each.serial):
+                place = "after a backward that raised" if has_raised else "at the end of backward"
+                samples = self.comm.samples.count
+                roll = self._answer(Stage.BACKWARD, [place], reached=synced, samples=samples, has_raised=has_raised)
+                if roll.refusal is not None and not has_raised:
+                    raise Error(roll.refusal)
+        finally:
+            for replica in reached:
+                replica.forget_backward()
+
+    def _answer(self, stage: Stage, note: object, **answer: Any) -> RollCall:
+        """Returns the roll call at which this worker may go on."""
+        for roll in roll_calls(self.comm, "the gradients of step {step}", _UNEVEN, stage, note, **answer):
+            self.roll_calls += 1
+            if roll.stage == Stage.BACKWARD:
+                self._end_step(roll)
+            elif roll.stage != Stage.JOINED:
+                with self.comm.all_or_nothing(_UNEVEN):
+                    (self._bring_buffers if roll.stage == Stage.FORWARD else self._check_same_layer)(roll)
+        return roll
+
+    def _bring_buffers(self, roll: RollCall) -> None:
+        notes = list(roll.notes_at(Stage.FORWARD).values())
+        for number in sorted({number for number, _ in notes}):
+            everyones = [fingerprints for theirs, fingerprints in notes if theirs == number]
+            buffers = cast(Replica, _replica.numbered(number)).buffers
+            buffers.keep(_with_data(roll)[0], everyones if len(everyones) == self.comm.size else None)
+
+    def _check_same_layer(self, roll: RollCall) -> None:
+        places = {roll.notes[worker][0]: worker for worker in _with_data(roll)}
+        if len(places) > 1:
+            first, second, *_ = (f"{self.comm.native.worker_name(k)} is {place}" for place, k in places.items())
+            raise Error(f"{first}, but {second}. All workers must pass through such a layer together")
+
+    @torch.no_grad()
+    def _end_step(self, roll: RollCall) -> None:
+        trainers, replicas = _with_data(roll), cast(list[Replica], roll.replicas)
+        hooks: list[Callable[[], object]] = []
+        with self.comm.all_or_nothing(_UNEVEN):
+            for replica in replicas:
+                hooks += replica.deliver(trainers) if roll.refusal is None else []
+                replica.end_step()
+        self.comm.samples.end_step()
+        for notify in self.on_uneven_step if len(trainers) < self.comm.size else ():
+            notify(trainers[0], replicas)
+        for hook in hooks:
+            hook()
+
+
+@functools.cache
+def reducer() -> Reducer:
+    return Reducer(communicator())

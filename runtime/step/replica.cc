@@ -1,0 +1,243 @@
+#include "runtime/step/replica.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "runtime/step/adapter.h"
+
+namespace poseidon {
+namespace {
+
+/// A sparse gradient as the plan takes it: a matrix with a row for each place along the sparse dimensions.
+Parameter as_rows(Parameter parameter, int sparse_dims, bool needs_own_name) {
+  const Shape& shape = parameter.weights.shape;
+  const auto product = [](auto first, auto last) {
+    return std::reduce(first, last, std::int64_t{1}, std::multiplies());
+  };
+  const auto middle = shape.begin() + std::min<std::ptrdiff_t>(sparse_dims, std::ssize(shape));
+  parameter.weights.shape = {product(shape.begin(), middle), product(middle, shape.end())};
+  parameter.factors = FactorKind::sparse;
+  if (needs_own_name) parameter.name += fmt::format(" (sparse in {})", sparse_dims);
+  return parameter;
+}
+
+/// The names whose common parts are not the same in all reports.
+std::set<std::string> unlike_common_parts(std::span<const Replica::Report* const> reports) {
+  std::set<std::string> names;
+  for (const Replica::Report* report : reports.subspan(1)) {
+    std::vector<std::pair<std::string, std::uint64_t>> unlike;
+    std::ranges::set_symmetric_difference(reports.front()->common, report->common, std::back_inserter(unlike));
+    for (const auto& [name, number] : unlike) names.insert(name);
+  }
+  return names;
+}
+
+}  // namespace
+
+Replica::Replica(Session& session)
+    : session_(session),
+      replica_check_([&session](int worker) { return Adapter::worker_name(session, worker); },
+                     "They are left as they are, since the script changes them outside an optimizer's step") {}
+
+Replica::~Replica() = default;
+
+void Replica::set_parameters(const std::vector<std::pair<Key, Parameter>>& parameters) {
+  listed_.clear();
+  keys_.clear();
+  for (const auto& [key, parameter] : parameters) {
+    entries_[key].parameter = parameter;
+    listed_.push_back(key);
+    keys_[parameter.name] = key;
+  }
+}
+
+void Replica::set_samples(std::int64_t samples) {
+  if (model_) model_->set_samples(samples);
+  samples_ = samples;
+}
+
+void Replica::push_input(Key key, const ConstTensor& input, Stream stream) {
+  const Route& route = entries_.at(key).routes[dense];
+  if (route.index) model_->push_input(*route.index, input, stream);
+}
+
+bool Replica::add(Key key, Part part, Stream stream) {
+  Entry& entry = entries_.at(key);
+  const bool is_dense = part.sparse_dims == dense;
+  entry.has_dense |= is_dense && part.gradient.has_dense;
+  entry.has_gradient |= is_dense && (part.gradient.has_dense || !part.gradient.factors.empty());
+  Route& route = entry.routes[part.sparse_dims];
+  const bool leaves = route.index && !route.sent;
+  if (leaves) {
+    push(route, part, stream);
+  } else {
+    route.held.push_back(std::move(part));
+  }
+  return leaves;
+}
+
+void Replica::push(Route& route, const Part& part, Stream stream) {
+  model_->push(route.index.value(), part.gradient, stream);
+  route.sent = part.ticket;
+}
+
+std::uint64_t Replica::bytes_sent(Key key) const {
+  std::uint64_t bytes = 0;
+  for (const auto& [sparse_dims, route] : entries_.at(key).routes) {
+    if (route.index) bytes += model_->bytes_sent(*route.index);
+  }
+  return bytes;
+}
+
+void Replica::read_rows(Key key, int sparse_dims, const Tensor& indices, const Tensor& values, Stream stream) {
+  model_->read_rows(entries_.at(key).routes.at(sparse_dims).index.value(), indices, values, stream);
+}
+
+const Replica::Report& Replica::report(std::int64_t samples, bool takes_part) {
+  if (report_) return *report_;
+  set_samples(samples);
+  Summary summary = summarise(takes_part);
+  stream_ = summary.stream;
+  Report report{{}, 0, false, {}, summary.starts_step, summary.sample, std::move(summary.note)};
+  for (const auto& [key, number] : summary.common) report.common[entries_.at(key).parameter.name] = number;
+  for (const Key key : listed_) {
+    Entry& entry = entries_.at(key);
+    if (entry.has_gradient && entry.parameter.factors != FactorKind::none) {
+      entry.history.note(entry.rows, entry.goes_by_factors, entry.goes_by_factors && entry.has_dense);
+    }
+    report.rows_have_changed |= entry.history.has_changed();
+    for (const auto& [sparse_dims, route] : entry.routes) {
+      if (!route.index && !route.held.empty()) report.unplanned.emplace_back(entry.parameter.name, sparse_dims);
+      report.later_rounds = std::max(report.later_rounds, route.held.size());
+    }
+  }
+  start_round();
+  return report_.emplace(std::move(report));
+}
+
+void Replica::start_round() {
+  std::vector<Key> without_part;
+  for (const auto& [key, sparse_dims, route] : planned_) {
+    if (route->sent) continue;
+    if (!route->held.empty()) {
+      push(*route, route->held.front(), stream_);
+      route->held.erase(route->held.begin());
+    } else if (sparse_dims == dense) {
+      without_part.push_back(key);
+    } else {
+      push(*route, {{{}, /*has_dense=*/false}}, stream_);
+    }
+  }
+  if (!without_part.empty()) add_parts(without_part, /*are_common=*/false);
+}
+
+void Replica::finish_round() {
+  for (const auto& [key, sparse_dims, route] : planned_) {
+    const std::optional<std::size_t> ticket = std::exchange(route->sent, std::nullopt);
+    if (!ticket || !model_->wait(*route->index, stream_)) continue;
+    if (sparse_dims == dense) {
+      means_.push_back(*ticket);
+    } else {
+      receive_rows(key, sparse_dims, model_->row_count(*route->index));
+    }
+  }
+}
+
+bool Replica::is_planned(const std::string& name) const {
+  if (!keys_.contains(name)) return false;
+  const std::map<int, Route>& routes = entries_.at(keys_.at(name)).routes;
+  return routes.contains(dense) && routes.at(dense).index;
+}
+
+void Replica::exchange(std::span<const Report* const> reports, bool takes_part) {
+  std::set<std::pair<std::string, int>> unplanned;
+  std::size_t later_rounds = 0;
+  for (const Report* report : reports) {
+    unplanned.insert(report->unplanned.begin(), report->unplanned.end());
+    later_rounds = std::max(later_rounds, report->later_rounds);
+  }
+  const std::set<std::string> unlike = unlike_common_parts(reports);
+  std::vector<Key> own_unlike;
+  for (const std::string& name : unlike) {
+    if (!is_planned(name)) unplanned.emplace(name, dense);
+    if (takes_part && report_->common.contains(name)) own_unlike.push_back(keys_.at(name));
+  }
+
+  finish_round();
+  if (!unplanned.empty() || std::ranges::any_of(reports, &Report::rows_have_changed)) plan(unplanned);
+  if (!own_unlike.empty()) add_parts(own_unlike, /*are_common=*/true);
+  for (std::size_t round = 0; round < later_rounds + (unlike.empty() ? 0 : 1); ++round) {
+    start_round();
+    finish_round();
+  }
+}
+
+/// A parameter stays in the plan while it has no gradient, as a frozen one may soon thaw.
+void Replica::plan(const std::set<std::pair<std::string, int>>& added) {
+  for (const auto& [name, sparse_dims] : added) {
+    // A worker that lacks one learns from `add_model` how the models differ.
+    if (keys_.contains(name)) entries_.at(keys_.at(name)).routes[sparse_dims].index = 0;
+  }
+  std::vector<Planned> members;
+  std::vector<Parameter> parameters;
+  std::vector<Key> keys;
+  for (const Key key : listed_) {
+    Entry& entry = entries_.at(key);
+    entry.parameter.rows = entry.history.plan();
+    for (auto& [sparse_dims, route] : entry.routes) {
+      if (!route.index) continue;
+      const bool is_second = !keys.empty() && keys.back() == key;
+      parameters.push_back(sparse_dims == dense ? entry.parameter : as_rows(entry.parameter, sparse_dims, is_second));
+      if (sparse_dims != dense && !route.held.empty()) {
+        parameters.back().rows = route.held.front().gradient.factors.front().input.count();
+      }
+      members.push_back({key, sparse_dims, &route});
+      keys.push_back(key);
+    }
+  }
+  const std::optional<int> gpu = gpu_of(keys);
+  model_ = std::make_unique<Model>(gpu ? session_.add_model(parameters, {*gpu}) : session_.add_model(parameters));
+  model_->set_samples(samples_);
+
+  for (const Planned& earlier : std::exchange(planned_, std::move(members))) earlier.route->index.reset();
+  std::map<Key, std::string> schemes;
+  for (std::size_t index = 0; const auto& [key, sparse_dims, route] : planned_) {
+    const std::string& scheme = model_->plan()[index].scheme;
+    if (sparse_dims == dense) entries_.at(key).goes_by_factors = (schemes[key] = scheme) == "sfb";
+    route->index = index++;
+  }
+  follow_plan(schemes);
+}
+
+void Replica::end_step(bool has_result) {
+  finish_round();
+  for (auto& [key, entry] : entries_) {
+    for (auto& [sparse_dims, route] : entry.routes) route.held.clear();
+    entry.rows = 0;
+    entry.has_gradient = entry.has_dense = false;
+  }
+  if (entries_.size() > listed_.size()) {
+    std::set<Key> needed(listed_.begin(), listed_.end());
+    for (const Planned& planned : planned_) needed.insert(planned.key);
+    std::erase_if(entries_, [&](const auto& entry) { return !needed.contains(entry.first); });
+  }
+  report_.reset();
+  if (!has_result) means_.clear();
+  receive(std::exchange(means_, {}));
+}
+
+void Replica::note_update(const std::vector<Fingerprint>& updated) { replica_check_.note_update(updated); }
+
+void Replica::check_weights(bool samples_differ) {
+  if (!replica_check_.begin_step(samples_differ)) return;
+  const auto [weights, written] = fingerprints();
+  const std::string call = fmt::format("the check of the weights in step {}", replica_check_.step());
+  const ReplicaCheck::Verdict verdict =
+      replica_check_.judge(Adapter::allgather(session_, call, replica_check_.describe(weights, written)));
+  if (!verdict.drifted.empty()) copy_from_chief(verdict.drifted);
+  if (verdict.warning) warn(*verdict.warning);
+}
+
+}  // namespace poseidon
