@@ -12,6 +12,7 @@
 #include "python/native/arrays.h"
 #include "python/native/bindings.h"
 #include "python/native/process_session.h"
+#include "runtime/progress/worker_finished.h"
 #include "runtime/step/adapter.h"
 
 namespace poseidon::python {
@@ -175,6 +176,7 @@ NB_MODULE(_native, module) {
   module.attr("version") = POSEIDON_VERSION;
   const nb::exception<poseidon::Error> error(module, "Error", PyExc_RuntimeError);
   const nb::exception<poseidon::JobFailed> job_failed(module, "JobFailed", error);
+  const nb::exception<poseidon::WorkerFinished> worker_finished(module, "WorkerFinished", job_failed);
   bind_model(module);
   bind_session(module);
   bind_checkpoints(module);

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from poseidon import _native
-from poseidon._native import Error, JobFailed
+from poseidon._native import Error, JobFailed, WorkerFinished
 from poseidon._samples import SampleCount
 
 Value = TypeVar("Value")
@@ -66,9 +66,9 @@ class Communicator:
         """Half an exchange cannot be taken back, and the others must not wait for the rest."""
         try:
             yield
-        except JobFailed as error:
-            if "has finished, but" in str(error):
-                raise JobFailed(f"{error}. {remedy_for_uneven_data}") from None
+        except WorkerFinished as error:
+            raise JobFailed(f"{error}. {remedy_for_uneven_data}") from None
+        except JobFailed:
             raise
         except BaseException as error:
             if self.can_talk:

@@ -10,6 +10,7 @@
 #include "core/keeper/status_page.h"
 #include "core/keeper/stop_signals.h"
 #include "core/settings/config.h"
+#include "runtime/progress/worker_finished.h"
 
 namespace poseidon {
 namespace {
@@ -42,9 +43,10 @@ Task set_when_done(Task task, bool& done) {
   done = true;
 }
 
-[[noreturn]] void throw_job_failed(const std::string& cause) {
+[[noreturn]] void throw_job_failed(const Liveness& liveness) {
   own_status_page().has_seen_failure = true;
-  throw JobFailed(cause);
+  if (liveness.fault() == Liveness::Fault::finished) throw WorkerFinished(liveness.cause());
+  throw JobFailed(liveness.cause());
 }
 
 /// A session that trains alone has never been open on the page, and leaves it as it is.
@@ -238,7 +240,7 @@ void Engine::wait_as(PollLock& poll_lock, const std::function<bool()>& done, con
   });
   std::erase(waits_, &wait);
   if (waits_.empty()) own_status_page().end_wait();
-  if (liveness_.phase() == Phase::failed) throw_job_failed(liveness_.cause());
+  if (liveness_.phase() == Phase::failed) throw_job_failed(liveness_);
   if (closed_) throw Error("the session is closed");
 
   Waited& waited = wait.waited;
@@ -287,7 +289,7 @@ void Engine::check_stall(Stall& stall, const Awaited& awaited) {
   const std::string& me = name(transport_.rank());
   for (const int peer : peers) {
     if (!liveness_.has_finished(peer)) continue;
-    return liveness_.fail(Liveness::Fault::error,
+    return liveness_.fail(Liveness::Fault::finished,
                           fmt::format("{} has finished, but {} still needs it for {}; every worker must take the same "
                                       "steps and make the same calls",
                                       name(peer), me, awaited.describe()),
@@ -345,7 +347,7 @@ void Engine::close(bool patient, const std::function<void()>& send_last) {
   closed_ = true;
   transport_.executor().clear();
   // A failed job abandons the wire, so that the launcher reports failure whatever status the program returns.
-  if (liveness_.phase() == Phase::failed) throw_job_failed(liveness_.cause());
+  if (liveness_.phase() == Phase::failed) throw_job_failed(liveness_);
   wire_->close();
   advance_status(patient ? SessionState::open : SessionState::closing, SessionState::closed);
 }

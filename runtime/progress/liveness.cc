@@ -164,6 +164,7 @@ void Liveness::settle(bool wire_usable) {
   const auto origin =
       std::ranges::find_if(peers_, [](const Peer& peer) { return peer.notice && peer.notice->fault != Fault::none; });
   const Notice& notice = origin != peers_.end() ? *origin->notice : *self().notice;
+  fault_ = notice.fault;
   cause_ = notice.cause;
   culprit_ = notice.culprit;
   const auto waiter = std::ranges::find_if(
@@ -174,7 +175,7 @@ void Liveness::settle(bool wire_usable) {
   is_reporter_ = origin != peers_.end() ? &*origin == &self() : !page.failure_elsewhere();
   // Workers that get a signal from psd_run leave one by one. That is no error, and psd_run has the last word.
   const bool is_signals_doing = page.has_keeper && page.stop_is_requested && !page.heeds_stop;
-  must_report_ = is_reporter_ && !(is_signals_doing && notice.fault == Fault::error);
+  must_report_ = is_reporter_ && !(is_signals_doing && (fault_ == Fault::error || fault_ == Fault::finished));
   if (notice.fault != Fault::unexplained || !wire_usable) report();
 }
 

@@ -23,6 +23,7 @@ class Liveness {
   enum class Fault : std::uint8_t {
     none,         ///< The notice only passes on another rank's.
     error,        ///< The cause says all.
+    finished,     ///< As `error`: a rank has finished that others still need.
     silence,      ///< The report adds what the job was waiting for.
     unexplained,  ///< An exception is on its way out. Its text may come in a later `fail`.
   };
@@ -49,6 +50,7 @@ class Liveness {
   void report();
 
   [[nodiscard]] Phase phase() const { return phase_; }
+  [[nodiscard]] Fault fault() const { return fault_; }
   [[nodiscard]] const std::string& cause() const { return cause_; }
   [[nodiscard]] Clock::time_point failed_at() const { return failed_at_; }
   /// Whether it falls to this rank to print the cause.
@@ -102,6 +104,7 @@ class Liveness {
   Clock::time_point failed_at_;
   double settle_s_;
   Phase phase_ = Phase::running;
+  Fault fault_ = Fault::none;
   std::string cause_;
   int culprit_ = -1;
   bool is_reporter_ = false;
