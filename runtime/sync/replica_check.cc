@@ -95,7 +95,7 @@ ReplicaCheck::Verdict ReplicaCheck::judge(std::span<const std::string> descripti
         "worker applies the same update, with the same learning rate",
         step_, among(verdict.drifted), worker_name_(odd_workers[verdict.drifted.front()]));
   } else if (verdict.drifted.empty() && !left.empty() && !std::exchange(has_reported_, true)) {
-    verdict.warning = fmt::format("in step {}, {} differed from the chief in {}. {}", step_,
+    verdict.warning = fmt::format("the replicas differ: in step {}, {} differed from the chief in {}. {}", step_,
                                   worker_name_(odd_workers[left.front()]), among(left), advice_);
   }
   return verdict;
