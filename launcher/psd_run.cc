@@ -25,7 +25,7 @@ namespace poseidon::launcher {
 namespace {
 
 std::string dry_run(const JobSpec& job) {
-  if (job.is_evaluator) return "# An evaluator runs its command alone.\n";
+  if (job.is_evaluator()) return "# An evaluator runs its command alone.\n";
   const MpirunCommand command = mpirun_command(job);
   std::string text = fmt::format("# {}\n{}\n# command\n", job.hostfile, command.hostfile);
   for (const auto& [name, value] : setting_variables(job)) text += fmt::format("{}={} \\\n", name, shell_quote(value));
@@ -35,7 +35,7 @@ std::string dry_run(const JobSpec& job) {
 }
 
 /// This process is one of several tasks.
-int take_part(const JobSpec& job, const std::string& out, Environment environment, const RunLog& log) {
+int take_part(const JobSpec& job, Environment environment, const RunLog& log) {
   std::optional<RendezvousServer> server;
   int status = not_started;
   try {
@@ -45,7 +45,7 @@ int take_part(const JobSpec& job, const std::string& out, Environment environmen
     if (job.rendezvous->me != job.rendezvous->chief()) return run_task(job, token, without_settings(environment), log);
     check_no_other_chief(job, token);
     server.emplace(job, token, log);
-    status = run_attempts(job, out, environment, log, [&](JobSpec& attempt) { server->gather(attempt); });
+    status = run_attempts(job, environment, log, [&](JobSpec& attempt) { server->gather(attempt); });
   } catch (const std::exception& error) {
     end_descendants(0);
     log.say(fmt::format("error: {}", error.what()));
@@ -54,8 +54,8 @@ int take_part(const JobSpec& job, const std::string& out, Environment environmen
   return status;
 }
 
-int launch(const JobSpec& job, const std::string& out, const Environment& environment) {
-  if (job.is_evaluator) become_evaluator(job);
+int launch(const JobSpec& job, const Environment& environment) {
+  if (job.is_evaluator()) become_evaluator(job);
   catch_stop_signals();
   adopt_orphans();
   const RunLog log;
@@ -64,7 +64,7 @@ int launch(const JobSpec& job, const std::string& out, const Environment& enviro
   if (!withheld.empty() && job.login.by != Login::By::tasks && job.cluster.rank_hosts() != Words{this_host}) {
     log.say("credentials stay on this host, unless -x names them: " + some_of(withheld));
   }
-  const int status = job.rendezvous ? take_part(job, out, environment, log) : run_attempts(job, out, environment, log);
+  const int status = job.rendezvous ? take_part(job, environment, log) : run_attempts(job, environment, log);
   // A shell leaves a loop only if its program has died of the signal.
   if (const int signal = stop_signal(); signal != 0 && status != EXIT_SUCCESS) {
     static_cast<void>(std::signal(signal, SIG_DFL));
@@ -106,7 +106,7 @@ int run(const Words& arguments) {
                         value_of(environment, token_variable));
   } else if (answer.empty()) {
     const JobSpec job = describe_job(line, environment);
-    if (!line.dry_run) return launch(job, line.out, environment);
+    if (!line.dry_run) return launch(job, environment);
     answer = dry_run(job);
   }
   if (!write_all(STDOUT_FILENO, answer)) throw_errno("cannot print");

@@ -22,7 +22,30 @@ struct Assignment {
 };
 using Assignments = std::vector<Assignment>;
 
-SettingValue text_value(const std::string& text) { return {SettingValue::Form::text, text, {}}; }
+/// The optimal string alignment distance: `edits[i][j]` turns the first i characters of `a` into the first j of `b`.
+std::size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector edits(a.size() + 1, std::vector<std::size_t>(b.size() + 1));
+  for (std::size_t i = 0; i <= a.size(); ++i) edits[i][0] = i;
+  for (std::size_t j = 0; j <= b.size(); ++j) edits[0][j] = j;
+  for (std::size_t i = 1; i <= a.size(); ++i) {
+    for (std::size_t j = 1; j <= b.size(); ++j) {
+      const std::size_t change = a[i - 1] == b[j - 1] ? 0 : 1;
+      edits[i][j] = std::min({edits[i - 1][j] + 1, edits[i][j - 1] + 1, edits[i - 1][j - 1] + change});
+      const bool swapped = i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1];
+      if (swapped) edits[i][j] = std::min(edits[i][j], edits[i - 2][j - 2] + 1);
+    }
+  }
+  return edits[a.size()][b.size()];
+}
+
+/// With the count of characters to add, drop, change or swap.
+std::pair<const SchemaKey*, std::size_t> nearest_key(std::string_view name) {
+  constexpr std::size_t compared_length = 64;  // Far longer than any key.
+  const std::string lower = lowercase(name.substr(0, compared_length));
+  const auto edits = [&](const SchemaKey& key) { return edit_distance(lower, key.name); };
+  const SchemaKey& nearest = *std::ranges::min_element(schema(), {}, edits);
+  return {&nearest, edits(nearest)};
+}
 
 /// `place` opens the message for an unknown name.
 const SchemaKey* find_key(std::string_view name, std::string_view place) {
@@ -43,7 +66,7 @@ Assignments from_arguments(const Settings& arguments) {
     for (const Assignment& earlier : assignments) {
       if (earlier.key == key) throw Error(fmt::format("argument {} is given twice, with - and with _", name));
     }
-    assignments.push_back({key, text_value(text), "argument " + name});
+    assignments.push_back({key, {.text = text}, "argument " + name});
   }
   return assignments;
 }
@@ -55,7 +78,7 @@ Assignments from_variables(const Environment& environment) {
     if (!name.starts_with(variable_prefix) || text.empty()) continue;
     const auto [key, edits] = nearest_key(name.substr(variable_prefix.size()));
     if (name == variable_of(key->name)) {
-      assignments.push_back({key, text_value(text), "variable " + name});
+      assignments.push_back({key, {.text = text}, "variable " + name});
     } else if (edits <= std::min<std::size_t>(2, key->name.size() / 3)) {
       throw Error(fmt::format("unknown variable {}; did you mean {}?", name, variable_of(key->name)));
     }

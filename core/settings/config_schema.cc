@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 #include <zlib.h>
 
-#include <algorithm>
 #include <array>
 #include <limits>
 #include <vector>
@@ -137,35 +136,8 @@ constexpr auto keys = std::to_array<SchemaKey>({
      [](Config& c, Value v) { c.client_id = parse_client_id(v); }},
 });
 
-/// The optimal string alignment distance: `edits[i][j]` turns the first i characters of `a` into the first j of `b`.
-std::size_t edit_distance(std::string_view a, std::string_view b) {
-  std::vector edits(a.size() + 1, std::vector<std::size_t>(b.size() + 1));
-  for (std::size_t i = 0; i <= a.size(); ++i) edits[i][0] = i;
-  for (std::size_t j = 0; j <= b.size(); ++j) edits[0][j] = j;
-  for (std::size_t i = 1; i <= a.size(); ++i) {
-    for (std::size_t j = 1; j <= b.size(); ++j) {
-      const std::size_t change = a[i - 1] == b[j - 1] ? 0 : 1;
-      edits[i][j] = std::min({edits[i - 1][j] + 1, edits[i][j - 1] + 1, edits[i - 1][j - 1] + change});
-      const bool swapped = i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1];
-      if (swapped) edits[i][j] = std::min(edits[i][j], edits[i - 2][j - 2] + 1);
-    }
-  }
-  return edits[a.size()][b.size()];
-}
-
 }  // namespace
 
 std::span<const SchemaKey> schema() { return keys; }
-
-NearestKey nearest_key(std::string_view name) {
-  constexpr std::size_t compared_length = 64;  // Far longer than any key.
-  const std::string lower = lowercase(name.substr(0, compared_length));
-  NearestKey nearest{keys.data(), std::numeric_limits<std::size_t>::max()};
-  for (const SchemaKey& key : keys) {
-    const std::size_t edits = edit_distance(lower, key.name);
-    if (edits < nearest.edits) nearest = {&key, edits};
-  }
-  return nearest;
-}
 
 }  // namespace poseidon

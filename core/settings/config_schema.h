@@ -1,7 +1,6 @@
 // The table of settings: each key's name, help, parser and canonical spelling.
 #pragma once
 
-#include <cstddef>
 #include <span>
 #include <string>
 #include <string_view>
@@ -23,12 +22,5 @@ struct SchemaKey {
 };
 
 std::span<const SchemaKey> schema();
-
-struct NearestKey {
-  const SchemaKey* key;
-  std::size_t edits;  ///< Characters to add, drop, change or swap.
-};
-
-NearestKey nearest_key(std::string_view name);
 
 }  // namespace poseidon

@@ -20,8 +20,8 @@ struct SettingValue {
     list,     ///< A list of strings in a file, in `items`.
   };
   Form form = Form::text;
-  std::string text;
-  std::vector<std::string> items;
+  std::string text = {};
+  std::vector<std::string> items = {};
 };
 
 /// The most entries in a list of hosts or roles.

@@ -10,7 +10,6 @@
 #include "launcher/describe/host_sources.h"
 #include "launcher/describe/task_sources.h"
 #include "launcher/net/network.h"
-#include "launcher/os/logs.h"
 #include "launcher/os/process.h"
 #include "launcher/os/token.h"
 #include "launcher/os/variables.h"
@@ -45,7 +44,6 @@ void read_source(JobSpec& job, const CommandLine& line, const Environment& envir
   const std::string tf_config(trim(value_of(environment, "TF_CONFIG")));
   if (line.task.any() || (sources == 0 && !tf_config.empty() && tf_config != "{}")) {
     job.rendezvous = read_rendezvous(line.task, config, job.workload.role_hint(), environment);
-    job.is_evaluator = !job.rendezvous;
     job.login.by = Login::By::tasks;
     job.cluster = job.rendezvous ? job.rendezvous->cluster() : cluster_of({this_host}, {Role::worker});
     if (job.rendezvous) check_cluster(job.cluster, config);
@@ -75,7 +73,7 @@ Workload describe_workload(const CommandLine& line, const Config& config, const 
   Workload workload{line.command.empty() ? Words{config.command} : line.command,
                     line.command.empty(),
                     fs::current_path(),
-                    log_folder_name(expand_home(line.out, std::getenv("HOME"))),
+                    {},
                     value_of(environment, "PATH"),
                     locate(config.virtualenv, config)};
   if (workload.virtualenv.find(':') != std::string::npos) {
@@ -109,10 +107,11 @@ JobSpec describe_job(const CommandLine& line, const Environment& environment) {
   job.config = load_config(line.settings, environment);
   const Config& config = job.config;
   job.options = read_mpirun_options(line.mpirun_args, environment);
-  job.login = {job.options.ssh, job.options.ssh_options, config.username,
-               expand_home(locate(config.pem_file, config), std::getenv("HOME")), config.ssh_port};
+  job.login = {job.options.ssh, job.options.ssh_options, config.username, expand_home(locate(config.pem_file, config)),
+               config.ssh_port};
   job.is_in_slurm = is_in_slurm(environment);
   job.workload = describe_workload(line, config, environment);
+  job.out = expand_home(line.out);
   read_source(job, line, environment);
   const Login::By by = job.login.by;
   if (by != Login::By::tasks) find_this_host(job.cluster, !line.dry_run && by == Login::By::ssh);

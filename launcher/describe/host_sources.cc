@@ -31,7 +31,7 @@ void read_host_line(const std::string& line, Words& hosts) {
       throw Error(fmt::format("expected slots=COUNT after the host, but found {}", excerpt(word)));
     if (!is_limit || !slots) slots = count;  // As in Open MPI, a limit alone is the count too.
   }
-  add_ranks(hosts, parse_host({.text = host, .items = {}}), slots.value_or(1));
+  add_ranks(hosts, parse_host({.text = host}), slots.value_or(1));
 }
 
 }  // namespace

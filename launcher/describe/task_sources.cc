@@ -23,7 +23,7 @@ struct ClusterSpec {
 Endpoint endpoint_of(std::string_view entry) {
   const std::string text(trim(entry));
   try {
-    return Endpoint::parse(parse_address({.text = text.starts_with("tcp://") ? text : "tcp://" + text, .items = {}}));
+    return Endpoint::parse(parse_address({.text = text.starts_with("tcp://") ? text : "tcp://" + text}));
   } catch (const Error&) {
     throw Error(fmt::format("{} is not HOST:PORT", excerpt(entry)));
   }

@@ -23,6 +23,7 @@ struct Node {
   std::string host;
   std::string machine = {};  ///< Where several hosts may share one, as tasks do.
 };
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Node, role, index, host)
 
 struct Cluster {
   std::vector<Node> ranks;

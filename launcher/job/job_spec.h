@@ -12,8 +12,6 @@
 
 namespace poseidon::launcher {
 
-constexpr int default_master_port = 5555;
-
 /// What psd_run does when it is told to stop, or the job fails.
 struct Recovery {
   int grace_s = 60;
@@ -31,7 +29,6 @@ struct JobSpec {
   Recovery recovery;
   /// Where the tasks start separately. An evaluator has none.
   std::optional<Rendezvous> rendezvous;
-  bool is_evaluator = false;
   bool is_in_slurm = false;
   bool has_shared_memory = true;  ///< Whether this host has enough for all ranks.
   std::string mpi;                ///< Open MPI's version. Empty until the hosts have been asked.
@@ -43,18 +40,21 @@ struct JobSpec {
   Environment defaults;
   /// The credentials that would have travelled, and stay on this host since -x does not name them.
   Environment withheld;
+  std::string out;  ///< Where each attempt makes its folder of logs.
   std::string mpirun = "mpirun";
   std::string program_folder;
   std::string hostname = this_host;  ///< Of the launcher's host. mpirun's "seq" knows it by no other name.
   std::string hostfile = "hostfile";
   /// The subnets between the hosts. Empty until the hosts have been asked.
   Words subnets;
-  Endpoint master{"127.0.0.1", default_master_port};
+  Endpoint master{"127.0.0.1", 5555};
   bool has_master_ip = false;  ///< Whether the user has chosen it.
   /// Where the chief may listen for torch.distributed.
   Endpoint torch_store{"127.0.0.1", 29500};
   /// Where psd_run takes the keepers' events.
   Endpoint launcher{"127.0.0.1"};
+
+  [[nodiscard]] bool is_evaluator() const { return login.by == Login::By::tasks && !rendezvous; }
 
   /// The command by which any host finds one of Poseidon's programs: in the launcher's own `program_folder` first, for
   /// that is most likely the same version. Without that folder, the PATH is right.

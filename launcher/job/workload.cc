@@ -21,16 +21,14 @@ RoleHint Workload::role_hint() const {
   return program.filename() == "psd_worker" ? RoleHint::half_serve : RoleHint::to_work;
 }
 
-std::string Workload::virtualenv_here() const { return expand_home(virtualenv, std::getenv("HOME")); }
-
 std::string Workload::path_here() const {
-  return fmt::format("{}{}:{}", virtualenv.empty() ? "" : virtualenv_here() + "/bin:", path, own_folder());
+  return fmt::format("{}{}:{}", virtualenv.empty() ? "" : expand_home(virtualenv) + "/bin:", path, own_folder());
 }
 
-Words Workload::argv_of(Role role, int index, const std::string& master_address) const {
-  if (role == Role::server) return {own_folder() + "/ps_server"};
+Words Workload::argv_of(const Node& node, const std::string& master_address) const {
+  if (node.role == Role::server) return {own_folder() + "/ps_server"};
   if (!quoted) return command;
-  return shell_argv(command.front(), original::workers_flags(master_address, index));
+  return shell_argv(command.front(), original::workers_flags(master_address, node.index));
 }
 
 Words shell_argv(const std::string& line, const Words& flags) {
@@ -38,7 +36,8 @@ Words shell_argv(const std::string& line, const Words& flags) {
   return {"bash", "--norc", "-c", "--", fmt::format("{} {}", trim(line), shell_line(flags))};
 }
 
-std::string expand_home(const std::string& path, const char* home) {
+std::string expand_home(const std::string& path) {
+  const char* const home = std::getenv("HOME");
   return path.starts_with("~/") && home != nullptr ? home + path.substr(1) : path;
 }
 

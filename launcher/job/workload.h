@@ -4,7 +4,7 @@
 #include <string>
 
 #include "core/settings/roles.h"
-#include "launcher/os/json_line.h"
+#include "launcher/job/cluster.h"
 #include "launcher/os/text.h"
 
 namespace poseidon::launcher {
@@ -24,10 +24,9 @@ struct Workload {
 
   /// As the program would say under bare mpirun.
   [[nodiscard]] RoleHint role_hint() const;
-  [[nodiscard]] std::string virtualenv_here() const;
   /// The PATH of the workers' command on this host.
   [[nodiscard]] std::string path_here() const;
-  [[nodiscard]] Words argv_of(Role role, int index, const std::string& master_address) const;
+  [[nodiscard]] Words argv_of(const Node& node, const std::string& master_address) const;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Workload, command, quoted, folder, logs, path, virtualenv)
 
@@ -37,7 +36,7 @@ Json own_task();
 /// What runs a line for the shell, with the flags after it.
 Words shell_argv(const std::string& line, const Words& flags);
 
-/// A path that starts with "~/" goes under `home`.
-std::string expand_home(const std::string& path, const char* home);
+/// A path that starts with "~/" goes under the home folder.
+std::string expand_home(const std::string& path);
 
 }  // namespace poseidon::launcher

@@ -2,10 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <filesystem>
 
-#include "core/settings/config_value.h"
 #include "launcher/os/text.h"
 
 namespace poseidon::launcher {
@@ -22,13 +20,6 @@ constexpr auto secret_endings =
 constexpr auto place_words = std::to_array<std::string_view>({"path", "file", "dir"});
 constexpr auto switch_values =
     std::to_array<std::string_view>({"", "0", "1", "true", "false", "yes", "no", "on", "off"});
-
-Words words_of_name(std::string_view name) {
-  std::string text = lowercase(name);
-  std::ranges::replace_if(
-      text, [](unsigned char c) { return std::isalpha(c) == 0; }, ' ');
-  return split(text, ' ');
-}
 
 /// As in https://me:word@host, https://token@host and https://host/?api_key=word.
 bool has_secret_url(std::string_view value) {

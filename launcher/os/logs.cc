@@ -40,14 +40,9 @@ bool make_folder(const fs::path& folder) {
 
 }  // namespace
 
-std::string log_folder_name(const std::string& out) {
-  return (fs::absolute(fs::path(out) / fmt::format("poseidon_log_{:%Y%m%d_%H%M%S}", local_time())))
-      .lexically_normal()
-      .string();
-}
-
 std::string make_new_log_folder(const std::string& out) {
-  const std::string name = log_folder_name(out);
+  const std::string name =
+      fs::absolute(fs::path(out) / fmt::format("poseidon_log_{:%Y%m%d_%H%M%S}", local_time())).lexically_normal();
   std::string folder = name;
   for (int number = 2; !make_folder(folder); ++number) folder = fmt::format("{}_{}", name, number);
   return folder;

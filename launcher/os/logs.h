@@ -10,9 +10,7 @@
 
 namespace poseidon::launcher {
 
-/// OUT/poseidon_log_TIMESTAMP, as it would be called now.
-std::string log_folder_name(const std::string& out);
-/// Makes that folder, with a number after its name if another job has just made it.
+/// Makes OUT/poseidon_log_TIMESTAMP, with a number after that name if another job has just made it.
 std::string make_new_log_folder(const std::string& out);
 
 /// Opens a file in the folder to append to it, and makes the folder if this host lacks it.

@@ -17,6 +17,13 @@ Words split(std::string_view text, char separator) {
   return parts;
 }
 
+Words words_of_name(std::string_view name) {
+  std::string text = lowercase(name);
+  const auto is_no_letter = [](char c) { return c < 'a' || c > 'z'; };
+  std::ranges::replace_if(text, is_no_letter, ' ');
+  return split(text, ' ');
+}
+
 Words take_whole_lines(std::string& text) {
   const std::size_t whole = text.rfind('\n') + 1;
   Words lines = split(std::string_view(text).substr(0, whole), '\n');

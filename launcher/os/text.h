@@ -18,6 +18,8 @@ inline void append(Words& words, const Words& more) { words.insert(words.end(), 
 
 /// Empty parts are left out.
 Words split(std::string_view text, char separator);
+/// The runs of letters, in lower case: "HF_TOKEN2" has "hf" and "token".
+Words words_of_name(std::string_view name);
 /// Takes the lines that have their end out of `text`.
 Words take_whole_lines(std::string& text);
 std::string join(std::span<const std::string> words, std::string_view separator);

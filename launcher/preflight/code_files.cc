@@ -81,10 +81,7 @@ Words words_of_shell_text(std::string_view text) {
 }
 
 bool holds_settings(const fs::path& file, std::string_view flag) {
-  std::string text = lowercase(flag);
-  std::ranges::replace_if(
-      text, [](char c) { return c == '-' || c == '_' || c == '.'; }, ' ');
-  const Words words = split(text, ' ');
+  const Words words = words_of_name(flag);
   if (std::ranges::find_first_of(words, settings_words) != words.end()) return true;
   return std::ranges::count(settings_extensions, lowercase(file.extension().native())) > 0 &&
          std::ranges::find_first_of(words, hosts_own_words) == words.end();
@@ -143,7 +140,7 @@ class CodeSearch {
   }
 
   void read_named(const std::string& word, const std::string& flag, const fs::path& folder) {
-    const fs::path path = (folder / expand_home(word, std::getenv("HOME"))).lexically_normal();
+    const fs::path path = (folder / expand_home(word)).lexically_normal();
     if (!is_small_file(path) || is_installed_program(word)) return;
     const std::string extension = lowercase(path.extension().native());
     const std::string start = start_of(path, 256);

@@ -39,7 +39,7 @@ std::string check_mpi(const Workload& workload, const Environment& environment) 
 }
 
 void check_virtualenv(const Workload& workload) {
-  const std::string folder = workload.virtualenv_here();
+  const std::string folder = expand_home(workload.virtualenv);
   if (folder.empty() || find_program("python", folder + "/bin")) return;
   throw Error(fmt::format("the virtualenv {} is missing, or has no bin/python; make it, or correct 'virtualenv'",
                           shell_quote(folder)));

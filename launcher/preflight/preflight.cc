@@ -111,13 +111,11 @@ class Preflight {
   void compare_hosts(std::vector<Host*> hosts) {
     std::erase_if(hosts, [](const Host* host) { return host->report.hostname.empty(); });
     for (const Host* host : hosts) {
-      const std::string problem = comparison_.compare_code(host->report.hostname, host->report.code);
-      if (!problem.empty()) add_problem(host->listed_name(), problem);
+      add_problem(host->listed_name(), comparison_.compare_code(host->report.hostname, host->report.code));
     }
     for (const Host* host : hosts) {
       if (!duties_.at(host->listed_name()).contains("worker") || !host->report.problems.empty()) continue;
-      const std::string problem = job_.rendezvous ? "" : comparison_.find_missing_script(host->report.code);
-      if (!problem.empty()) add_problem(host->listed_name(), problem);
+      if (!job_.rendezvous) add_problem(host->listed_name(), comparison_.find_missing_script(host->report.code));
       compare_variables(*host);
       cpu_levels_.insert(host->report.cpu_level);
     }
@@ -210,6 +208,7 @@ class Preflight {
   }
 
   void add_problem(const std::string& host, const std::string& problem) {
+    if (problem.empty()) return;
     problems_.push_back(fmt::format("{}: {}", host == this_host ? own_hostname() + " (this host)" : host, problem));
   }
 
@@ -241,8 +240,9 @@ class Preflight {
 
 }  // namespace
 
-void preflight(JobSpec& job, const Environment& environment, const RunLog& log) {
+JobSpec preflight(JobSpec job, const Environment& environment, const RunLog& log) {
   Preflight(job, environment, log).run();
+  return job;
 }
 
 }  // namespace poseidon::launcher

@@ -15,7 +15,7 @@ struct SilentHosts : Error {
 };
 
 /// Asks all hosts, side by side, whether they can do their part, and reach each other. Throws with each host that
-/// cannot, and why. Otherwise it completes the job: one name for each host, the subnets, and who listens where.
-void preflight(JobSpec& job, const Environment& environment, const RunLog& log);
+/// cannot, and why. Otherwise it returns the job with one name for each host, the subnets, and who listens where.
+JobSpec preflight(JobSpec job, const Environment& environment, const RunLog& log);
 
 }  // namespace poseidon::launcher

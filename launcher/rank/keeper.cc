@@ -34,42 +34,39 @@ const char* state_name(SessionState state, Role role) {
   return state == SessionState::failed ? "failed" : "finished";
 }
 
+Child start_command(const RankSpec& spec, const std::string& interface, int page_file) {
+  Environment environment = rank_environment(spec, process_environment(), usable_cores(), interface);
+  environment[status_page_variable] = fmt::format("/proc/{}/fd/{}", getpid(), page_file);
+  if (spec.node.role == Role::worker && chdir(spec.workload.folder.c_str()) != 0)
+    throw_errno("cannot enter the launcher's folder");
+  return {spec.workload.argv_of(spec.node, environment.at(variable_of("master_address"))), environment, SIGKILL};
+}
+
 class Keeper {
  public:
   Keeper(RankSpec spec, double grace_s, int stop, StatusPage& page, int page_file, EventSender& events)
       : spec_(std::move(spec)),
-        address_(address_on(own_addresses(), spec_.subnets).value_or(Address{"lo", "127.0.0.1"})),
-        grace_s_(grace_s),
         stop_(stop),
         page_(page),
         page_file_(page_file),
         events_(events),
-        output_(spec_.workload.logs, log_name({spec_.role, spec_.index, {}}),
-                spec_.role == Role::worker && spec_.index == 0, events) {}
+        ending_(command_, page, page_file, grace_s) {}
 
   int run() {
-    Environment environment = rank_environment(spec_, process_environment(), usable_cores(), address_.interface);
-    environment[status_page_variable] = fmt::format("/proc/{}/fd/{}", getpid(), page_file_);
-    if (spec_.role == Role::worker && chdir(spec_.workload.folder.c_str()) != 0)
-      throw_errno("cannot enter the launcher's folder");
-    const std::string master = environment.at(variable_of("master_address"));
-    Child command(spec_.workload.argv_of(spec_.role, spec_.index, master), environment, SIGKILL);
-    command.input = {};
-
-    RankEnding ending(command, page_, page_file_, grace_s_);
-    const std::optional<Exit> exit = watch(command, ending);
+    command_.input = {};
+    const std::optional<Exit> exit = watch();
     const SessionState state = page_.state;
     const bool parted = state == SessionState::none || state == SessionState::closed ||
                         (state != SessionState::failed && spec_.ranks == 1);
-    tell_news(ending);
-    drain(command, 0);
+    tell_news();
+    drain(0);
     if (exit) {
       events_.send("ended", {{"status", exit->status},
                              {"signal", exit->signal},
                              {"step", page_.step()},
                              {"obeyed", page_.has_seen_stop.load()},
-                             {"signalled", ending.was_signalled()}});
-      drain(command, straggling_output_s);
+                             {"signalled", ending_.was_signalled()}});
+      drain(straggling_output_s);
     } else {
       events_.send("stopped");
     }
@@ -77,7 +74,7 @@ class Keeper {
     page_.signals_pass = true;
     end_descendants(last_chance_s);
     tell_of_checkpoint();
-    drain(command, 0);
+    drain(0);
     report("exited");
     constexpr double week_s = 7 * 24 * 3600;
     events_.finish(week_s);
@@ -93,44 +90,44 @@ class Keeper {
 
  private:
   /// Empty if the rank still runs.
-  std::optional<Exit> watch(Child& command, RankEnding& ending) {
-    while (!ending.has_ended()) {
-      if (events_.is_dismissed() || !ending.tend()) return std::nullopt;
-      wait_readable(std::array{command.descriptor(), command.output.descriptor(), command.errors.descriptor(), stop_,
+  std::optional<Exit> watch() {
+    while (!ending_.has_ended()) {
+      if (events_.is_dismissed() || !ending_.tend()) return std::nullopt;
+      wait_readable(std::array{command_.descriptor(), command_.output.descriptor(), command_.errors.descriptor(), stop_,
                                has_told_of_signal_ ? -1 : stop_descriptor(), events_.orders(), events_.lifeline(),
                                connections_.descriptor()},
                     look_s);
-      tell_news(ending);
-      pass_on(command);
-      command.reap_others();
+      tell_news();
+      pass_on();
+      command_.reap_others();
       connections_.take();
-      for (const Json& order : events_.take_orders()) obey(order, ending);
-      if (events_.is_cut_off()) ending.fail("psd_run's host is out of reach of " + own_hostname());
+      for (const Json& order : events_.take_orders()) obey(order);
+      if (events_.is_cut_off()) ending_.fail("psd_run's host is out of reach of " + own_hostname());
     }
-    return command.exit();
+    return command_.exit();
   }
 
-  void obey(const Json& order, RankEnding& ending) {
+  void obey(const Json& order) {
     const std::string kind = order.at("order");
     if (kind == "stop") {
       page_.stop_is_requested = true;
       events_.send("asked");
     } else if (kind == "fail") {
-      ending.fail(order.at("cause"));
-    } else if (kind == "signal" && spec_.role == Role::worker) {
-      ending.pass_signal(order.at("signal"));
+      ending_.fail(order.at("cause"));
+    } else if (kind == "signal" && spec_.node.role == Role::worker) {
+      ending_.pass_signal(order.at("signal"));
     }
   }
 
-  void tell_news(const RankEnding& ending) {
+  void tell_news() {
     // A psd_run that does not read must not hold the rank up for a mere report.
-    const char* const state = state_name(page_.state, spec_.role);
-    if (state != reported_state_ || (seconds_since(reported_at_) >= 1 && events_.has_room())) report(state);
+    const char* const state = state_name(page_.state, spec_.node.role);
+    if (state != last_report_.state || (seconds_since(reported_at_) >= 1 && events_.has_room())) report(state);
     if (const std::optional<RankError> error = page_.take_error()) {
       events_.send("cause", {{"text", error->text.substr(0, error->text.find('\n'))}, {"culprit", error->culprit}});
     }
     tell_of_checkpoint();
-    if (const int signal = ending.signal(); signal != 0 && !std::exchange(has_told_of_signal_, true)) {
+    if (const int signal = ending_.signal(); signal != 0 && !std::exchange(has_told_of_signal_, true)) {
       page_.stop_is_requested = true;
       events_.send("signal", {{"signal", signal}});
     }
@@ -138,17 +135,12 @@ class Keeper {
 
   void report(const char* state) {
     const auto in_ms = [](auto time) { return std::chrono::floor<std::chrono::milliseconds>(time).count(); };
-    reported_state_ = state;
     reported_at_ = Clock::now();
-    const NodeReport report{spec_.role,
-                            spec_.index,
-                            own_hostname(),
-                            address_.ip,
-                            state,
-                            static_cast<std::int64_t>(page_.step()),
-                            in_ms(page_.waited()),
-                            in_ms(reported_at_.time_since_epoch())};
-    events_.send("status", {{"report", report}});
+    last_report_.state = state;
+    last_report_.step = static_cast<std::int64_t>(page_.step());
+    last_report_.waited_ms = in_ms(page_.waited());
+    last_report_.clock_ms = in_ms(reported_at_.time_since_epoch());
+    events_.send("status", {{"report", last_report_}});
   }
 
   void tell_of_checkpoint() {
@@ -158,40 +150,41 @@ class Keeper {
     }
   }
 
-  bool pass_on(Child& command) {
-    std::string output = command.output.take();
+  bool pass_on() {
+    std::string output = command_.output.take();
     output += piped_.take(program_of(page_file_), page_.stop_is_requested || page_.signals_pass);
-    const std::string errors = command.errors.take();
+    const std::string errors = command_.errors.take();
     output_.write(RankOutput::Stream::output, output);
     output_.write(RankOutput::Stream::errors, errors);
     return !output.empty() || !errors.empty();
   }
 
   /// What the pipes hold, and what comes in that time. A child of the command may go on writing for ever.
-  void drain(Child& command, double patience_s) {
+  void drain(double patience_s) {
     for (const auto start = Clock::now(); seconds_since(start) < patience_s && !events_.is_dismissed();) {
-      if (command.output.ended() && command.errors.ended()) return;
-      wait_readable(std::array{command.output.descriptor(), command.errors.descriptor()}, look_s);
-      pass_on(command);
+      if (command_.output.ended() && command_.errors.ended()) return;
+      wait_readable(std::array{command_.output.descriptor(), command_.errors.descriptor()}, look_s);
+      pass_on();
     }
-    for (int chunks = 0; chunks < 16 && pass_on(command); ++chunks) {
+    for (int chunks = 0; chunks < 16 && pass_on(); ++chunks) {
     }
   }
 
   RankSpec spec_;
-  Address address_;
-  double grace_s_;
   int stop_;
   StatusPage& page_;
   int page_file_;
+  EventSender& events_;
+  Address address_ = address_on(own_addresses(), spec_.subnets).value_or(Address{"lo", "127.0.0.1"});
   HeldConnections connections_{page_};
   HeldOutput piped_;
-  std::int64_t told_step_ = 0;
-  std::string reported_state_;
+  RankOutput output_{spec_.workload.logs, spec_.node, events_};
+  Child command_ = start_command(spec_, address_.interface, page_file_);
+  RankEnding ending_;
+  NodeReport last_report_{spec_.node.role, spec_.node.index, own_hostname(), address_.ip};
   Clock::time_point reported_at_;
+  std::int64_t told_step_ = 0;
   bool has_told_of_signal_ = false;
-  EventSender& events_;
-  RankOutput output_;
 };
 
 }  // namespace

@@ -19,8 +19,11 @@ void keep_end(std::string& text) { text.erase(0, text.size() - std::min(text.siz
 
 }  // namespace
 
-RankOutput::RankOutput(const std::string& folder, const std::string& name, bool is_chief, EventSender& events)
-    : name_(name), log_(open_log(folder, name)), is_chief_(is_chief), events_(events) {}
+RankOutput::RankOutput(const std::string& folder, const Node& node, EventSender& events)
+    : name_(log_name(node)),
+      log_(open_log(folder, name_)),
+      is_chief_(node.role == Role::worker && node.index == 0),
+      events_(events) {}
 
 void RankOutput::write(Stream stream, std::string_view text) {
   if (text.empty()) return;

@@ -14,7 +14,7 @@ class RankOutput {
  public:
   enum class Stream : std::uint8_t { output, errors };
 
-  RankOutput(const std::string& folder, const std::string& name, bool is_chief, EventSender& events);
+  RankOutput(const std::string& folder, const Node& node, EventSender& events);
 
   void write(Stream stream, std::string_view text);
   [[nodiscard]] std::string last_lines() const;

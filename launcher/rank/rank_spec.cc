@@ -54,8 +54,7 @@ RankSpec rank_spec(const JobSpec& job, std::size_t rank) {
   variables.merge(setting_variables(job));
   variables.insert(job.forwarded.begin(), job.forwarded.end());
   if (me.host == this_host) variables.insert(job.withheld.begin(), job.withheld.end());
-  return {me.role,
-          me.index,
+  return {me,
           job.workload,
           variables,
           job.defaults,
@@ -68,7 +67,7 @@ RankSpec rank_spec(const JobSpec& job, std::size_t rank) {
 
 Environment rank_environment(const RankSpec& spec, Environment own, int cores, const std::string& interface) {
   const Workload& workload = spec.workload;
-  const bool works = spec.role == Role::worker;
+  const bool works = spec.node.role == Role::worker;
   Environment given = spec.variables;
   given.merge(own);
   given.insert(spec.defaults.begin(), spec.defaults.end());
@@ -81,7 +80,7 @@ Environment rank_environment(const RankSpec& spec, Environment own, int cores, c
   given["PATH"] = workload.path_here();
   if (works) given["PWD"] = workload.folder;
   if (!workload.virtualenv.empty()) {
-    given["VIRTUAL_ENV"] = workload.virtualenv_here();
+    given["VIRTUAL_ENV"] = expand_home(workload.virtualenv);
     given.erase("PYTHONHOME");
   }
 

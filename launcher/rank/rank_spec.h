@@ -6,8 +6,7 @@
 namespace poseidon::launcher {
 
 struct RankSpec {
-  Role role = Role::worker;
-  int index = 0;
+  Node node;
   Workload workload;
   Environment variables;
   /// Those that the rank gets unless its task has its own.
@@ -18,7 +17,7 @@ struct RankSpec {
   int local_workers = 0;
   std::int64_t step_saved_elsewhere = 0;
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankSpec, role, index, workload, variables, defaults, subnets, ranks, servers,
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankSpec, node, workload, variables, defaults, subnets, ranks, servers,
                                    local_workers, step_saved_elsewhere)
 
 RankSpec rank_spec(const JobSpec& job, std::size_t rank);

@@ -14,7 +14,7 @@ constexpr int not_started = 2;
 
 /// Runs the job, and again after a failure, as far as its Recovery allows. Returns psd_run's exit status.
 /// `gather` may complete the job before each attempt.
-int run_attempts(const JobSpec& job, const std::string& out, const Environment& environment, const RunLog& log,
+int run_attempts(const JobSpec& job, const Environment& environment, const RunLog& log,
                  const std::function<void(JobSpec&)>& gather = {});
 
 }  // namespace poseidon::launcher

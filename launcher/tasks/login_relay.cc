@@ -25,7 +25,7 @@ class LoginServer {
       : chief_(std::move(chief)), environment_(std::move(environment)), log_(log) {
     const std::string name = log_name(job.cluster.ranks[job.rendezvous->me]);
     Workload workload = job.workload;
-    workload.logs = make_new_log_folder(job.workload.logs.substr(0, job.workload.logs.rfind('/') + 1));
+    workload.logs = make_new_log_folder(job.out);
     open_log(workload.logs, name);
     log.say("this task's log is " + shell_quote(workload.logs + '/' + name));
     ranks_log_ = Descriptor(open((workload.logs + '/' + name).c_str(), O_RDONLY | O_CLOEXEC), "cannot read " + name);

@@ -32,8 +32,8 @@ TEST(Translation, ListsAHostForEachRankInTheOrderOfTheRoles) {
   const MpirunCommand command = mpirun_command(job);
   EXPECT_EQ(command.hostfile, "a\nfd00::1\nme\n");
   EXPECT_EQ(setting_variables(job).at("POSEIDON_ROLES"), "worker,ps,worker");
-  EXPECT_EQ(rank_spec(job, 1).role, Role::server);
-  EXPECT_EQ(rank_spec(job, 2).index, 1);
+  EXPECT_EQ(rank_spec(job, 1).node.role, Role::server);
+  EXPECT_EQ(rank_spec(job, 2).node.index, 1);
 }
 
 TEST(Translation, LeavesToTheUserWhatTheUserHasSet) {
