@@ -1,4 +1,5 @@
 // ps_master: keeps a job's table of nodes from the reports that psd_run passes on, and answers over HTTP.
+// Its setup and the reports come over its standard input. It ends with that, or when psd_run is out of reach for long.
 #include <fmt/core.h>
 #include <unistd.h>
 
@@ -26,7 +27,7 @@ HttpResponse answer(std::string_view path, const std::vector<NodeStatus>& nodes)
   return {404, "there are /, /status and /metrics\n"};
 }
 
-/// launcher/supervise/master_process.cc writes the `setup`.
+/// launcher/supervise/attempts.cc writes the `setup`.
 void serve(const Json& setup, Reader& launcher) {
   const Descriptor log = open_log(setup.at("logs"), "master.log");
   const int workers = setup.at("workers");

@@ -43,7 +43,7 @@ int take_part(const JobSpec& job, Environment environment, const RunLog& log) {
     environment[token_variable] = token.secret;
     environment["PATH"] = own_folder() + ':' + job.workload.path;
     if (job.rendezvous->me != job.rendezvous->chief()) return run_task(job, token, without_settings(environment), log);
-    check_no_other_chief(job, token);
+    check_no_other_chief(job, token, log);
     server.emplace(job, token, log);
     status = run_attempts(job, environment, log, [&](JobSpec& attempt) { server->gather(attempt); });
   } catch (const std::exception& error) {

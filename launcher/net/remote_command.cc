@@ -20,6 +20,11 @@ void RemoteCommand::send(const Json& message) {
   flush();
 }
 
+void RemoteCommand::close() {
+  child_.input = {};
+  if (!child_.exit()) wait_readable(child_.descriptor(), 1);
+}
+
 void RemoteCommand::flush() {
   unsent_.erase(0, std::max<ssize_t>(write(child_.input.get(), unsent_.data(), unsent_.size()), 0));
 }

@@ -15,7 +15,10 @@ class RemoteCommand {
   RemoteCommand(const Login& login, std::string host, const Words& argv, const Environment& environment);
 
   [[nodiscard]] const std::string& listed_name() const { return host_; }
-  Child& child() { return child_; }
+  /// Empty while it runs.
+  std::optional<Exit> exit() { return child_.exit(); }
+  /// Ends its input, and gives it a second to end.
+  void close();
 
   /// Never waits. A program that has a MiB of messages yet to read misses this one.
   void send(const Json& message);

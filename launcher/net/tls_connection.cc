@@ -108,26 +108,34 @@ void TlsConnection::decrypt() {
   if (has_failed) close();
 }
 
-std::vector<Json> TlsConnection::take() {
+void TlsConnection::receive() {
   const std::string bytes = reader_.take();
-  if (bytes.empty()) {
-    flush();
-    return {};
-  }
   BIO_write(SSL_get_rbio(tls_.get()), bytes.data(), static_cast<int>(bytes.size()));
-  decrypt();
+  if (!bytes.empty()) decrypt();
+  flush();
+}
+
+std::vector<Json> TlsConnection::take() {
+  receive();
   std::vector<Json> heard;
   for (const std::string& line : take_whole_lines(open_line_)) heard.push_back(from_line(line));
   return heard;
 }
 
-std::vector<Json> TlsConnection::await(double patience_s) {
-  std::vector<Json> heard;
-  for (const auto start = Clock::now(); heard.empty() && !ended() && stop_signal() == 0; heard = take()) {
+Json TlsConnection::take_first() {
+  receive();
+  const std::string line = open_line_.substr(0, open_line_.find('\n') + 1);
+  open_line_.erase(0, line.size());
+  return from_line(line);
+}
+
+Json TlsConnection::await(double patience_s) {
+  Json message;
+  for (const auto start = Clock::now(); message.empty() && !ended() && stop_signal() == 0; message = take_first()) {
     if (seconds_since(start) > patience_s) break;
     wait_readable(std::array{descriptor(), stop_descriptor()}, patience_s - seconds_since(start));
   }
-  return heard;
+  return message;
 }
 
 }  // namespace poseidon::launcher

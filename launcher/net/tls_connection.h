@@ -35,11 +35,14 @@ class TlsConnection {
   void send(const Json& message);
   /// Never waits. It also carries the handshake on.
   std::vector<Json> take();
-  /// For at most that long, until something has come, the line has ended, or psd_run is stopped.
-  std::vector<Json> await(double patience_s);
+  /// The same for one message. Empty if none has come.
+  Json take_first();
+  /// Waits for one message for at most that long, unless the connection ends or psd_run is stopped.
+  Json await(double patience_s);
   void close() { reader_ = {}; }
 
  private:
+  void receive();
   void decrypt();
 
   Reader reader_;

@@ -1,6 +1,5 @@
 #include "launcher/os/descriptor.h"
 
-#include <fcntl.h>
 #include <poll.h>
 #include <poseidon/error.h>
 #include <sys/resource.h>
@@ -35,12 +34,6 @@ void allow_many_descriptors() {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
   }
-}
-
-Pipe make_pipe() {
-  std::array<int, 2> ends{};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) throw_errno("cannot make a pipe");
-  return {Descriptor(ends[0]), Descriptor(ends[1])};
 }
 
 bool write_all(int descriptor, std::string_view text) {

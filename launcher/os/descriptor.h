@@ -37,12 +37,6 @@ class Descriptor {
 /// Raises the soft limit to the hard one.
 void allow_many_descriptors();
 
-struct Pipe {
-  Descriptor read_end;
-  Descriptor write_end;
-};
-Pipe make_pipe();
-
 bool write_all(int descriptor, std::string_view text);
 
 /// Replaces the file whole or not at all. Throws Error with `what` and the cause.

@@ -1,5 +1,6 @@
 #include "launcher/os/process.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <poseidon/error.h>
 #include <sys/prctl.h>
@@ -35,6 +36,17 @@ std::vector<pid_t> own_children() {
   }
   return children;
 }
+
+struct Pipe {
+  Pipe() {
+    std::array<int, 2> ends{};
+    if (pipe2(ends.data(), O_CLOEXEC) != 0) throw_errno("cannot make a pipe");
+    read_end = Descriptor(ends[0]);
+    write_end = Descriptor(ends[1]);
+  }
+  Descriptor read_end;
+  Descriptor write_end;
+};
 
 /// As exec takes them.
 std::vector<char*> c_strings(const Words& words) {
@@ -83,10 +95,10 @@ Child::Child(const Words& argv, const Environment& environment, int orphan_signa
   const Words assignments = assignments_of(environment);
   const std::vector<char*> arguments = c_strings(argv);
   std::vector<char*> variables = c_strings(assignments);
-  Pipe in = make_pipe();
-  Pipe out = make_pipe();
-  Pipe err = make_pipe();
-  Pipe exec_error = make_pipe();
+  Pipe in;
+  Pipe out;
+  Pipe err;
+  Pipe exec_error;
 
   const pid_t parent = getpid();
   pid_ = fork();

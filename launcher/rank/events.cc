@@ -38,14 +38,14 @@ EventSender::EventSender(const Endpoint& launcher, const std::string& token, int
   write_all(STDOUT_FILENO, to_line({{"voucher", voucher_of(identity_)}}));
   keep_alive(lifeline(), timeout_s);
   shorten_retries(events_.descriptor(), timeout_s);
-  while (early_orders_.empty() || !lifeline_.is_trusted()) {
+  Json spec;
+  while (spec.empty() || !lifeline_.is_trusted()) {
     wait_readable(std::array{orders(), lifeline(), stop_}, timeout_s);
-    for (Json& message : events_.take()) early_orders_.push_back(std::move(message));
+    if (spec.empty()) spec = events_.take_first();
     const bool is_lost = is_cut_off() || events_.ended() || (lifeline_.ended() && !lifeline_.is_trusted());
     if (is_lost || wait_readable(stop_, 0)) throw Error("psd_run has not let this rank in at " + launcher.address());
   }
-  spec_ = early_orders_.front();
-  early_orders_.erase(early_orders_.begin());
+  spec_ = spec;
 }
 
 void EventSender::send(const char* event, Json details) {
@@ -72,10 +72,6 @@ void EventSender::finish(double patience_s) {
     if (is_dismissed() || is_cut_off()) return;
     wait_readable(std::array{orders(), lifeline(), stop_}, patience_s);
   }
-}
-
-std::vector<Json> EventSender::take_orders() {
-  return early_orders_.empty() ? events_.take() : std::exchange(early_orders_, {});
 }
 
 bool EventSender::is_dismissed() { return (!is_cut_off() && lifeline_.ended()) || wait_readable(stop_, 0); }

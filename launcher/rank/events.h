@@ -56,7 +56,7 @@ class EventSender {
   /// Returns once psd_run has read all. The kernel would drop what waits in a closed socket for a few minutes.
   void finish(double patience_s);
   /// Never waits.
-  std::vector<Json> take_orders();
+  std::vector<Json> take_orders() { return events_.take(); }
   /// Readable when there may be some.
   [[nodiscard]] int orders() const { return events_.descriptor(); }
 
@@ -72,7 +72,6 @@ class EventSender {
   TlsConnection lifeline_;
   TlsConnection events_;
   RankSpec spec_;
-  std::vector<Json> early_orders_;
   bool has_given_up_ = false;
   const StatusPage& page_;
   int stop_;

@@ -7,6 +7,7 @@
 
 #include "launcher/describe/host_sources.h"
 #include "launcher/job/mpirun_command.h"
+#include "launcher/master/http.h"
 #include "launcher/os/credentials.h"
 #include "launcher/os/job_folder.h"
 #include "launcher/os/stop_signal.h"
@@ -77,6 +78,20 @@ JobSpec checked_job(JobSpec candidate, std::optional<int> least, const Environme
   }
 }
 
+/// Returns the master's port, once it listens.
+int set_up_master(RemoteCommand& master, const JobSpec& job, const HttpTokens& tokens) {
+  master.send({{"tokens", tokens},
+               {"address", job.master},
+               {"launcher", job.launcher},
+               {"logs", job.workload.logs},
+               {"workers", job.cluster.count(Role::worker)},
+               {"servers", job.cluster.count(Role::server)},
+               {"timeout_s", job.config.timeout_s}});
+  RemoteCommand::await_answers(std::array{&master});
+  if (!master.answer().empty()) return master.answer().at("port");
+  throw Error(fmt::format("the master did not start on {}: {}", job.cluster.master, master.explain_silence()));
+}
+
 /// The newest checkpoint that an attempt has told of.
 struct Saved {
   std::int64_t step = 0;
@@ -103,8 +118,8 @@ int attempt(JobSpec job, bool is_restart, const Environment& inherited, const Ru
   }
   EventReceiver events(job, key);
   job.launcher.port = events.port();
-  MasterProcess master(job, readers, environment);
-  job.master.port = master.port();
+  RemoteCommand master(job.login, job.cluster.master, job.own_program({"ps_master"}), environment);
+  job.master.port = set_up_master(master, job, readers);
   environment[token_variable] = key;
   if (job.cluster.chiefs_host() != saved.host) job.step_saved_elsewhere = saved.step;
 

@@ -44,7 +44,7 @@ Child start_mpirun(const JobSpec& job, Environment environment, const RunLog& lo
 
 class Supervisor {
  public:
-  Supervisor(const JobSpec& job, const Environment& environment, MasterProcess& master, EventReceiver& events,
+  Supervisor(const JobSpec& job, const Environment& environment, RemoteCommand& master, EventReceiver& events,
              const RunLog& log)
       : job_(job),
         master_(master),
@@ -69,7 +69,7 @@ class Supervisor {
     while (relay() || wait_readable(events_.descriptor(), outcome_.all_closed() ? 0 : last_words_s)) {
       if (seconds_since(start_) > kill_at_s_ + last_words_s) break;
     }
-    master_.stop();
+    master_.close();
     end_descendants(last_words_s);
     return {report(exit), outcome_.saved_step()};
   }
@@ -90,7 +90,7 @@ class Supervisor {
       show(STDOUT_FILENO, event.value("out", ""));
       return show(STDERR_FILENO, event.value("err", ""));
     }
-    if (event.contains("report")) master_.report(event.at("report"));
+    if (event.contains("report")) master_.send(event.at("report"));
     outcome_.note(event);
     news_ = true;
     if (const std::string text = outcome_.describe(event); !text.empty()) log_.note(text);
@@ -189,7 +189,7 @@ class Supervisor {
   }
 
   const JobSpec& job_;
-  MasterProcess& master_;
+  RemoteCommand& master_;
   EventReceiver& events_;
   const RunLog& log_;
   Outcome outcome_;
@@ -211,7 +211,7 @@ class Supervisor {
 
 }  // namespace
 
-Ending supervise(const JobSpec& job, const Environment& environment, MasterProcess& master, EventReceiver& events,
+Ending supervise(const JobSpec& job, const Environment& environment, RemoteCommand& master, EventReceiver& events,
                  const RunLog& log) {
   return Supervisor(job, environment, master, events, log).run();
 }

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "launcher/job/job_spec.h"
+#include "launcher/net/remote_command.h"
 #include "launcher/os/logs.h"
 #include "launcher/rank/events.h"
-#include "launcher/supervise/master_process.h"
 
 namespace poseidon::launcher {
 
@@ -13,7 +13,7 @@ struct Ending {
   std::int64_t saved_step = 0;
 };
 
-Ending supervise(const JobSpec& job, const Environment& environment, MasterProcess& master, EventReceiver& events,
+Ending supervise(const JobSpec& job, const Environment& environment, RemoteCommand& master, EventReceiver& events,
                  const RunLog& log);
 
 }  // namespace poseidon::launcher

@@ -38,12 +38,12 @@ class LoginServer {
     environment_["TMPDIR"] = temporary_.path();  // Open MPI's daemons on one machine would share their files.
   }
 
-  int run(std::vector<Json> orders) {
+  int run() {
     constexpr double tail_s = 0.1;
     constexpr double chiefs_answer_s = 5;
-    for (;; orders = chief_.take()) {
+    while (true) {
       const bool is_behind = show_output();
-      for (const Json& order : orders) {
+      for (const Json& order : chief_.take()) {
         if (order.contains("end")) return end(order.at("end"), order.at("why"));
         obey(order);
       }
@@ -129,8 +129,7 @@ class LoginServer {
 }  // namespace
 
 int run_task(const JobSpec& job, const RendezvousToken& token, const Environment& environment, const RunLog& log) {
-  Joined joined = join_chief(job, token, log);
-  return LoginServer(job, std::move(joined.connection), environment, log).run(std::move(joined.first_messages));
+  return LoginServer(job, join_chief(job, token, log), environment, log).run();
 }
 
 void become_evaluator(const JobSpec& job) {

@@ -36,7 +36,8 @@ std::vector<Endpoint> chiefs_addresses(const Rendezvous& rendezvous, const Rende
   return addresses;
 }
 
-std::optional<Joined> try_to_join(const JobSpec& job, const RendezvousToken& token, std::string& obstacle) {
+std::optional<TlsConnection> try_to_join(const JobSpec& job, const RendezvousToken& token, const RunLog& log,
+                                         std::string& obstacle) {
   constexpr double answer_s = 10;
   const Rendezvous& rendezvous = *job.rendezvous;
   for (const Endpoint& address : chiefs_addresses(rendezvous, token, obstacle)) {
@@ -44,15 +45,14 @@ std::optional<Joined> try_to_join(const JobSpec& job, const RendezvousToken& tok
     obstacle = fmt::format("{}: {}", address.address(), socket ? "no answer" : std::generic_category().message(errno));
     if (!socket) continue;
     keep_alive(socket.get(), job.config.timeout_s);
-    Joined joined{TlsConnection(std::move(socket), token.secret, rendezvous_purpose, /*is_caller=*/true), {}};
-    joined.connection.send({{"rank", rendezvous.me}, {"summary", rendezvous.summary()}, {"hostname", own_hostname()}});
-    joined.first_messages = joined.connection.await(answer_s);
-    if (!joined.first_messages.empty()) {
-      if (joined.first_messages.front().contains("refused"))
-        throw Error(joined.first_messages.front().value("refused", ""));
-      return joined;
+    TlsConnection chief(std::move(socket), token.secret, rendezvous_purpose, /*is_caller=*/true);
+    chief.send({{"rank", rendezvous.me}, {"summary", rendezvous.summary()}, {"hostname", own_hostname()}});
+    if (const Json answer = chief.await(answer_s); !answer.empty()) {
+      if (answer.contains("refused")) throw Error(answer.value("refused", ""));
+      log.say(answer.value("say", ""));
+      return chief;
     }
-    if (!joined.connection.has_other_token()) continue;
+    if (!chief.has_other_token()) continue;
     obstacle =
         fmt::format("the chief at {} has another token; give every task the same POSEIDON_TOKEN", address.address());
     if (rendezvous.address) throw Error(obstacle);  // A folder's may be an earlier job's port, which another has now.
@@ -62,13 +62,13 @@ std::optional<Joined> try_to_join(const JobSpec& job, const RendezvousToken& tok
 
 }  // namespace
 
-Joined join_chief(const JobSpec& job, const RendezvousToken& token, const RunLog& log) {
+TlsConnection join_chief(const JobSpec& job, const RendezvousToken& token, const RunLog& log) {
   constexpr double retry_s = 0.25;
   const std::string& chief = job.rendezvous->tasks[job.rendezvous->chief()];
   Reminder reminder;
   for (const auto start = Clock::now(); stop_signal() == 0; wait_readable(stop_descriptor(), retry_s)) {
     std::string obstacle;
-    if (std::optional<Joined> joined = try_to_join(job, token, obstacle)) return std::move(*joined);
+    if (std::optional<TlsConnection> joined = try_to_join(job, token, log, obstacle)) return std::move(*joined);
     if (seconds_since(start) > job.config.stall_timeout_s) {
       throw Error(fmt::format("the chief, {}, did not come in {:g} s ('stall_timeout'): {}", chief,
                               job.config.stall_timeout_s, obstacle));
@@ -79,9 +79,9 @@ Joined join_chief(const JobSpec& job, const RendezvousToken& token, const RunLog
   throw Error(stopped_by_signal());
 }
 
-void check_no_other_chief(const JobSpec& job, const RendezvousToken& token) {
+void check_no_other_chief(const JobSpec& job, const RendezvousToken& token, const RunLog& log) {
   std::string ignored;
-  if (!job.rendezvous->address) try_to_join(job, token, ignored);
+  if (!job.rendezvous->address) try_to_join(job, token, log, ignored);
 }
 
 }  // namespace poseidon::launcher

@@ -50,6 +50,7 @@ def test_a_rank_is_stopped(hosts):
     job = site.start(*site.config([0, 1], [2], timeout=8), "--", "scenario", "freeze")
     assert job.status == 1, job
     assert job.last_line.startswith("psd_run: error: worker 1 on node1 has been silent for 8 s"), job
+    assert "worker1.log on node1" in job.stderr, job  # Not the log of the chief, which tells of it.
     job.assert_nothing_survives()
 
 

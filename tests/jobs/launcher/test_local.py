@@ -119,6 +119,13 @@ def test_a_scripts_own_filter_gets_to_finish(here):
     assert "  | the reason\n" in job.stderr
 
 
+def test_the_cause_of_a_failure_does_not_depend_on_the_output(here):
+    script = here.script("train", "echo 'poseidon: error: only words'; exec psd_worker --absent 2>/dev/null")
+    job = here.start("-n", 1, "--", script)
+    assert job.status == 1
+    assert job.last_line.startswith("psd_run: error: unknown argument '--absent'"), job
+
+
 def test_a_signal_ends_a_job_whose_terminal_is_stuck(here, cleanup):
     terminal = os.openpty()
     for descriptor in terminal:
