@@ -37,4 +37,10 @@ def here(programs, cleanup):
 @pytest.fixture
 def hosts(programs, cleanup, root):
     """Makes test hosts, and gives psd_run on the first of them."""
-    return lambda count, *sshd_options: Site(programs, cleanup, cleanup.enter_context(make_lab(count, sshd_options)))
+
+    def make(count, *sshd_options):
+        # ssh's default exchange of keys takes a tenth of a second of processor time for each login.
+        options = [*sshd_options, "KexAlgorithms curve25519-sha256"]
+        return Site(programs, cleanup, cleanup.enter_context(make_lab(count, options)))
+
+    return make

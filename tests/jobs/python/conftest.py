@@ -7,6 +7,7 @@ import pytest
 
 from launcher.conftest import cleanup, here, hosts  # noqa: F401
 
+pytest.register_assert_rewrite("python.ranks_job")
 collect_ignore = ["torch/ranks", "tensorflow/ranks"]
 
 

@@ -1,15 +1,19 @@
 // `scenario NAME`: the ranks of a job that a test watches from outside.
 #include <fmt/core.h>
 #include <poseidon/poseidon.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <chrono>
 #include <csignal>
 #include <cstdlib>
+#include <cstring>
 #include <ctime>
 #include <filesystem>
 #include <map>
+#include <numeric>
 #include <random>
+#include <span>
 #include <thread>
 
 namespace {
@@ -85,14 +89,32 @@ void random_delays(Session& session) {
 /// More bytes than an int counts.
 void huge_tensor(Session& session) {
   constexpr std::int64_t value_count = (std::int64_t{1} << 29) + 1;
-  std::vector<float> values(value_count);
-  for (std::int64_t i = 0; i < value_count; ++i) values[i] = static_cast<float>(i % 1009 + 2 * session.rank());
+  constexpr std::size_t period = 1009;
+  const auto pattern_from = [](int first) {
+    std::vector<float> pattern(period);
+    std::iota(pattern.begin(), pattern.end(), static_cast<float>(first));
+    return pattern;
+  };
+  // Huge pages, and whole periods at a time, since touching so much memory is most of the work.
+  const std::size_t size_bytes = value_count * sizeof(float);
+  void* const memory = mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) throw std::bad_alloc();
+  madvise(memory, size_bytes, MADV_HUGEPAGE);
+  const std::span values(static_cast<float*>(memory), value_count);
+  const auto period_at = [&](std::size_t at) { return values.subspan(at, std::min(period, values.size() - at)); };
+
+  const std::vector<float> mine = pattern_from(2 * session.rank());
+  for (std::size_t at = 0; at < values.size(); at += period) {
+    std::memcpy(&values[at], mine.data(), period_at(at).size_bytes());
+  }
   Model model = session.add_model({{"huge", {nullptr, DType::float32, {value_count}}}});
   model.push(0, {{values.data(), {value_count}}});
   model.wait(0);
-  std::int64_t right = 0;
-  for (std::int64_t i = 0; i < value_count; ++i)
-    right += values[i] == static_cast<float>(i % 1009 + session.size() - 1) ? 1 : 0;
+  const std::vector<float> mean = pattern_from(session.size() - 1);
+  std::size_t right = 0;
+  for (std::size_t at = 0; at < values.size(); at += period) {
+    if (std::memcmp(&values[at], mean.data(), period_at(at).size_bytes()) == 0) right += period_at(at).size();
+  }
   fmt::print("right {}\n", right);
 }
 

@@ -1,4 +1,4 @@
-"""TensorFlow's scripts as users start them, and the tests in ranks/."""
+"""TensorFlow's scripts as users start them."""
 
 import json
 import os
@@ -10,36 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ..torch.test_ranks import run_ranks_tests
-
 ROOT = Path(__file__).resolve().parents[4]
-RANKS = Path(__file__).with_name("ranks")
 EXAMPLE = ROOT / "examples" / "cifar10_train.py"
 
-one_at_a_time = pytest.mark.xdist_group("tensorflow")
+pytestmark = pytest.mark.xdist_group("tensorflow")
 
 
-@pytest.mark.xdist_group("tensorflow_ranks")
-@pytest.mark.parametrize("half", [0, 1])
-def test_the_ranks_tests(mpirun, tmp_path, half):
-    # On a busy machine, one job for all the files would come near its time limit.
-    files = sorted(each.name for each in RANKS.glob("test_*.py"))[half::2]
-    # With one thread, TensorFlow runs an operation early only if it is made to.
-    assert "Plan for 3 workers" in run_ranks_tests(mpirun, tmp_path, "sfb", files, RANKS, TF_NUM_INTEROP_THREADS=1)
-
-
-@pytest.mark.xdist_group("tensorflow_styles")
-@pytest.mark.parametrize("scheme", ["auto", "ps", "allreduce"])
-def test_the_three_styles_under_the_other_schemes(mpirun, tmp_path, scheme):
-    assert "Plan for 2 workers" in run_ranks_tests(mpirun, tmp_path, scheme, ["test_styles.py"], RANKS, workers=2)
-
-
-@pytest.mark.xdist_group("tensorflow_styles")
-def test_the_ranks_tests_of_staleness(mpirun, tmp_path):
-    run_ranks_tests(mpirun, tmp_path, "auto", ["test_staleness.py"], RANKS, POSEIDON_STALENESS=2)
-
-
-@one_at_a_time
 def test_the_example_trains_on_two_hosts_and_only_the_chief_writes(hosts):
     site = hosts(2)
     site.lab.set_rate(1e9)
@@ -55,7 +31,6 @@ def test_the_example_trains_on_two_hosts_and_only_the_chief_writes(hosts):
     assert b"test accuracy" in events.read_bytes()
 
 
-@one_at_a_time
 def test_the_example_reads_cifars_files_alone_and_leaves_a_profile(tmp_path):
     """The label says which plane is bright, so the planes must be read as planes."""
     folder = tmp_path / "cifar10_data" / "cifar-10-batches-bin"
@@ -72,7 +47,6 @@ def test_the_example_reads_cifars_files_alone_and_leaves_a_profile(tmp_path):
     assert output.endswith("test accuracy 100.0%\n")
 
 
-@one_at_a_time
 def test_uneven_data_in_a_loop_gets_the_remedy_and_pytorch_is_not_imported(here):
     """Before that, a model that was loaded ahead of the import trains with the others, and a new one does not."""
     code = """
@@ -97,7 +71,6 @@ for _ in range(3 - int(os.environ["RANK"])):
     assert "give all the same number of steps" in here.log("worker0")
 
 
-@one_at_a_time
 def test_the_benchmark_agrees_with_tensorflows_strategy(root, bench):
     """The suite fails unless the two end with one loss."""
     (row,) = bench("tensorflow")

@@ -1,34 +1,60 @@
-"""Runs the tests in ranks/ on three workers and a server, under bare mpirun and each scheme."""
+"""Runs the tests in ranks/ on three workers and a server, under each scheme, and on GPUs or their doubles."""
 
-import sys
+import importlib
+import re
+import shutil
 from pathlib import Path
 
 import pytest
 
+from ..ranks_job import run_in_job
+
 RANKS = Path(__file__).with_name("ranks")
 
-
-def run_ranks_tests(mpirun, folder, scheme, which=("",), top=RANKS, workers=3, **variables):
-    """`which` names files in the folder `top`."""
-    tests = [sys.executable, "-m", "pytest", "-x", "-q", "-s", "-p", "no:cacheprovider", "--confcutdir", top]
-    tests += [top / name for name in which]
-    pick = ["sh", "-c", f'if [ "$OMPI_COMM_WORLD_RANK" = {workers} ]; then exec "$0"; else exec "$@"; fi']
-    env = {"POSEIDON_SCHEME": scheme, "POSEIDON_SERVERS": 1, "POSEIDON_TIMEOUT": 600} | variables
-    server = Path(sys.executable).with_name("ps_server")
-    result = mpirun(workers + 1, *pick, server, *tests, env=env, timeout=900, cwd=folder)
-    assert result.returncode == 0, result.stdout[-20000:] + result.stderr
-    assert result.stdout.count(" passed") == workers
-    return result.stdout
+pytestmark = pytest.mark.xdist_group("torch_ranks")
 
 
-@pytest.mark.xdist_group("schemes")
-@pytest.mark.parametrize("scheme", ["sfb", "auto", "ps", "allreduce"])
-def test_the_ranks_tests(mpirun, tmp_path, scheme):
+def files_for(case, *names):
+    """The named files, or else all that have tests for the case. Any file with a mark that names the case comes too."""
+    files = []
+    for file in sorted(RANKS.glob("test_*.py")):
+        text = file.read_text()
+        is_marked = re.search(rf'schemes\([^)]*"{case}"', text)
+        is_for_all = not re.search(r"^pytestmark = .{0,30}schemes\(", text, re.MULTILINE | re.DOTALL)
+        if file.stem != "test_gpu" and (is_marked or (file.name in names if names else is_for_all)):
+            files.append(file)
+    return files
+
+
+@pytest.mark.parametrize(
+    ("scheme", "names"),
+    [("sfb", []), ("auto", []), ("ps", ["test_layers.py", "test_samples.py"]), ("allreduce", ["test_loops.py"])],
+    ids=["sfb", "auto", "ps", "allreduce"],
+)
+def test_the_ranks_tests(mpirun, tmp_path, scheme, names):
     """To the adapter, the two dense schemes look alike, and `auto` mostly takes one of them here."""
-    which = [""] if scheme in ("sfb", "auto") else ["test_layers.py", "test_loops.py", "test_samples.py"]
-    assert "Plan for 3 workers" in run_ranks_tests(mpirun, tmp_path, scheme, which)
+    assert "Plan for 3 workers" in run_in_job(mpirun, tmp_path, scheme, files_for(scheme, *names))
 
 
 def test_the_ranks_tests_of_staleness(mpirun, tmp_path):
-    output = run_ranks_tests(mpirun, tmp_path, "auto", ["test_staleness.py"], POSEIDON_STALENESS=2)
+    output = run_in_job(mpirun, tmp_path, "auto", files_for("staleness", "test_staleness.py"), POSEIDON_STALENESS=2)
     assert "add 1/3 of each worker's update" in output
+
+
+@pytest.mark.parametrize(
+    ("scheme", "names"),
+    [("sfb", ["test_gpu.py", "test_layers.py", "test_loops.py", "test_traffic.py"]), ("ps", ["test_gpu.py"])],
+    ids=["sfb", "ps"],
+)
+def test_the_ranks_tests_on_doubles_of_the_gpus(mpirun, tmp_path, doubles, scheme, names):
+    files = [RANKS / name for name in names]
+    output = run_in_job(mpirun, tmp_path, scheme, files, CUDA_DOUBLES=doubles, FAKE_CUDA_UNIFIED=1)
+    assert "Plan for 3 GPU workers" in output
+
+
+@pytest.mark.parametrize("scheme", ["sfb", "ps", "allreduce"])
+def test_on_real_gpus(mpirun, tmp_path, scheme):
+    if not shutil.which("nvidia-smi") or not importlib.import_module("torch").cuda.is_available():
+        pytest.skip("there is no GPU here")
+    output = run_in_job(mpirun, tmp_path, scheme, [RANKS / "test_gpu.py"], NCCL_SOCKET_IFNAME="lo")
+    assert "Plan for 3 GPU workers" in output

@@ -35,7 +35,7 @@ def test_a_ddp_script_gets_ddps_result_with_one_import_changed(hosts):
 
 def test_loaders_children_and_a_long_evaluation_leave_training_alone(here):
     job = here.run("-n", 2, "--servers", 1, "--timeout", 10, "--", "python", SCRIPTS / "loaders.py")
-    assert job.stdout.splitlines()[-3:] == ["fork: 4 children of worker 0", "spawn: 4 children of worker 0", "equal"]
+    assert job.stdout.splitlines()[-3:] == ["fork: 2 children of worker 0", "spawn: 2 children of worker 0", "equal"]
 
 
 def test_uneven_data_without_join_gets_the_remedy(here):

@@ -1,18 +1,29 @@
-"""These tests run on every worker of a job at once. ../test_scripts.py starts that job, once for each scheme."""
+"""These tests run on every worker of a job at once. ../test_ranks.py starts that job, once for each scheme."""
 
 import gc
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import pytest
+from tensorflow.python.util import tf_stack
 
 import poseidon
 from poseidon.tensorflow._weights import first_call
 
 
 def pytest_configure(config):
-    gc.freeze()  # Or every collection walks through the whole framework.
     config.scheme = os.environ.get("POSEIDON_SCHEME", "auto")
+    # TensorFlow notes Python's stack for each operation that it traces, which takes a sixth of the time here.
+    # Only its error messages use that, so all get one short stack.
+    with ThreadPoolExecutor() as pool:
+        stack = pool.submit(tf_stack.extract_stack).result()
+    tf_stack.extract_stack = lambda stacklevel=1: stack
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every collection walks through the whole framework.
+    gc.enable()
 
 
 def pytest_collection_modifyitems(items):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from tf_reference import BATCH, WORDS, WORKERS, assert_same, compare_loops, examples, made, mine
+from tf_reference import BATCH, WORDS, WORKERS, assert_same, compare_loops, examples, from_chief, made, mine
 
 from poseidon.tensorflow import DistributedOptimizer
 
@@ -13,15 +13,16 @@ COUNT = WORKERS * BATCH * 2 + 2  # The last worker has no third batch.
 
 
 def compare_fits(build, data, compile_options, validate=True):
-    results = []
-    for distributed in (False, True):
+    def fit(distributed):
         model, optimizer = made(build, distributed), keras.optimizers.SGD(0.01)
         model.compile(DistributedOptimizer(optimizer) if distributed else optimizer, **compile_options())
         share = keras.tree.map_structure(lambda each: mine(each)[0], data) if distributed else data
         batches = tf.data.Dataset.from_tensor_slices(share).batch(BATCH if distributed else BATCH * WORKERS)
         logs = model.fit(batches, epochs=2, verbose=0, shuffle=False, validation_data=batches if validate else None)
-        results.append((model.get_weights(), logs.history))
-    (weights, history), (found_weights, found_history) = results
+        return model.get_weights(), logs.history
+
+    weights, history = from_chief(lambda: fit(False))
+    found_weights, found_history = fit(True)
     assert_same(found_weights, weights)
     assert found_history.keys() == history.keys()
     return {key: (found_history[key], history[key]) for key in history}

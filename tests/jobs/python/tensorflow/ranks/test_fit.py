@@ -7,7 +7,19 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
-from tf_reference import BATCH, WORKERS, assert_equal_on_all_workers, assert_same, bytes_sent, examples, made, mine, sgd
+from tf_reference import (
+    BATCH,
+    WORKERS,
+    assert_equal_on_all_workers,
+    assert_same,
+    bytes_sent,
+    examples,
+    fit_alone,
+    from_chief,
+    made,
+    mine,
+    sgd,
+)
 
 import poseidon
 from poseidon.tensorflow import DistributedOptimizer
@@ -47,12 +59,12 @@ def test_callbacks_see_the_combined_metrics_and_decide_alike(session):
         on_epoch_end=lambda *_: session.is_chief and model.evaluate(*train, verbose=0),
         on_train_batch_end=lambda _, logs: seen.append(logs["loss"]),
     )
-    expected = fit(alone, train, validation, BATCH * WORKERS)
+    expected, weights = from_chief(lambda: (fit(alone, train, validation, BATCH * WORKERS), alone.get_weights()))
     found = fit(model, mine(*train), mine(*validation), BATCH, own)
     assert (found.keys(), len(found["val_auc"]), len(seen)) == (expected.keys(), 3, 6)
     assert_same([*found.values()], [*expected.values()])
     assert_equal_on_all_workers(seen)
-    assert_same(model.get_weights(), alone.get_weights())
+    assert_same(model.get_weights(), weights)
 
 
 @pytest.mark.parametrize("options", [{}, {"steps_per_execution": 2}, {"run_eagerly": True}, {"jit_compile": True}])
@@ -60,10 +72,10 @@ def test_uneven_data(options):
     """Only the chief has a fourth batch."""
     data = labelled(WORKERS * BATCH * 3 + 1)
     alone, model = both(**options)
-    expected = alone.fit(*data, BATCH * WORKERS, 2, 0, shuffle=False)
+    weights, variables, history = fit_alone(alone, *data, BATCH * WORKERS, 2, 0, shuffle=False)
     found = model.fit(*mine(*data), BATCH, 2, 0, shuffle=False)
-    assert_same([*model.get_weights(), *model.optimizer.variables], [*alone.get_weights(), *alone.optimizer.variables])
-    assert_same(found.history["loss"], expected.history["loss"])
+    assert_same([*model.get_weights(), *model.optimizer.variables], [*weights, *variables])
+    assert_same(found.history["loss"], history["loss"])
 
 
 def test_one_workers_callback_stops_all(session):
@@ -85,10 +97,10 @@ def test_mixed_float16_keeps_its_factors_under_the_scaler():
     keras.mixed_precision.set_global_policy("mixed_float16")
     alone, model = both()
     data = labelled(24)
-    alone.fit(*data, BATCH * WORKERS, 1, 0, shuffle=False)
+    weights, *_ = fit_alone(alone, *data, BATCH * WORKERS, 1, 0, shuffle=False)
     model.fit(*mine(*data), BATCH, 1, 0, shuffle=False)
     assert isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
-    assert_same(model.get_weights(), alone.get_weights(), 1e-3)
+    assert_same(model.get_weights(), weights, 1e-3)
     assert bytes_sent(model.optimizer, 0) == 2 * (WORKERS - 1) * BATCH * (5 + 16) * 2
 
 

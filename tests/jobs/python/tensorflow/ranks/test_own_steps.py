@@ -6,7 +6,7 @@ import keras
 import pytest
 import tensorflow as tf
 from keras import layers
-from tf_reference import BATCH, WORKERS, assert_equal_on_all_workers, assert_same, examples, made, mine, sgd
+from tf_reference import BATCH, WORKERS, assert_equal_on_all_workers, assert_same, examples, fit_alone, made, mine, sgd
 
 from poseidon._start import communicator
 from poseidon.tensorflow import DistributedOptimizer
@@ -48,12 +48,12 @@ def test_a_gan_on_uneven_data():
     data = floats(WORKERS * BATCH + 1)
     alone, model = made(Gan, False), made(Gan, True)
     alone.compile(lambda optimizer: optimizer)
-    alone.fit(*data, BATCH * WORKERS, 2, 0, shuffle=False)
+    weights, *_ = fit_alone(alone, *data, BATCH * WORKERS, 2, 0, shuffle=False)
     model.compile(DistributedOptimizer)
     for _ in range(2):
         model.make_train_function(force=True)
         assert_equal_on_all_workers(model.fit(*mine(*data), BATCH, 1, 0, shuffle=False).history["fake"])
-    assert_same(model.get_weights(), alone.get_weights())
+    assert_same(model.get_weights(), weights)
 
 
 def test_only_the_chief_has_the_backup_and_the_validation_data(session, tmp_path):

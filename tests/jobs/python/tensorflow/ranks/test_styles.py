@@ -12,6 +12,8 @@ from tf_reference import (
     assert_same,
     compare_loops,
     examples,
+    fit_alone,
+    from_chief,
     made,
     mine,
     scheme_of,
@@ -32,11 +34,11 @@ def test_fit(pytestconfig):
     x, y = examples(WORKERS * BATCH * 2 + 4)
     alone, model = made(text_model, False), made(text_model, True)
     alone.compile(adam(), "mse")
-    expected = alone.fit(x, y, BATCH * WORKERS, epochs=2, shuffle=False, verbose=0)
+    weights, _, history = fit_alone(alone, x, y, BATCH * WORKERS, epochs=2, shuffle=False, verbose=0)
     model.compile(DistributedOptimizer(adam()), "mse")
     found = model.fit(*mine(x, y), BATCH, epochs=2, shuffle=False, verbose=0)
-    assert_same(model.get_weights(), alone.get_weights())
-    assert_same(found.history["loss"], expected.history["loss"])
+    assert_same(model.get_weights(), weights)
+    assert_same(found.history["loss"], history["loss"])
     assert pytestconfig.scheme in (scheme_of(model.optimizer, 5), "auto")
 
 
@@ -66,8 +68,9 @@ def test_a_session(session, use_resource):
                 run.run({"step": step, "loss": loss}, dict(zip((words, y), batch, strict=True)))
             return run.run(v1.global_variables())
 
-    results = []
-    for distributed in (False, True):
+    def in_new_graph(distributed):
         with tf.Graph().as_default():
-            results.append(train(distributed))
-    assert_same(results[1], results[0])
+            return train(distributed)
+
+    expected = from_chief(lambda: in_new_graph(False))
+    assert_same(in_new_graph(True), expected)

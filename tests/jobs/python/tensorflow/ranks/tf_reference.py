@@ -1,5 +1,7 @@
 """Compares distributed training with one process on the combined batch, which a worker runs by itself."""
 
+import pickle
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -43,6 +45,23 @@ def made(build, distributed):
     """Only the chief starts with the reference's weights."""
     keras.utils.set_random_seed(poseidon.init().rank if distributed else 0)
     return build()
+
+
+def from_chief(compute):
+    """Tracing takes long, so only the chief computes a reference, and the others get a copy."""
+    session = poseidon.init()
+    data = np.frombuffer(pickle.dumps(compute() if session.is_chief else None), np.uint8)
+    return pickle.loads(session.broadcast(np.resize(data, session.broadcast(data.size))).tobytes())
+
+
+def fit_alone(model, *arguments, **options):
+    """The weights, the optimizer's variables and the history after `model.fit`."""
+
+    def fit():
+        history = model.fit(*arguments, **options).history
+        return model.get_weights(), [each.numpy() for each in getattr(model.optimizer, "variables", [])], history
+
+    return from_chief(fit)
 
 
 def sgd():

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch._dynamo
 
 import poseidon
 from poseidon._samples import SampleCount
@@ -16,7 +17,6 @@ SCHEME = os.environ.get("POSEIDON_SCHEME", "auto")
 
 
 def pytest_configure(config):
-    gc.freeze()  # Or every collection walks through the whole framework.
     config.scheme = SCHEME
     config.addinivalue_line("markers", "schemes(*names): says nothing new under the other schemes")
     rank = os.environ["OMPI_COMM_WORLD_RANK"]
@@ -26,6 +26,11 @@ def pytest_configure(config):
         cuda.current_stream = lambda gpu: SimpleNamespace(cuda_stream=0)
     elif torch.cuda.device_count() < 3:
         os.environ["NCCL_HOSTID"] = rank  # NCCL then lets the workers share a GPU.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every collection walks through the whole framework.
+    gc.enable()
 
 
 def pytest_collection_modifyitems(items):

@@ -25,7 +25,7 @@ class Data:
 def train(method):
     children = set()
     # Spawning takes seconds a child, so the chief alone has any.
-    options = {"num_workers": 4, "multiprocessing_context": method} if session.is_chief else {}
+    options = {"num_workers": 2, "multiprocessing_context": method} if session.is_chief else {}
     for x, pids, ranks in DataLoader(Data(), 4, **options):
         model.train()(x).square().sum().backward()
         children.update(pids.tolist())
