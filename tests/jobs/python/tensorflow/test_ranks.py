@@ -15,7 +15,7 @@ first, second = (pytest.mark.xdist_group(name) for name in ("tensorflow_ranks", 
 
 @pytest.mark.parametrize("half", [pytest.param(0, marks=first), pytest.param(1, marks=second)])
 def test_the_ranks_tests(mpirun, tmp_path, half):
-    files = sorted({*RANKS.glob("test_*.py")} - {STALENESS})[half::2]
+    files = [file for file in sorted(RANKS.glob("test_*.py"))[half::2] if file != STALENESS]
     # With one thread, TensorFlow runs an operation early only if it is made to.
     assert "Plan for 3 workers" in run_in_job(mpirun, tmp_path, "sfb", files, TF_NUM_INTEROP_THREADS=1)
 

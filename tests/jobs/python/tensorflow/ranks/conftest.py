@@ -2,11 +2,9 @@
 
 import gc
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import pytest
-from tensorflow.python.util import tf_stack
 
 import poseidon
 from poseidon.tensorflow._weights import first_call
@@ -14,11 +12,6 @@ from poseidon.tensorflow._weights import first_call
 
 def pytest_configure(config):
     config.scheme = os.environ.get("POSEIDON_SCHEME", "auto")
-    # TensorFlow notes Python's stack for each operation that it traces, which takes a sixth of the time here.
-    # Only its error messages use that, so all get one short stack.
-    with ThreadPoolExecutor() as pool:
-        stack = pool.submit(tf_stack.extract_stack).result()
-    tf_stack.extract_stack = lambda stacklevel=1: stack
 
 
 def pytest_collection_finish():
