@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <map>
 
@@ -72,6 +73,7 @@ std::optional<Profile> profile_of(std::span<const Span> spans, const TracedModel
 }
 
 nlohmann::ordered_json profile_json(const Profile& profile) {
+  constexpr std::array factor_names{"none", "linear", "embedding", "sparse"};
   const auto ms = [](double seconds) { return std::round(seconds * 1e6) / 1e3; };
   auto layers = nlohmann::ordered_json::array();
   for (std::size_t index = 0; index < profile.layers.size(); ++index) {
@@ -83,9 +85,7 @@ nlohmann::ordered_json profile_json(const Profile& profile) {
     entry["dtype"] = name_of(layer.weights.dtype);
     entry["ready_ms"] = ms(times.ready_s);
     if (layer.factors == FactorKind::none) continue;
-    entry["factors"] = layer.factors == FactorKind::linear   ? "linear"
-                       : layer.factors == FactorKind::sparse ? "sparse"
-                                                             : "embedding";
+    entry["factors"] = factor_names.at(static_cast<std::size_t>(layer.factors));
     entry["rows"] = layer.most_rows;
     if (times.input_s) entry["input_ms"] = ms(*times.input_s);
     if (times.product_s) entry["product_ms"] = ms(*times.product_s);

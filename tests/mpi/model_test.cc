@@ -1,5 +1,6 @@
 // A model's life, in host memory and on GPUs.
 #include <array>
+#include <deque>
 
 #include "tests/mpi/on_workers.h"
 
@@ -21,6 +22,29 @@ TEST_P(AnyModel, StartsFromTheChiefsWeights) {
     const Model model = place.add_model({{"small", small.view()}, {"large", large.view()}});
     EXPECT_THAT(small.doubles(), all_equal(5));
     EXPECT_THAT(large.doubles(), all_equal(9));
+  });
+}
+
+TEST_P(AnyModel, KeepsHundredsOfTinyParametersApart) {
+  run({}, [](Session& session, const Place& place) {
+    std::deque<Placed> values;
+    std::vector<Parameter> parameters;
+    for (int index = 0; index < 200; ++index) {
+      Placed& weights = values.emplace_back(place.filled(DType::float32, {index % 3}, index + session.rank()));
+      parameters.push_back({std::to_string(index), weights.view()});
+    }
+    Model model = place.add_model(parameters);
+    std::deque<Placed> gradients;
+    for (int index = 0; index < 200; ++index) {
+      gradients.push_back(place.filled(DType::float32, {index % 3}, index + 2 * session.rank()));
+      model.push(index, {gradients.back().view()}, place.stream());
+    }
+    model.wait_all(place.stream());
+    for (int index = 0; index < 200; ++index) {
+      EXPECT_THAT(values[index].doubles(), all_equal(index));
+      EXPECT_THAT(gradients[index].doubles(), all_equal(index + session.size() - 1));
+    }
+    EXPECT_EQ(model.plan().size(), 200);
   });
 }
 

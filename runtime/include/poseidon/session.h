@@ -1,3 +1,4 @@
+// A process's membership of a job: who it is there, its models, and the collectives.
 #pragma once
 
 #include <poseidon/error.h>

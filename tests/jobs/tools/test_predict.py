@@ -39,6 +39,8 @@ def predict(bin_dir, tmp_path):
         ([FACTORED | {"input_ms": 20}], 2, ["sfb"], 100 + 0.32 + 4),
         ([FACTORED | {"product_ms": 1}], 2, ["sfb"], 100 + 0.64 + 2),
         ([FACTORED], 100, ["allreduce"], 100 + 2 + 64 * 0.99),
+        # A sparse gradient stays rows, here 4 MB and their indices, even where they take longer than the dense table.
+        ([DENSE | {"factors": "sparse", "rows": 1000}], 4, ["sfb"], 100 + 3 * 32.064),
     ],
 )
 def test_the_step_is_the_one_worked_out_by_hand(predict, layers, hosts, schemes, step_ms):
