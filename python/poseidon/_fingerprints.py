@@ -2,9 +2,6 @@
 
 from collections.abc import Sequence
 
-from poseidon._communicator import Communicator
-from poseidon._native import Error
-
 Fingerprints = dict[str, tuple[str, int]]
 """For each name, the tensor's form, as in "float32 [3, 4]", and its checksum."""
 
@@ -17,14 +14,3 @@ def differing(everyones: Sequence[Fingerprints]) -> list[str]:
         if all(name in theirs and theirs[name][0] == form for theirs in everyones)
         and any(theirs[name][1] != value for theirs in everyones)
     ]
-
-
-def check_alike(comm: Communicator, everyones: Sequence[Sequence[str]]) -> None:
-    """Takes each worker's description of each of its parameters."""
-    for worker, theirs in enumerate(everyones):
-        for index, (expected, found) in enumerate(zip([*everyones[0], "missing"], [*theirs, "missing"], strict=False)):
-            if found != expected:
-                raise Error(
-                    f"the workers' models differ: parameter {index} is {expected} for {comm.native.worker_name(0)}, "
-                    f"and {found} for {comm.native.worker_name(worker)}"
-                )

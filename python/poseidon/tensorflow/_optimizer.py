@@ -26,20 +26,20 @@ def DistributedOptimizer(optimizer: Optimizer) -> Optimizer:
     """
     if not callable(getattr(optimizer, "apply_gradients", None)) or isinstance(optimizer, type):
         raise Error(f"DistributedOptimizer takes an optimizer, as in keras.optimizers.SGD(), but got {optimizer!r:.80}")
-    joined = communicator()
+    comm = communicator()
     inner = inner_of(optimizer)
     for each in (optimizer, inner):
         if isinstance(getattr(each, "apply", None), _FirstUse):
             del each.apply  # type: ignore[union-attr]
-    if not joined.is_asynchronous and isinstance(inner, keras.Optimizer):
-        joined.count_steps = functools.partial(int, inner._iterations)
-    if not (joined.exchanges and joined.can_talk):
+    if not comm.is_asynchronous and isinstance(inner, keras.Optimizer):
+        comm.count_steps = functools.partial(int, inner._iterations)
+    if not (comm.exchanges and comm.can_talk):
         return optimizer
     if isinstance(optimizer, keras.Optimizer) and keras.backend.backend() != "tensorflow":
         raise Error(f"Keras runs on {keras.backend.backend()} here; set KERAS_BACKEND=tensorflow")
     _install()
     if DistributedApply.of(optimizer) is None:
-        DistributedApply(optimizer, joined)
+        DistributedApply(optimizer)
     return optimizer
 
 

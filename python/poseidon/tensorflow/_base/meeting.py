@@ -1,56 +1,56 @@
-"""Where the workers meet, at points that not all of them need reach.
+"""The points at which the workers meet, of which not every worker need reach each.
 
-Each says which *stage* it has come to. Those at the earliest one go on, and the others ask again. So a worker that has
-run out of data, or that traces a function again, never leaves the others waiting.
+A meeting is a roll call, in which each worker names its *stage*. Those at the earliest stage go on, and the others ask
+again. So a worker that has run out of data, or that traces a function again, never leaves the others waiting.
 """
 
 import enum
-import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 from poseidon._native import Error
+from poseidon._replica import END_OF_BACKWARD, RollCall, roll_calls
 from poseidon._start import communicator
+
+UNEVEN = "If the workers' data is uneven, use `model.fit`, or give all the same number of steps"
 
 
 class Stage(enum.IntEnum):
-    start = enum.auto()
+    start = END_OF_BACKWARD - 5
     changes = enum.auto()
     weights = enum.auto()
     batch = enum.auto()
-    gradients = enum.auto()
+    first_step = enum.auto()
+    gradients = END_OF_BACKWARD
     logs = enum.auto()
-    checkpoint = enum.auto()
+    checkpoint = enum.auto()  # The message is a Checkpoint's number, and a reason to save or None.
     end_of_epoch = enum.auto()
 
 
-class Shadowed(Protocol):
-    def shadow(self, words: Mapping[int, Any]) -> None: ...
-
-
-exchanges: weakref.WeakValueDictionary[int, Shadowed] = weakref.WeakValueDictionary()
-"""By the numbers that their steps' words carry."""
 savers: dict[int, Callable[[set[Any]], None]] = {}
-"""Those of the checkpoints in use. Each takes the reasons that the workers give for a save."""
+"""By the numbers of the Checkpoints in use. Each takes the workers' reasons to save, also on a worker without data."""
+last_trainer: int | None = None
+"""Set while some workers lag, because they have missed steps: a worker that took the last of those steps."""
 
 
-def meet(stage: Stage, word: Any) -> dict[int, Any]:
-    """Returns the words of the workers that are at this stage. Until then, it takes part in the others' steps."""
+def answer(stage: Stage, message: Any, **step: Any) -> RollCall:
+    """Returns the roll call at which this worker may go on. Until then, it joins the others' steps and saves."""
+    global last_trainer
     comm = communicator()
     comm.settled()
-    while True:
-        everyones = comm.allgather("a step of DistributedOptimizer", (int(stage), word))
-        earliest = min(theirs for theirs, _ in everyones)
-        words = {worker: said for worker, (theirs, said) in enumerate(everyones) if theirs == earliest}
-        if earliest == stage:
-            return words
-        if earliest == Stage.gradients:
-            trainer, said = next(iter(words.items()))
-            if said["number"] not in exchanges:
-                raise Error(f"{comm.native.worker_name(trainer)} trains, but this worker has not had a single batch")
-            exchanges[said["number"]].shadow(words)
-        elif earliest == Stage.checkpoint:
-            number, _ = next(iter(words.values()))
+    for roll in roll_calls(comm, "a step of DistributedOptimizer", UNEVEN, stage, message, **step):
+        messages = roll.notes_at(roll.stage)
+        first = min(messages)
+        if roll.stage == Stage.gradients and len(messages) < comm.size:
+            last_trainer = first
+        elif roll.stage == Stage.checkpoint:
+            number, _ = messages.get(comm.rank, messages[first])
             if number not in savers:
-                raise Error(f"{comm.native.worker_name(next(iter(words)))} has a Checkpoint, so every worker needs one")
-            savers[number]({reason for _, reason in words.values()})
+                raise Error(f"{comm.native.worker_name(first)} has a Checkpoint, so every worker needs one")
+            savers[number]({reason for _, reason in messages.values()})
+    return roll
+
+
+def meet(stage: Stage, message: Any) -> dict[int, Any]:
+    """Returns the messages of the workers that are at this stage."""
+    return answer(stage, message).notes_at(stage)

@@ -5,12 +5,11 @@ from typing import Any
 
 import keras
 
-from poseidon._fingerprints import check_alike
 from poseidon._start import communicator, init
+from poseidon.tensorflow._base import meeting
 from poseidon.tensorflow._base.models import layers_in, optimizers_of, variables_of
 from poseidon.tensorflow._base.variables import Variable, form_of, numbered
 from poseidon.tensorflow._step.distribution import DistributedApply
-from poseidon.tensorflow._step.exchange import Exchange
 from poseidon.tensorflow._weights import first_call, preprocessing
 from poseidon.tensorflow._weights.broadcast import broadcast, try_broadcast
 
@@ -34,7 +33,7 @@ def shared_weights(model: Any, weights: Iterable[Variable]) -> dict[str, Variabl
 
 def catch_up(model: Any) -> None:
     """A collective. Workers that have missed steps get the state of a worker that has not."""
-    leader, Exchange.last_trainer = Exchange.last_trainer, None
+    leader, meeting.last_trainer = meeting.last_trainer, None
     if leader is not None:
         broadcast("the end of an uneven epoch", _whole_state(model), leader)
 
@@ -48,7 +47,7 @@ class SameWeights(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_begin(self, logs: Any = None) -> None:
         communicator().settled()
-        check_alike(communicator(), communicator().allgather("fit()", [form_of(each) for each in self.model.weights]))
+        communicator().require_same_parameters([form_of(each) for each in self.model.weights])
         self._take_chiefs(_whole_state(self.model))
         first_call.forget()
         first_call.check_start([self.model])

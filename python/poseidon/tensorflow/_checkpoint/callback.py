@@ -134,8 +134,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         if communicator().is_asynchronous:
             self._save_alone(self._reason_to_save())
         else:
-            messages = meet(Stage.checkpoint, (self._number, self._reason_to_save()))
-            self._save_in_epoch({reason for _, reason in messages.values()})
+            meet(Stage.checkpoint, (self._number, self._reason_to_save()))  # It calls `_save_in_epoch`.
 
     def _save_alone(self, reason: Reason | None) -> None:
         """Under staleness the workers meet only at the epoch's end, which may be too late for a job that must stop."""

@@ -1,7 +1,7 @@
 """Makes a gradient leave before backward goes on. With few threads, TensorFlow would leave the sends until last."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,10 +12,10 @@ _HEAVY = ("MatMul", "BatchMatMul", "Einsum", "Conv2DBackprop", "Conv3DBackprop",
 _READS = ("ReadVariableOp", "ResourceGather", "VariableShape")
 
 
-def position_of(tensor: Any) -> int:
-    """Operations are numbered as they are made, and backward is made from the last layer to the first."""
-    is_here = tf.is_symbolic_tensor(tensor) and tensor.graph is tf.compat.v1.get_default_graph()
-    return int(tensor.op._id) if is_here else 0
+def position_of(tensors: Iterable[Any]) -> int:
+    """Of the last to be computed. Operations are numbered as they are made, and backward is made in its own order."""
+    graph = tf.compat.v1.get_default_graph()
+    return max((each.op._id for each in tensors if tf.is_symbolic_tensor(each) and each.graph is graph), default=0)
 
 
 def run_early(sends: Sequence[tuple[Any, int]]) -> None:

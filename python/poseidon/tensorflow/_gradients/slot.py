@@ -1,68 +1,89 @@
-"""One variable's gradient, from when this worker has it until the runtime has the mean."""
+"""Hands one variable's gradient to the runtime, and takes back the mean."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from poseidon import _native
+from poseidon import _replica
 from poseidon._arrays import Array, export
 from poseidon._lease import Reusable
 from poseidon._native import FactorKind
-from poseidon._rows import RowHistory
-from poseidon.tensorflow._base.variables import Variable, dtype_of, name_of
+from poseidon.tensorflow._base.variables import Variable, dtype_of
 
 
-class Slot:
-    def __init__(self, variable: Variable) -> None:
-        self.name = name_of(variable)
-        self.shape = tuple(variable.shape)
-        self.dtype = dtype_of(variable)
-        self.history = RowHistory()
-        self.route: tuple[_native.Model, int] | None = None
-        self._memory = Reusable(int(np.prod(self.shape)) * self.dtype.itemsize)
-        self.forget()
+class Rows(NamedTuple):
+    """As in `tf.IndexedSlices`. Repeated rows stay apart, since Keras's optimizers square and clip each by itself."""
 
-    def forget(self) -> None:
-        self.mean: Array | None = None
-        self._dense: Array | None = None
-        self._factors: list[tuple[Array, Array]] = []
-        self._buffer: Array | None = None
+    values: Array
+    indices: Array
 
-    @property
-    def has_unsent(self) -> bool:
-        return self._dense is not None or bool(self._factors)
 
-    def describe(self, name: str) -> tuple[str, str, Sequence[int], FactorKind, int]:
-        kind = FactorKind.linear if len(self.shape) == 2 else FactorKind.none
-        return name, self.dtype.name, self.shape, kind, self.history.plan()
+class Slot(_replica.Slot):
+    def __init__(self, variable: Variable, replica: _replica.Replica) -> None:
+        super().__init__()
+        self.shape, self.dtype = tuple(variable.shape), dtype_of(variable)
+        self.common: Array | None = None
+        """The part of this step's gradient that stays here if it is the same on every worker."""
+        self._replica = replica
+        self._memory = Reusable(math.prod(self.shape) * self.dtype.itemsize)
+        self.forget_mean()
 
-    def _lease(self) -> Array:
-        """TensorFlow takes an aligned array as it is, and holds it for as long as it needs the values."""
-        return np.ndarray(self.shape, self.dtype, self._memory.lease().data)
+    def forget_mean(self) -> None:
+        """No one has taken the mean of a step that this worker joined without data."""
+        self._mean: Array | None = None
+        self._rows: Rows | None = None
 
-    def take(self, dense: Array | None, factors: Sequence[tuple[Array, Array]]) -> None:
-        """The gradient is `dense` plus each pair's `leftᵀ right`. It leaves at once if the slot is in the plan."""
-        if dense is not None:
-            self._dense = self._lease()
-            np.copyto(self._dense, dense)
-        self._factors = [(left.reshape(-1, self.shape[0]), right.reshape(-1, self.shape[1])) for left, right in factors]
-        self.history.note(0 if dense is not None else sum(len(left) for left, _ in self._factors))
-        self.send()
+    def describe(self) -> tuple[str, Sequence[int], FactorKind]:
+        return self.dtype.name, self.shape, FactorKind.linear if len(self.shape) == 2 else FactorKind.none
 
-    def send(self) -> None:
-        """Once in each round."""
-        if self.route is None or self._buffer is not None:
-            return
-        dense, factors, self._dense, self._factors = self._dense, self._factors, None, []
-        buffer = self._lease() if dense is None else dense
-        model, index = self.route
-        model.push(index, export(buffer), dense is not None, [(export(x), export(dy)) for dy, x in factors], False, 0)
-        self._buffer = buffer
+    def add(self, dense: Array | None, *factors: Array) -> None:
+        """The gradient is `dense` plus `leftᵀ right` for each pair of `factors`."""
+        # TensorFlow takes an aligned array as it is, and holds it for as long as it needs the values.
+        buffer = np.frombuffer(self._memory.lease().data, self.dtype).reshape(self.shape)
+        pairs = [
+            (export(right.reshape(-1, self.shape[1])), export(left.reshape(-1, self.shape[0])))
+            for left, right in zip(factors[::2], factors[1::2], strict=True)
+        ]
+        if dense is None:
+            self._replica.count_rows(self.key, sum(len(right) for right, _ in pairs))
+        else:
+            np.copyto(buffer, dense)
+        self._replica.add_dense(self.key, buffer, export(buffer), dense is not None, pairs, False, None)
 
-    def receive(self) -> None:
-        if self.route is None or self._buffer is None:
-            return
-        model, index = self.route
-        if model.wait(index, 0):
-            self.mean = self._buffer
-        self._buffer = None
+    def add_empty(self) -> None:
+        self.add(None)
+
+    def add_common(self) -> None:
+        self.add(self.common)
+        self.common = None
+
+    def _as_matrix(self, values: Array) -> Array:
+        return export(values.reshape(len(values), math.prod(self.shape[1:])))
+
+    def add_rows(self, values: Array, indices: Array) -> None:
+        matrix = self._as_matrix(values.astype(self.dtype, copy=False))
+        self._replica.add_rows(self.key, 1, np.ascontiguousarray(indices, np.int64), matrix, None)
+
+    def new_rows(self, count: int) -> Rows:
+        return Rows(np.empty((count, *self.shape[1:]), self.dtype), np.empty(count, np.int64))
+
+    def receive(self, buffer: Array) -> None:
+        self._mean = buffer if self._mean is None else np.add(self._mean, buffer, out=buffer)
+
+    def receive_rows(self, sparse_dims: int, count: int) -> None:
+        rows = self._rows = self.new_rows(count)
+        self._replica.copy_rows(self.key, sparse_dims, rows.indices, self._as_matrix(rows.values), None)
+
+    def take_mean(self) -> Array | Rows | None:
+        """Ends the step. The mean is sparse if every worker's gradient was, and None if no worker had one."""
+        mean, rows, common = self._mean, self._rows, self.common
+        self._mean = self._rows = self.common = None
+        if mean is None:
+            return rows
+        if common is not None:
+            mean += common
+        if rows is not None:
+            np.add.at(mean, rows.indices, rows.values)
+        return mean

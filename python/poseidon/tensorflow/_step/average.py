@@ -1,6 +1,8 @@
 """Turns a worker's gradients into the workers' means: at once, or by operations that it adds to the graph."""
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,162 +12,152 @@ import tensorflow as tf
 from poseidon._arrays import Array
 from poseidon._native import Error
 from poseidon.tensorflow._base.graphs import Tensor
-from poseidon.tensorflow._base.variables import Variable, plain
+from poseidon.tensorflow._base.variables import Variable, name_of, plain
 from poseidon.tensorflow._gradients.overlap import position_of, run_early
+from poseidon.tensorflow._gradients.slot import Rows, Slot
 from poseidon.tensorflow._gradients.summands import Summands, summands_of
-from poseidon.tensorflow._step.exchange import Common, Exchange, Rows
+from poseidon.tensorflow._step.replica import Replica
 
 # A call into Python takes 0.1 ms, so smaller variables wait for the next large one.
 _LARGE_VALUES = 1 << 15
 
 
-def _as_slices(values: Tensor, indices: Tensor, shape: Sequence[int]) -> Any:
-    return tf.IndexedSlices(values, indices, tf.constant(shape, tf.int64))
+def _rows_of(gradient: Any, adds_repeats: bool) -> list[Tensor]:
+    """The values and the indices of a `tf.IndexedSlices`."""
+    if not adds_repeats:
+        return [gradient.values, gradient.indices]
+    indices, places = tf.unique(gradient.indices)
+    return [tf.math.unsorted_segment_sum(gradient.values, places, tf.size(indices)), indices]
 
 
-def _as_tensor(mean: Array | Rows | None, shape: Sequence[int]) -> Any:
-    if isinstance(mean, Rows):
-        return _as_slices(tf.convert_to_tensor(mean.values), tf.convert_to_tensor(mean.indices), shape)
-    return None if mean is None else tf.convert_to_tensor(mean)
+def _as_slices(slot: Slot, values: Any, indices: Any) -> Any:
+    values, indices = tf.ensure_shape(values, (None, *slot.shape[1:])), tf.ensure_shape(indices, [None])
+    return tf.IndexedSlices(values, indices, tf.constant(slot.shape, tf.int64))
 
 
-def average_now(exchange: Exchange, gradients: Sequence[Any], samples: int) -> list[Any]:
-    exchange.begin(samples)
-    rows = {}
-    for index, gradient in enumerate([*gradients, *(plain(each).value() for each in exchange.statistics)]):
+def average_now(replica: Replica, gradients: Sequence[Any], adds_repeats: bool) -> list[Any]:
+    replica.begin()
+    statistics = [plain(each).value() for each in replica.statistics]
+    for slot, gradient in zip(replica.slots, [*gradients, *statistics], strict=True):
         if isinstance(gradient, tf.IndexedSlices):
-            rows[index] = Rows(np.asarray(gradient.values), np.asarray(gradient.indices))
+            slot.add_rows(*map(np.asarray, _rows_of(gradient, adds_repeats)))
         elif gradient is not None:
-            exchange.slots[index].take(np.asarray(gradient), [])
-    means = [_as_tensor(mean, slot.shape) for slot, mean in zip(exchange.slots, exchange.finish(rows, {}), strict=True)]
-    for statistic, mean in zip(exchange.statistics, means[len(gradients) :], strict=True):
+            slot.add(np.asarray(gradient))
+    means = [
+        _as_slices(slot, *mean) if isinstance(mean, Rows) else None if mean is None else tf.convert_to_tensor(mean)
+        for slot, mean in zip(replica.slots, replica.finish({}), strict=True)
+    ]
+    for statistic, mean in zip(replica.statistics, means[len(gradients) :], strict=True):
         statistic.assign(statistic if mean is None else mean)
     return means[: len(gradients)]
 
 
-class _Part(NamedTuple):
-    """What leaves for one slot: `tensors` has the dense gradient if there is one, and then the factors."""
+class _Send(NamedTuple):
+    """What leaves for one slot: when the graph runs, `add` gets the values of `tensors`."""
 
-    slot: int
-    has_dense: bool
+    slot: Slot
+    add: Callable[..., None]
     tensors: list[Tensor]
-    birth: int
+    position: int  # At which backward has them all.
 
 
-def _part_of(slot: int, terms: Summands) -> _Part:
-    factors = [factor for pair in terms.factors for factor in pair]
-    dense = [tf.add_n(terms.dense)] if len(terms.dense) > 1 else terms.dense
-    return _Part(slot, bool(dense), [*dense, *factors], max(map(position_of, [*terms.dense, *factors])))
+def _send_of(slot: Slot, summands: Summands) -> _Send:
+    factors = [factor for pair in summands.factors for factor in pair]
+    dense = [tf.add_n(summands.dense)] if len(summands.dense) > 1 else summands.dense
+    add = slot.add if dense else functools.partial(slot.add, None)
+    return _Send(slot, add, [*dense, *factors], position_of([*summands.dense, *factors]))
 
 
-def _in_batches(exchange: Exchange, parts: Sequence[_Part]) -> Iterator[list[_Part]]:
-    """In the order in which backward has them."""
-    batch = []
-    for part in sorted(parts, key=lambda each: each.birth):
-        batch.append(part)
-        if np.prod(exchange.slots[part.slot].shape) >= _LARGE_VALUES:
-            yield batch
-            batch = []
-    if batch:
-        yield batch
+def _in_groups(sends: Sequence[_Send]) -> Iterator[list[_Send]]:
+    """In the order of backward. Each group takes one call into Python."""
+    group = []
+    for send in sorted(sends, key=lambda each: each.position):
+        group.append(send)
+        if math.prod(send.slot.shape) >= _LARGE_VALUES:
+            yield group
+            group = []
+    if group or not sends:
+        yield group
 
 
-def _start(
-    exchange: Exchange,
-    layout: Sequence[tuple[int, bool, int]],
-    samples: Callable[[], int] | None,
-    token: Any,
-    *arrays: Array,
+def _send(
+    begin: Callable[[], None] | None, adds: Sequence[tuple[Callable[..., None], int]], token: Any, *arrays: Array
 ) -> Any:
-    """Only a step's first has `samples`."""
-    if samples:
-        exchange.begin(samples())
-    rest = list(arrays)
-    for slot, has_dense, count in layout:
-        factors, rest = rest[:count], rest[count:]
-        dense = factors.pop(0) if has_dense else None
-        exchange.slots[slot].take(dense, list(zip(factors[::2], factors[1::2], strict=True)))
+    """Each of `adds` comes with its count of arrays."""
+    if begin:
+        begin()
+    rest = iter(arrays)
+    for add, count in adds:
+        add(*itertools.islice(rest, count))
     return token
 
 
 def _finish(
-    exchange: Exchange,
-    dense: Collection[int],
-    sparse: Sequence[int],
-    recipes: Mapping[int, int],
-    token: Any,
-    *arrays: Array,
+    replica: Replica, is_sparse: Mapping[Slot, bool], recipes: Mapping[Slot, int], token: Any, *common: Array
 ) -> list[Any]:
-    rest = iter(arrays)
-    rows = {slot: Rows(next(rest), next(rest)) for slot in sparse}
-    means = exchange.finish(rows, {slot: Common(recipe, next(rest)) for slot, recipe in recipes.items()})
+    """Returns the token, and then the means of the slots in `is_sparse`, which have a gradient in this graph."""
+    for slot, values in zip(recipes, common, strict=True):
+        slot.common = values
+    means = replica.finish({slot.key: recipe for slot, recipe in recipes.items()})
     results = [token]
-    for index, (slot, mean) in enumerate(zip(exchange.slots, means, strict=True)):
-        if index in dense and not isinstance(mean, Rows):
-            results.append(np.zeros(slot.shape, slot.dtype) if mean is None else mean)
-        elif index in sparse and isinstance(mean, Rows):
-            results += mean
-        elif mean is not None:
+    for variable, slot, mean in zip([*replica.trained, *replica.statistics], replica.slots, means, strict=True):
+        if mean is None and slot in is_sparse:
+            mean = slot.new_rows(0) if is_sparse[slot] else np.zeros(slot.shape, slot.dtype)
+        if mean is None:
+            continue
+        if is_sparse.get(slot) != isinstance(mean, Rows):
             error = Error(
-                f"another worker's graph gives '{slot.name}' a kind of gradient that this one's does not; give all a "
-                "dense one, by the tape's unconnected_gradients='zero' and tf.convert_to_tensor"
+                f"another worker's graph gives '{name_of(variable)}' a kind of gradient that this one's does not; give "
+                "all a dense one, by the tape's unconnected_gradients='zero' and tf.convert_to_tensor"
             )
-            exchange.comm.native.fail(str(error))
+            replica.comm.native.fail(str(error))
             raise error
+        results += mean if isinstance(mean, Rows) else [mean]
     return results
 
 
 def average_in_graph(
-    exchange: Exchange,
-    gradients: Sequence[Any],
-    token: Tensor,
-    samples: Callable[[], int],
-    equal_variables: Collection[Variable],
+    replica: Replica, gradients: Sequence[Any], adds_repeats: bool, token: Tensor, equal_variables: Collection[Variable]
 ) -> tuple[list[Any], list[Any]]:
     """Returns the means, and the operations that the update must follow. `token` goes through each call in turn."""
-    terms, slices = {}, {}
-    for index, gradient in enumerate(gradients):
+    on_gpu = bool(tf.config.get_visible_devices("GPU"))  # A GPU multiplies the factors far sooner than the host could.
+    sends, summands = [], {}
+    for slot, variable, gradient in zip(replica.slots, replica.trained, gradients, strict=False):
         if isinstance(gradient, tf.IndexedSlices):
-            slices[index] = gradient
+            position = position_of([gradient.values, gradient.indices])
+            sends.append(_Send(slot, slot.add_rows, _rows_of(gradient, adds_repeats), position))
         elif gradient is not None:
-            # A GPU multiplies the factors far sooner than the host could.
-            on_host = not tf.config.get_visible_devices("GPU")
-            own = [plain(exchange.trained[index]), *equal_variables]
-            terms[index] = summands_of(gradient, own) if on_host else Summands(dense=[gradient])
-    for index, statistic in enumerate(exchange.statistics, len(gradients)):
-        terms[index] = Summands(dense=[plain(statistic).read_value()])
+            equal = [plain(variable), *equal_variables]
+            summands[slot] = Summands(dense=[gradient]) if on_gpu else summands_of(gradient, equal)
+    for slot, statistic in zip(replica.slots[len(gradients) :], replica.statistics, strict=True):
+        summands[slot] = Summands(dense=[plain(statistic).read_value()])
+    sends += itertools.starmap(_send_of, summands.items())
 
-    starts: list[tuple[Any, int]] = []
-    for batch in [*_in_batches(exchange, [_part_of(*each) for each in terms.items()])] or [[]]:
-        layout = [(part.slot, part.has_dense, len(part.tensors)) for part in batch]
-        start = functools.partial(_start, exchange, layout, None if starts else samples)
-        inputs = [token, *(tensor for part in batch for tensor in part.tensors)]
-        token = tf.numpy_function(start, inputs, tf.int64, name="poseidon_start")
-        starts.append((token.op, max((part.birth for part in batch), default=0)))
-    run_early(starts)
+    operations: list[tuple[Any, int]] = []
+    for group in _in_groups(sends):
+        adds = [(send.add, len(send.tensors)) for send in group]
+        inputs = [token, *(tensor for send in group for tensor in send.tensors)]
+        function = functools.partial(_send, None if operations else replica.begin, adds)
+        token = tf.numpy_function(function, inputs, tf.int64, name="poseidon_start")
+        operations.append((token.op, max((send.position for send in group), default=0)))
+    run_early(operations)
 
+    is_sparse = {send.slot: send.slot not in summands for send in sends}
     types = [tf.int64]
-    for index, slot in enumerate(exchange.slots):
-        types += [tf.as_dtype(slot.dtype)] * (index in terms or index in slices) + [tf.int64] * (index in slices)
-    inputs = [token, *(tensor for each in slices.values() for tensor in (each.values, each.indices))]
-    recipes = {index: each.recipe for index, each in terms.items() if each.common}
-    inputs += [functools.reduce(tf.add, terms[index].common) for index in recipes]
+    for slot in filter(is_sparse.__contains__, replica.slots):
+        types += [tf.as_dtype(slot.dtype), tf.int64] if is_sparse[slot] else [tf.as_dtype(slot.dtype)]
+    recipes = {slot: each.recipe for slot, each in summands.items() if each.common}
+    inputs = [token, *(functools.reduce(tf.add, summands[slot].common) for slot in recipes)]
     # A check of the weights must find what the graph has written to them so far.
-    written = [plain(each).is_initialized() for each in exchange.trained] if not exchange.is_in_session else []
-    with tf.control_dependencies(written):
-        finish = functools.partial(_finish, exchange, set(terms), list(slices), recipes)
+    with tf.control_dependencies([] if replica.is_in_session else [plain(k).is_initialized() for k in replica.trained]):
+        finish = functools.partial(_finish, replica, is_sparse, recipes)
         token, *results = tf.nest.flatten(tf.numpy_function(finish, inputs, types, name="poseidon_finish"))
 
-    means: list[Any] = []
-    for index, slot in enumerate(exchange.slots):
-        if index in terms:
-            means.append(tf.ensure_shape(results.pop(0), slot.shape))
-        elif index in slices:
-            values = tf.ensure_shape(results.pop(0), (None, *slot.shape[1:]))
-            means.append(_as_slices(values, tf.ensure_shape(results.pop(0), [None]), slot.shape))
-        else:
-            means.append(None)
-    updates = [
-        plain(each).assign(mean) for each, mean in zip(exchange.statistics, means[len(gradients) :], strict=True)
-    ]
+    means: list[Any] = [None] * len(replica.slots)
+    for index, slot in enumerate(replica.slots):
+        if is_sparse.get(slot):
+            means[index] = _as_slices(slot, results.pop(0), results.pop(0))
+        elif slot in is_sparse:
+            means[index] = tf.ensure_shape(results.pop(0), slot.shape)
+    updates = [plain(each).assign(mean) for each, mean in zip(replica.statistics, means[len(gradients) :], strict=True)]
     return means[: len(gradients)], [token.op, *(update.op for update in updates)]

@@ -25,7 +25,7 @@ from tf_reference import (
 import poseidon
 from poseidon.tensorflow import DistributedOptimizer
 from poseidon.tensorflow._base import xla
-from poseidon.tensorflow._step import exchange
+from poseidon.tensorflow._gradients.slot import Slot
 
 v1 = tf.compat.v1
 
@@ -47,7 +47,8 @@ def test_only_factors_travel_and_the_local_product_is_not_computed():
     )
 
 
-def test_a_layer_leaves_before_backward_goes_on():
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_layer_leaves_before_backward_goes_on(is_sparse):
     events = []
 
     @tf.custom_gradient
@@ -64,15 +65,20 @@ def test_a_layer_leaves_before_backward_goes_on():
     @tf.function
     def step(x):
         with tf.GradientTape() as tape:
-            loss = tf.reduce_mean(tf.square(watched(x @ first) @ second))
+            hidden = watched(x @ first)
+            output = tf.tanh(hidden @ tf.eye(200)) * tf.gather(second, [3, 7]) if is_sparse else hidden @ second
+            loss = tf.reduce_mean(tf.square(output))
         optimizer.apply(tape.gradient(loss, [first, second]), [first, second])
 
-    take = exchange.Slot.take
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(exchange.Slot, "take", lambda *args: events.append("leaves") or take(*args))
+        for name, event in (("add", "leaves"), ("add_rows", "rows leave")):
+            add = getattr(Slot, name)
+            patch.setattr(Slot, name, lambda *args, add=add, event=event: events.append(event) or add(*args))
         for _ in range(3):
             step(tf.zeros((2, 200)))
-    assert events == ["leaves", "backward", "leaves"] * 3
+    assert events == ["rows leave" if is_sparse else "leaves", "backward", "leaves"] * 3
+    if is_sparse:  # Two rows and their indices, under the plan.
+        assert bytes_sent(optimizer, 1) == 3 * (WORKERS - 1) * 2 * (200 * 4 + 8)
 
 
 class Tangled(keras.Model):
@@ -164,6 +170,16 @@ def test_workers_may_use_different_heads(session):
         with pytest.warns(UserWarning, match="Gradients do not exist"):
             optimizer.apply([*gradients, mixed, None], heads)
     assert_same([each.numpy() for each in heads], [[-1], [-1], [-3], [1]])
+
+
+def test_workers_at_different_optimizers_are_refused(session):
+    weight, optimizers = tf.Variable(0.0), [DistributedOptimizer(keras.optimizers.SGD(1.0)) for _ in range(2)]
+    for optimizer in optimizers:
+        optimizer.apply([tf.constant(1.0)], [weight])
+    with pytest.raises(poseidon.Error, match="at different optimizers"):
+        optimizers[session.is_chief].apply([tf.constant(1.0)], [weight])
+    optimizers[0].apply([tf.constant(1.0)], [weight])
+    assert_same([weight.numpy()], [-3])
 
 
 def test_regularisers_that_differ_travel(session):
@@ -367,7 +383,7 @@ def test_a_step_that_raises_on_one_worker_raises_on_all_and_training_goes_on(ses
     step(tf.constant(0))
     before = first.numpy()
     with pytest.raises(
-        tf.errors.OpError, match="not compatible" if session.rank == 1 else "the step raised on worker 1"
+        tf.errors.OpError, match="not compatible" if session.rank == 1 else "backward raised on worker 1"
     ):
         step(tf.constant(int(session.rank == 1)))
     assert_same([first.numpy()], [before])

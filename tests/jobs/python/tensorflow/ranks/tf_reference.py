@@ -105,16 +105,15 @@ def compare_loops(build=text_model, make_optimizer=sgd, wrap=tf.function, step=t
     return model, optimizer
 
 
-def route_of(optimizer, variable_index):
-    (exchange,) = DistributedApply.of(optimizer).exchanges.values()
-    return exchange.slots[variable_index].route
+def replica_of(optimizer):
+    (replica,) = DistributedApply.of(optimizer).replicas.values()
+    return replica
 
 
 def scheme_of(optimizer, variable_index):
-    model, index = route_of(optimizer, variable_index)
-    return model.plan()[index]
+    return replica_of(optimizer).slots[variable_index].scheme
 
 
 def bytes_sent(optimizer, variable_index):
-    model, index = route_of(optimizer, variable_index)
-    return model.bytes_sent(index)
+    replica = replica_of(optimizer)
+    return replica.bytes_sent(replica.slots[variable_index].key)
