@@ -4,7 +4,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 #include <poseidon/poseidon.h>
 #include <xxhash.h>
@@ -21,86 +20,11 @@ namespace {
 namespace nb = nanobind;
 using namespace nb::literals;
 
-/// Keeps each buffer alive from its push until its wait.
-class BoundModel {
- public:
-  BoundModel(Model model, bool) : model_(std::make_unique<Model>(std::move(model))), buffers_(plan().size()) {}
-  BoundModel(const BoundModel&) = delete;
-  BoundModel& operator=(const BoundModel&) = delete;
-
-  ~BoundModel() {
-    if (!is_sessions_process()) static_cast<void>(model_.release());
-    const nb::gil_scoped_release release;
-    model_.reset();
-  }
-
-  void set_samples(std::int64_t samples) {
-    without_gil([&] { model_->set_samples(samples); });
-  }
-
-  void push_input(std::size_t index, const ConstPlacedArray& input, std::uintptr_t stream) {
-    without_gil([&] { model_->push_input(index, view_of(input, {}), stream_at(stream)); });
-  }
-
-  void push(std::size_t index, const PlacedArray& buffer, bool has_dense,
-            const std::vector<std::pair<ConstPlacedArray, ConstPlacedArray>>& factors, bool allow_tf32,
-            std::uintptr_t stream) {
-    Gradient gradient{view_of(buffer, {}), has_dense, {}, allow_tf32};
-    for (const auto& [x, dy] : factors) gradient.factors.push_back({view_of(x, {}), view_of(dy, {})});
-    without_gil([&] { model_->push(index, gradient, stream_at(stream)); });
-    buffers_[index] = buffer;
-  }
-
-  bool wait(std::size_t index, std::uintptr_t stream) {
-    const bool has_gradient = without_gil([&] { return model_->wait(index, stream_at(stream)); });
-    buffers_[index] = {};
-    return has_gradient;
-  }
-
-  [[nodiscard]] std::vector<std::string> plan() const {
-    std::vector<std::string> schemes;
-    for (const LayerPlan& layer : model_->plan()) schemes.push_back(layer.scheme);
-    return schemes;
-  }
-
-  [[nodiscard]] std::uint64_t bytes_sent(std::size_t index) const {
-    return without_gil([&] { return model_->bytes_sent(index); });
-  }
-
- private:
-  std::unique_ptr<Model> model_;
-  std::vector<PlacedArray> buffers_;
-};
-
-using Description = std::tuple<std::string, std::string, Shape, FactorKind, std::int64_t>;
-
-BoundModel* add_model(Session& session, const std::vector<Description>& descriptions, std::optional<int> gpu) {
-  std::vector<Parameter> parameters;
-  for (const auto& [name, dtype, shape, factors, rows] : descriptions) {
-    parameters.push_back({name, {nullptr, dtype_named(dtype), shape}, factors, rows});
-  }
-  if (!gpu) return new BoundModel(without_gil([&] { return session.add_model(parameters); }), false);
-  Model model = without_gil([&] { return session.add_model(parameters, {*gpu}); });
-  close_before_cuda_ends(session);
-  return new BoundModel(std::move(model), true);
-}
-
 std::vector<std::uint64_t> gpu_checksums(Session& session, const std::vector<ConstPlacedArray>& arrays, int gpu,
                                          std::uintptr_t stream) {
   std::vector<ConstTensor> tensors;
   for (const ConstPlacedArray& array : arrays) tensors.push_back(view_of(array, stream));
   return without_gil([&] { return Adapter::checksums(session, {.index = gpu, .stream = stream_at(stream)}, tensors); });
-}
-
-void bind_model(nb::module_& module) {
-  nb::class_<BoundModel>(module, "Model")
-      .def("set_samples", &BoundModel::set_samples, "samples"_a)
-      .def("push_input", &BoundModel::push_input, "index"_a, "input"_a.noconvert(), "stream"_a)
-      .def("push", &BoundModel::push, "index"_a, "buffer"_a.noconvert(), "has_dense"_a, "factors"_a.noconvert(),
-           "allow_tf32"_a, "stream"_a)
-      .def("wait", &BoundModel::wait, "index"_a, "stream"_a)
-      .def("plan", &BoundModel::plan)
-      .def("bytes_sent", &BoundModel::bytes_sent, "index"_a);
 }
 
 void bind_collectives(nb::class_<Session>& session) {
@@ -146,7 +70,6 @@ void bind_session(nb::module_& module) {
       .def_prop_ro("is_traced", &Adapter::is_traced)
       .def("setting", &Adapter::setting, "key"_a)
       .def("worker_name", &Adapter::worker_name, "worker"_a)
-      .def("add_model", &add_model, "parameters"_a, "gpu"_a.none())
       .def("gpu_checksums", &gpu_checksums, "arrays"_a.noconvert(), "gpu"_a, "stream"_a)
       .def("fail", fail, "cause"_a)
       .def("close", [](Session& self) {
@@ -177,7 +100,6 @@ NB_MODULE(_native, module) {
   const nb::exception<poseidon::Error> error(module, "Error", PyExc_RuntimeError);
   const nb::exception<poseidon::JobFailed> job_failed(module, "JobFailed", error);
   const nb::exception<poseidon::WorkerFinished> worker_finished(module, "WorkerFinished", job_failed);
-  bind_model(module);
   bind_session(module);
   bind_checkpoints(module);
   module.def("checksum", &checksum, "values"_a.noconvert());

@@ -20,7 +20,7 @@ import poseidon, pathlib
 session = poseidon.init()
 import torch
 try:
-    session._comm.native.add_model([], 0)
+    session._comm.native.gpu_checksums([], 0, 0)
 except poseidon.Error as error:
     print(error)
 print(pathlib.Path("/proc/self/maps").read_text())
