@@ -14,14 +14,26 @@ from torch.nn.parallel import DistributedDataParallel
 
 CANNOT_JOIN = "a model that DistributedDataParallel and DataParallel both wrap cannot join; drop one of the wrappers"
 
-_parameters: weakref.WeakKeyDictionary[DistributedDataParallel, set[int]] = weakref.WeakKeyDictionary()
+_known: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+wrappers: dict[int, weakref.WeakSet[DistributedDataParallel]] = {}
+"""By a parameter's identity."""
+
+
+def _forget(identities: Iterable[int]) -> None:
+    for identity in identities:
+        if not list(wrappers.get(identity, ())):
+            wrappers.pop(identity, None)
 
 
 def _on_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if torch.compiler.is_compiling():  # Dynamo cannot look at a module that is half made.
         return
     if isinstance(parent, DistributedDataParallel) and name == "module" and child is not None:
-        _parameters[parent] = set(map(id, child.parameters()))
+        _known.add(parent)
+        identities = list(map(id, child.parameters()))
+        for identity in identities:
+            wrappers.setdefault(identity, weakref.WeakSet()).add(parent)
+        weakref.finalize(parent, _forget, identities).atexit = False
 
 
 register_module_module_registration_hook(_on_child)
@@ -31,7 +43,7 @@ def notice(modules: Iterable[nn.Module | None]) -> list[DistributedDataParallel]
     """For those that were copied, or made before this module was imported. Returns the ones among `modules`."""
     found = [each for each in modules if isinstance(each, DistributedDataParallel)]
     for each in found:
-        if each not in _parameters:
+        if each not in _known:
             _on_child(each, "module", each.module)
     return found
 
@@ -41,11 +53,11 @@ def notice_caller() -> None:
 
 
 def is_in_use() -> bool:
-    return bool(_parameters)
+    return bool(_known)
 
 
 def wrappers_of(parameter: Tensor) -> list[DistributedDataParallel]:
-    return [ddp for ddp, owned in _parameters.items() if id(parameter) in owned] if _parameters else []
+    return list(wrappers.get(id(parameter), ()))
 
 
 def is_joining(ddp: DistributedDataParallel) -> bool:

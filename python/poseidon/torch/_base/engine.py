@@ -9,6 +9,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch._dynamo.compiled_autograd
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._dynamo.eval_frame import skip_code
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
@@ -28,6 +30,20 @@ _is_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", lambda: False
 def uncompiled(function: Function) -> Function:
     """For all that autograd or a script calls. Within a compiled function, Dynamo would compile it too."""
     return cast(Function, torch.compiler.disable(function))  # type: ignore[no-untyped-call]
+
+
+def uncompiled_hook(hook: Function) -> Function:
+    """As `uncompiled` at a fifth of its cost, for what only autograd calls, and for every parameter."""
+
+    def run(*args: Any) -> Any:
+        compiler = set_eval_frame(None)
+        try:
+            return hook(*args)
+        finally:
+            set_eval_frame(compiler)
+
+    skip_code(run.__code__)
+    return cast(Function, run)
 
 
 def accumulator_of(parameter: torch.Tensor) -> Node:

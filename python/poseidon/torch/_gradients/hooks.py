@@ -39,9 +39,13 @@ class UserHooks:
 
     def need_gradient(self, syncs: bool) -> bool:
         """Whether one of them must get the gradient from autograd, which factors would keep from it."""
-        if engine.tensor_hooks(self._parameter) or _others(self._ours[0]):
+        if engine.tensor_hooks(self._parameter) or self.may_change_gradient():
             return True
         return not syncs and bool(engine.accumulation_hooks(self._parameter) or self._on_accumulator())
+
+    def may_change_gradient(self) -> bool:
+        """Whether one of them gets it on its way into the accumulator, perhaps after the slot has seen it."""
+        return len(engine.hooks_beside(self._ours[0])) > 1
 
     def _on_accumulator(self) -> list[Callable[..., Any]]:
         return [hook for hook in _others(self._ours[1]).values() if not _steps_in_backward(hook)]

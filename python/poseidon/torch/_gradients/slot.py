@@ -42,6 +42,8 @@ class Owner(_replica.Replica):
     """Whether gradients leave during backward. Only the benchmarks' ablation turns it off."""
     backwards = 0
     """How many have reached the model."""
+    syncing_backward: int | None = None
+    """The running backward, once it has entered the model and is known to synchronise it."""
     module: torch.nn.Module
 
     @property
@@ -66,9 +68,10 @@ class Accumulator(enum.Enum):
     """What autograd's node for `.grad` is doing."""
 
     IDLE = enum.auto()
-    ADDING_TO_BASE = enum.auto()
+    UNDISTURBED = enum.auto()
+    """It adds to the base what the first hook has left it, which is nothing in a backward that synchronises."""
     DIVERTED = enum.auto()
-    """The base is hidden, so that `.grad` gets the new part alone."""
+    """The base is hidden, so that `.grad` gets the new part alone, as the user's hooks leave it."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -186,6 +189,9 @@ class Slot(_replica.Slot):
 
     def _enter_backward(self) -> bool:
         """Returns whether this backward synchronises the parameter."""
+        has_one_wrapper = self._others is None and id(self.parameter) not in ddp.wrappers
+        if has_one_wrapper and self.owner.syncing_backward == engine.backward_id():
+            return True
         syncs = self._syncs()
         self.owner.enter_backward(syncs)
         for holder in self._others or ():
@@ -235,34 +241,40 @@ class Slot(_replica.Slot):
     def _may_leave(self, pending: Pending) -> bool:
         return pending.progress is Progress.COLLECTING and self.owner.overlaps
 
-    @engine.uncompiled
-    def _before(self, gradients: tuple[Tensor | None]) -> None:
-        self._state = Accumulator.ADDING_TO_BASE
+    @engine.uncompiled_hook
+    def _before(self, gradients: tuple[Tensor | None]) -> tuple[None] | None:
+        self._state = Accumulator.UNDISTURBED
         syncs = self._enter_backward()
         if not self._handles:
-            return
+            return None
         self._hooks.hide(syncs)
         pending, _ = self._enter()
-        if ddp.wrappers_of(self.parameter) and not pending.factors:
-            return
+        if id(self.parameter) in ddp.wrappers and self.is_under_ddp and not pending.factors:
+            return None
         if not syncs:
-            return self._accumulate_locally(pending, has_dense=gradients[0] is not None)
-        self._state, self._hidden_base = Accumulator.DIVERTED, self.parameter.grad
-        if self._hidden_base is not None:
-            self.parameter.grad = None
+            self._accumulate_locally(pending, has_dense=gradients[0] is not None)
+        elif self._hooks.may_change_gradient():
+            self._state, self._hidden_base, self.parameter.grad = Accumulator.DIVERTED, self.parameter.grad, None
+        else:
+            self._take(pending, gradients[0] if self.parameter.requires_grad else None)
+            return (None,)
+        return None
 
-    @engine.uncompiled
+    @engine.uncompiled_hook
     def _after(self, _: object, gradients: tuple[Tensor | None]) -> None:
         state, self._state = self._state, Accumulator.IDLE
         self._hooks.show()
-        if state is not Accumulator.DIVERTED:
-            return self._recover(gradients[0]) if state is Accumulator.IDLE else None
-        new, self.parameter.grad, self._hidden_base = self.parameter.grad, self._hidden_base, None
-        pending, _ = self._enter()
+        if state is Accumulator.IDLE:
+            self._recover(gradients[0])
+        elif state is Accumulator.DIVERTED:
+            new, self.parameter.grad, self._hidden_base = self.parameter.grad, self._hidden_base, None
+            self._take(self._enter()[0], new)
+
+    def _take(self, pending: Pending, new: Tensor | None) -> None:
+        """What autograd brings may share its memory with a gradient that is still in use, so it is copied."""
         if new is not None:
             if new.requires_grad:
                 pending.graph, new = new if pending.graph is None else pending.graph + new, new.detach()
-            # What autograd leaves may share its memory with a gradient that is still in use.
             if new.is_sparse:
                 pending.sparse = plus(pending.sparse, new.clone())
             else:

@@ -70,9 +70,7 @@ class Replica(Owner):
         # The running step.
         self._went_forward = False
         self._assumed_buffers: Fingerprints = {}
-        self._entered: dict[
-            bool, int
-        ] = {}  # The last backward that has reached a slot that syncs, or one that does not.
+        self._backward_syncs: bool | None = None  # None until a backward reaches the model.
         self._notes: list[_Note] = []
 
         # The updates.
@@ -89,13 +87,13 @@ class Replica(Owner):
 
     @property
     def is_under_ddp(self) -> bool:
-        return ddp.is_in_use() and any(slot.is_under_ddp for slot in self.slots.values())
+        return ddp.is_in_use() and any(id(slot.parameter) in ddp.wrappers and slot.is_under_ddp for slot in self.slots.values())
 
     def enter_forward(self) -> bool:
         """For one that has gradients enabled. Returns whether it must ask the chief for the buffers."""
         with engine.outside_torch_func():
             self.refresh()
-        self._went_forward = True
+        self._went_forward, self.syncing_backward = True, None
         ddp.notice_caller()
         if self.is_under_ddp:
             self._check_ddp()
@@ -118,14 +116,13 @@ class Replica(Owner):
             self.comm.warn("DistributedDataParallel wraps this model too, so Poseidon cannot speed up its gradients")
 
     def enter_backward(self, syncs: bool) -> None:
-        if self._entered.get(syncs) == engine.backward_id() and not self._displaced:
-            return
-        if self._displaced or not (self._went_forward or self._entered):
+        if self._displaced or not (self._went_forward or self._backward_syncs is not None):
             self.refresh()
             while self._displaced:
                 self._displaced.pop().detach()
         self._on_backward(self, syncs)
-        self._entered[syncs] = engine.backward_id()
+        self._backward_syncs = syncs or bool(self._backward_syncs)
+        self.syncing_backward = engine.backward_id() if syncs else None
 
     def check_follows(self, updated: Collection[int]) -> None:
         """Takes the identities of parameters that have a gradient, though no backward has been seen to reach them."""
@@ -196,7 +193,7 @@ class Replica(Owner):
             if (base := slot.send_rest(id(slot.parameter) not in self._expects_sparse)) is not None:
                 bases[slot.key] = base
         note = _Note(
-            went_forward=self._went_forward if True in self._entered else None,
+            went_forward=self._went_forward if self._backward_syncs else None,
             ignores_samples=self.is_under_ddp and self.comm.samples.count is not None,
             buffers=self.buffers.fingerprints(),
             assumed_buffers=self._assumed_buffers,
@@ -245,7 +242,7 @@ class Replica(Owner):
     def forget_backward(self) -> None:
         self.rule.note_backward()
         self.backwards += 1
-        self._entered = {}
+        self._backward_syncs = self.syncing_backward = None
         for slot in self.slots_by_key.values():
             cast(Slot, slot).pending = None
         self.holds.release()
