@@ -51,14 +51,16 @@ class BoundReplica final : public Replica {
     without_gil([&] { push_input(key, view_of(input, stream), stream_at(stream)); });
   }
 
-  void add_dense(Key key, nb::object tensor, PlacedArray buffer, bool has_dense, FactorArrays factors, bool allow_tf32,
-                 StreamHandle stream) {
-    Part part{{view_of(buffer, stream), has_dense, {}, allow_tf32}};
-    add_part(std::move(part), {key, std::move(tensor), std::move(buffer), std::move(factors)}, stream);
+  /// The buffer comes by its address, since DLPack would take longer than all else that a small parameter needs.
+  void add_dense(Key key, nb::object tensor, std::uintptr_t address, bool has_dense, FactorArrays factors,
+                 bool allow_tf32, StreamHandle stream) {
+    Part part{{form_of(key), has_dense, {}, allow_tf32}};
+    part.gradient.buffer.data = reinterpret_cast<void*>(address);
+    add_part(std::move(part), {key, std::move(tensor), std::move(factors)}, stream);
   }
 
   void add_rows(Key key, int sparse_dims, ConstPlacedArray places, ConstPlacedArray values, StreamHandle stream) {
-    add_part({{{}, /*has_dense=*/false}, sparse_dims}, {key, {}, {}, {{std::move(places), std::move(values)}}}, stream);
+    add_part({{{}, /*has_dense=*/false}, sparse_dims}, {key, {}, {{std::move(places), std::move(values)}}}, stream);
   }
 
   void copy_rows(Key key, int sparse_dims, const PlacedArray& places, const PlacedArray& values, StreamHandle stream) {
@@ -69,8 +71,7 @@ class BoundReplica final : public Replica {
  private:
   struct Memory {
     Key key = 0;
-    nb::object tensor;  ///< The framework's object for `buffer`.
-    PlacedArray buffer;
+    nb::object tensor;  ///< Owns the buffer.
     FactorArrays factors;
   };
 
@@ -152,7 +153,7 @@ void bind_replica(nb::module_& module, nb::class_<Session>& session) {
       .def("set_samples", [](BoundReplica& self, std::int64_t count) { without_gil([&] { self.set_samples(count); }); })
       .def("count_rows", &BoundReplica::count_rows)
       .def("add_input", &BoundReplica::add_input, "key"_a, "input"_a.noconvert(), stream)
-      .def("add_dense", &BoundReplica::add_dense, "key"_a, "tensor"_a, "buffer"_a.noconvert(), "has_dense"_a,
+      .def("add_dense", &BoundReplica::add_dense, "key"_a, "tensor"_a, "address"_a, "has_dense"_a,
            "factors"_a.noconvert(), "allow_tf32"_a, stream)
       .def("add_rows", &BoundReplica::add_rows, "key"_a, "sparse_dims"_a, "places"_a.noconvert(),
            "values"_a.noconvert(), stream)

@@ -39,13 +39,13 @@ class Replica:
         self,
         key: int,
         tensor: object,
-        buffer: _Array,
+        address: int,
         has_dense: bool,
         factors: Sequence[tuple[_Array, _Array]],
         allow_tf32: bool,
         stream: int | None,
     ) -> None:
-        """`tensor` is what the slot gets back if `buffer` holds a mean. A pair of factors is (x, dy)."""
+        """`tensor` is contiguous, lies at `address`, and has the declared type and shape. A pair of factors is (x, dy)."""
     def add_rows(self, key: int, sparse_dims: int, places: _Array, values: _Array, stream: int | None) -> None: ...
     def copy_rows(self, key: int, sparse_dims: int, places: _Array, values: _Array, stream: int | None) -> None: ...
     def bytes_sent(self, key: int) -> int: ...

@@ -111,6 +111,8 @@ class POSEIDON_API Replica {
   virtual void copy_from_chief(const std::vector<std::string>& names) = 0;
   virtual void warn(const std::string& text) = 0;
 
+  /// The parameter's type and shape, without data.
+  [[nodiscard]] const Tensor& form_of(Key key) const { return entries_.at(key).parameter.weights; }
   void read_rows(Key key, int sparse_dims, const Tensor& indices, const Tensor& values, Stream stream);
   /// A derived class that owns buffers ends the Model first, since that waits for what still travels.
   std::unique_ptr<Model> take_model() { return std::move(model_); }

@@ -32,9 +32,16 @@ def uncompiled(function: Function) -> Function:
     return cast(Function, torch.compiler.disable(function))  # type: ignore[no-untyped-call]
 
 
+def uncompiled_frame(function: Function) -> Function:
+    """As `uncompiled` at no cost, but Dynamo still compiles what the function calls."""
+    skip_code(function.__code__)
+    return function
+
+
 def uncompiled_hook(hook: Function) -> Function:
     """As `uncompiled` at a fifth of its cost, for what only autograd calls, and for every parameter."""
 
+    @uncompiled_frame
     def run(*args: Any) -> Any:
         compiler = set_eval_frame(None)
         try:
@@ -42,7 +49,6 @@ def uncompiled_hook(hook: Function) -> Function:
         finally:
             set_eval_frame(compiler)
 
-    skip_code(run.__code__)
     return cast(Function, run)
 
 

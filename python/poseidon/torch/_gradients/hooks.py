@@ -35,7 +35,7 @@ class UserHooks:
         self._parameter = parameter
         self._ours = ours
         self._after = engine.hooks_beside(ours[1])
-        self._hidden: list[tuple[_Hooks, _Hooks]] = []
+        self.hidden: list[tuple[_Hooks, _Hooks]] = []
 
     def need_gradient(self, syncs: bool) -> bool:
         """Whether one of them must get the gradient from autograd, which factors would keep from it."""
@@ -58,14 +58,14 @@ class UserHooks:
             return
         on_tensor, on_accumulator = engine.accumulation_hooks(self._parameter), _others(self._ours[1])
         hidden = {key: hook for key, hook in on_accumulator.items() if syncs or _steps_in_backward(hook)}
-        self._hidden = [(self._after, hidden), (on_tensor, dict(on_tensor) if syncs else {})]
-        for home, hooks in self._hidden:
+        self.hidden = [(self._after, hidden), (on_tensor, dict(on_tensor) if syncs else {})]
+        for home, hooks in self.hidden:
             for key in hooks:
                 del home[key]
 
     def show(self) -> None:
-        while self._hidden:
-            home, hooks = self._hidden.pop()
+        while self.hidden:
+            home, hooks = self.hidden.pop()
             home.update(hooks)
 
     def due(self) -> list[Callable[[], object]]:

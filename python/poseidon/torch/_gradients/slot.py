@@ -74,11 +74,16 @@ class Accumulator(enum.Enum):
     """The base is hidden, so that `.grad` gets the new part alone, as the user's hooks leave it."""
 
 
+# Looking a member up takes as long as a call.
+_IDLE, _UNDISTURBED, _ = Accumulator
+_COLLECTING, _SENT, _SENT_WITH_BASE = Progress
+
+
 @dataclasses.dataclass(slots=True)
 class Pending:
     """What one backward has brought, from its first part until `.grad` has the mean."""
 
-    progress: Progress = Progress.COLLECTING
+    progress: Progress = _COLLECTING
     dense: Tensor | None = None
     factors: Factors = dataclasses.field(default_factory=list)
     sparse: Tensor | None = None
@@ -129,7 +134,7 @@ class Slot(_replica.Slot):
 
         # The running backward.
         self.pending: Pending | None = None
-        self._state = Accumulator.IDLE
+        self._state = _IDLE
         self._hidden_base: Tensor | None = None
 
     def share_with(self, holder: Owner) -> None:
@@ -239,11 +244,11 @@ class Slot(_replica.Slot):
         return True
 
     def _may_leave(self, pending: Pending) -> bool:
-        return pending.progress is Progress.COLLECTING and self.owner.overlaps
+        return pending.progress is _COLLECTING and self.owner.overlaps
 
     @engine.uncompiled_hook
     def _before(self, gradients: tuple[Tensor | None]) -> tuple[None] | None:
-        self._state = Accumulator.UNDISTURBED
+        self._state = _UNDISTURBED
         syncs = self._enter_backward()
         if not self._handles:
             return None
@@ -260,12 +265,17 @@ class Slot(_replica.Slot):
             return (None,)
         return None
 
-    @engine.uncompiled_hook
+    @engine.uncompiled_frame
     def _after(self, _: object, gradients: tuple[Tensor | None]) -> None:
-        state, self._state = self._state, Accumulator.IDLE
+        state, self._state = self._state, _IDLE
+        if state is not _UNDISTURBED or self._hooks.hidden:
+            self._clean_up(state, gradients[0])
+
+    @engine.uncompiled
+    def _clean_up(self, state: Accumulator, new: Tensor | None) -> None:
         self._hooks.show()
-        if state is Accumulator.IDLE:
-            self._recover(gradients[0])
+        if state is _IDLE:
+            self._recover(new)
         elif state is Accumulator.DIVERTED:
             new, self.parameter.grad, self._hidden_base = self.parameter.grad, self._hidden_base, None
             self._take(self._enter()[0], new)
@@ -298,7 +308,7 @@ class Slot(_replica.Slot):
         pending, _ = self._enter()
         if not syncs:
             self._accumulate_locally(pending, has_dense=new is not None)
-        elif pending.progress is Progress.SENT_WITH_BASE and new is not None:
+        elif pending.progress is _SENT_WITH_BASE and new is not None:
             pending.dense = self.sums.add(pending.dense, new.detach().to_dense())
 
     @torch.no_grad()
@@ -321,10 +331,10 @@ class Slot(_replica.Slot):
         pending, stream = self._enter()
         dense, factors, sparse, base = pending.dense, pending.factors, pending.sparse, self.parameter.grad
         pending.dense, pending.factors, pending.sparse = None, [], None
-        if pending.progress is not Progress.SENT_WITH_BASE:
-            pending.progress = Progress.SENT
+        if pending.progress is not _SENT_WITH_BASE:
+            pending.progress = _SENT
             if base is not None and self.is_attached and (with_base or base.is_sparse):
-                pending.progress = Progress.SENT_WITH_BASE
+                pending.progress = _SENT_WITH_BASE
                 if base.is_sparse:
                     sparse = plus(sparse, base.detach().clone())
                 elif (earlier := self._kept.of(base)) is not None:
@@ -341,7 +351,7 @@ class Slot(_replica.Slot):
         buffer = pending.buffer = self.sums.lease() if dense is None else dense
         pairs = [(export(x), export(dy)) for x, dy in factors] if factors else ()
         allows_tf32 = stream is not None and cuda.allows_tf32()
-        self.owner.add_dense(self.key, buffer, export(buffer), dense is not None, pairs, allows_tf32, stream)
+        self.owner.add_dense(self.key, buffer, buffer.data_ptr(), dense is not None, pairs, allows_tf32, stream)
 
     def send_rest(self, expects_dense: bool) -> Tensor | None:
         """At the end of backward. Returns the base if that has not left, since it may be common to all workers."""
@@ -355,7 +365,7 @@ class Slot(_replica.Slot):
         needs_plan = self.scheme is None and expects_dense and self.parameter.requires_grad and not self.is_under_ddp
         if needs_plan and self._enter()[0].buffer is None:
             self.add_empty()
-        return None if base is None or self._enter()[0].progress is Progress.SENT_WITH_BASE else base
+        return None if base is None or self._enter()[0].progress is _SENT_WITH_BASE else base
 
     def add_empty(self) -> None:
         pending, stream = self._enter()
@@ -388,8 +398,8 @@ class Slot(_replica.Slot):
         if not self._handles:
             return ()
         if mean is not None:
-            put_mean(self.parameter, mean, pending.graph, pending.progress is Progress.SENT_WITH_BASE)
-        elif pending.progress is Progress.SENT_WITH_BASE:
+            put_mean(self.parameter, mean, pending.graph, pending.progress is _SENT_WITH_BASE)
+        elif pending.progress is _SENT_WITH_BASE:
             self.parameter.grad = None  # Only workers without samples had one.
         is_new = mean is not None or (self.is_under_ddp and self.parameter.grad is not None)
         return self._hooks.due() if is_new else ()

@@ -21,6 +21,7 @@ class DenseSums:
 
     def __init__(self, parameter: Tensor) -> None:
         self.shape, self.dtype, self.device = parameter.shape, gradient_type(parameter), parameter.device
+        self._form = Tensor, self.dtype, self.shape, self.device
         self._is_on_host = cuda.index_of(parameter) is None
         # PyTorch keeps a GPU's memory itself, and malloc keeps small blocks.
         size_bytes = parameter.numel() * self.dtype.itemsize
@@ -35,7 +36,7 @@ class DenseSums:
         """`more` needs no gradient."""
         if total is not None:
             return total.add_(more)
-        if self._memory is None and more.dtype is self.dtype:
+        if self._memory is None and (type(more), more.dtype, more.shape, more.device) == self._form:
             return more.clone(memory_format=torch.contiguous_format)
         return self.lease().copy_(more)
 

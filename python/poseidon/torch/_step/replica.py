@@ -87,7 +87,9 @@ class Replica(Owner):
 
     @property
     def is_under_ddp(self) -> bool:
-        return ddp.is_in_use() and any(id(slot.parameter) in ddp.wrappers and slot.is_under_ddp for slot in self.slots.values())
+        return ddp.is_in_use() and any(
+            id(slot.parameter) in ddp.wrappers and slot.is_under_ddp for slot in self.slots.values()
+        )
 
     def enter_forward(self) -> bool:
         """For one that has gradients enabled. Returns whether it must ask the chief for the buffers."""
