@@ -73,7 +73,7 @@ def test_counts_that_cannot_be_right_are_refused(session):
         model.set_samples(-1)
     if session.rank == 1:
         model.set_samples(2)
-    with pytest.raises(poseidon.Error, match=r"worker 1 on .* has stated its count of samples, but worker 2"):
+    with pytest.raises(poseidon.Error, match=r"worker 1 on .* has stated its count of samples, but worker 0"):
         simple(model, 0, 0)
     assert model.module[0].weight.grad is None
     model.set_samples(3)
