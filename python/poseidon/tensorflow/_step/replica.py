@@ -1,6 +1,5 @@
 """The variables that one optimizer trains, as the runtime's step needs them."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -57,7 +56,7 @@ class Replica(_replica.Replica):
             self._has_equal_start = try_broadcast(numbered("variable", self.trained) | self._other_variables())
 
     def _declare(self) -> None:
-        """The plan has the chief's names, since Keras's differ on a worker that has made more models."""
+        """A collective. The plan has the chief's names, since Keras numbers its names by the models made."""
         everyones = meet(Stage.first_step, [name_of(each) for each in (*self.trained, *self.statistics)])
         with self.comm.all_or_nothing(UNEVEN):
             for absent in set(range(self.comm.size)) - everyones.keys():
@@ -74,8 +73,7 @@ class Replica(_replica.Replica):
     def _check_start(self) -> None:
         """A collective. The first gradients have been computed, and must all be of the same weights."""
         unseen = {name: each for name, each in self._weights.items() if not first_call.has_made_equal(each)}
-        allgather = functools.partial(self.comm.allgather, "the first step")
-        everyones = allgather(fingerprints_of(first_call.without_passing_changes(unseen, allgather)))
+        everyones = self.comm.allgather("the first step", fingerprints_of(first_call.without_passing_changes(unseen)))
         for name in differing(everyones):
             worker = next(k for k, theirs in enumerate(everyones) if theirs[name] != everyones[0][name])
             raise Error(
@@ -85,9 +83,7 @@ class Replica(_replica.Replica):
             )
         self._has_equal_start = True
         averaged = set(map(id, self.statistics))
-        broadcast(
-            "the start", {name: each for name, each in self._other_variables().items() if id(each) not in averaged}
-        )
+        broadcast("the start", {k: each for k, each in self._other_variables().items() if id(each) not in averaged})
 
     # A step
 

@@ -1,4 +1,4 @@
-"""For `tf.compat.v1`, whose variables only a Session can read. So `Session.run` sees to the weights, before a step."""
+"""Compares the weights of a `tf.compat.v1` graph round each `Session.run`, since only a Session can read them."""
 
 import functools
 import itertools

@@ -7,7 +7,7 @@ call may be the chief's alone, and is only noted for that update.
 
 import re
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -59,13 +59,13 @@ def _before_adding(variable: Variable) -> int | None:
     return value if reference is not None and reference() is variable else None
 
 
-def without_passing_changes(variables: Named, allgather: Callable[[Any], Iterable[Any]]) -> Named:
+def without_passing_changes(variables: Named) -> Named:
     """A collective. Leaves out the variables that a script has added to, since it may subtract that again, as noise."""
     before = {name: value for name, each in variables.items() if (value := _before_adding(plain(each))) is not None}
-    changed = {name for names in allgather(list(before)) for name in names}
+    changed = {name for names in meet(Stage.changes, list(before)).values() for name in names}
     if changed:
         mine = {name: before.get(name) or _checksum(each) for name, each in variables.items() if name in changed}
-        for theirs in allgather(mine):
+        for theirs in meet(Stage.changes, mine).values():
             for name in (name for name, value in mine.items() if theirs.get(name, value) != value):
                 raise Error(
                     f"the script has added to '{name_of(variables[name])}' while the workers' values differed, so it "
@@ -143,8 +143,7 @@ def _before_call(call: Function, layer: Any, args: Any, kwargs: Any) -> None:
         _made_equal.update({id(weight): weight for weight in layer.weights})
         for noted in [each for each in _noted if all(id(weight) in _made_equal for weight in each.weights)]:
             del _noted[noted]
-        weights = without_passing_changes(_weights_of(layer), lambda mine: meet(Stage.changes, mine).values())
-        try_broadcast(weights)
+        try_broadcast(without_passing_changes(_weights_of(layer)))
         preprocessing.refresh(layer)
     elif layer not in _noted and not (layer in local_models and tf.executing_eagerly()):
         if not any(map(keras.backend.is_keras_tensor, keras.tree.flatten((args, kwargs)))):

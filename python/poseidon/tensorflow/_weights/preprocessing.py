@@ -1,6 +1,5 @@
 """Compares and refreshes what `adapt` computes, which lies outside the weights, in constants and tables."""
 
-import json
 import weakref
 import zlib
 from collections.abc import Iterable
@@ -22,23 +21,17 @@ State = int | list[list[float]]
 _adapted: list[weakref.ref[Any]] = []  # Since the last comparison. They may be in a dataset and in no model.
 
 
-def _checksum(layer: Any) -> int:
+def _state_of(layer: Any) -> State:
     if isinstance(layer, keras.layers.Normalization):
-        state = [layer.mean, layer.variance]
-    elif isinstance(layer, keras.layers.Discretization):
+        moments = [layer.mean, layer.variance]
+        are_known = not any(each is None or tf.is_symbolic_tensor(each) for each in moments)
+        return [np.asarray(each, float).ravel().tolist() for each in moments] if are_known else 0
+    if isinstance(layer, keras.layers.Discretization):
         state = [layer.bin_boundaries]
     else:
         state = [layer.get_vocabulary(), getattr(layer, "idf_weights_const", None)]
     values = [None if tf.is_symbolic_tensor(each) else np.asarray(each).tolist() for each in state]
-    return zlib.crc32(json.dumps(values, default=repr).encode())
-
-
-def _state_of(layer: Any) -> State:
-    if isinstance(layer, keras.layers.Normalization):
-        moments = [layer.mean, layer.variance]
-        if not any(each is None or tf.is_symbolic_tensor(each) for each in moments):
-            return [np.asarray(each, float).ravel().tolist() for each in moments]
-    return _checksum(layer)
+    return zlib.crc32(repr(values).encode())
 
 
 def are_alike(first: State, second: State) -> bool:
@@ -56,9 +49,9 @@ def refresh(model: Any) -> None:
     """Remakes the constants, and the graphs that copied them, after weights have been written. Keras would not."""
     for layer in layers_in(model, keras.layers.Normalization):
         if layer.built:
-            before = _checksum(layer)
+            before = _state_of(layer)
             layer.finalize_state()
-            if _checksum(layer) != before and isinstance(model, keras.Model):
+            if not np.array_equal(_state_of(layer), before, equal_nan=True) and isinstance(model, keras.Model):
                 model.test_function = model.predict_function = None
                 if model.train_function is not None:
                     model.make_train_function(force=True)
