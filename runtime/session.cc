@@ -17,6 +17,7 @@
 #include "runtime/job/gpus.h"
 #include "runtime/job/probe.h"
 #include "runtime/plan/plan_table.h"
+#include "runtime/plan/schemes.h"
 #include "runtime/session_state.h"
 #include "runtime/step/adapter.h"
 #include "runtime/sync/model_state.h"
@@ -191,11 +192,8 @@ void Session::require_equal(const std::string& subject, const NamedValues& mine)
 }
 void Session::close() { state_->close(); }
 
-std::vector<std::string> Adapter::allgather(Session& session, const std::string& call, std::string_view mine) {
-  std::vector<std::string> texts;
-  for (const ByteString& payload : session.state_->collectives->allgather_bytes(call, bytes_of(mine)))
-    texts.emplace_back(text_of(payload));
-  return texts;
+std::vector<ByteString> Adapter::allgather(Session& session, const std::string& call, ConstBytes mine) {
+  return session.state_->collectives->allgather_bytes(call, mine);
 }
 
 std::vector<std::uint64_t> Adapter::checksums(Session& session, const Gpu& gpu,
@@ -224,8 +222,9 @@ void Adapter::share_mpi() { share_mpi_with_program(); }
 
 bool Adapter::is_traced(const Session& session) { return !session.state_->job->config().trace.empty(); }
 
-std::string Adapter::setting(const Session& session, const std::string& key) {
-  return shared_settings(session.state_->job->config()).at(key);
+bool Adapter::forces_factors(const Session& session) {
+  const SchemeType* const scheme = find_scheme(session.state_->job->config().scheme);
+  return scheme != nullptr && scheme->sends_factors;
 }
 
 std::string Adapter::worker_name(const Session& session, int worker) {

@@ -38,7 +38,11 @@ void bind_collectives(nb::class_<Session>& session) {
     without_gil([&] { self.allgather(view_of(mine), view_of(all)); });
   };
   const auto allgather_text = [](Session& self, const std::string& call, const std::string& text) {
-    return without_gil([&] { return Adapter::allgather(self, call, text); });
+    std::vector<std::string> texts;
+    for (const ByteString& bytes : without_gil([&] { return Adapter::allgather(self, call, bytes_of(text)); })) {
+      texts.emplace_back(text_of(bytes));
+    }
+    return texts;
   };
   const auto require_equal = [](Session& self, const std::string& subject, const NamedValues& mine) {
     without_gil([&] { self.require_equal(subject, mine); });
@@ -68,7 +72,7 @@ void bind_session(nb::module_& module) {
       .def_prop_ro("is_asynchronous", &Session::is_asynchronous)
       .def_prop_ro("should_stop", &Session::should_stop)
       .def_prop_ro("is_traced", &Adapter::is_traced)
-      .def("setting", &Adapter::setting, "key"_a)
+      .def_prop_ro("forces_factors", &Adapter::forces_factors)
       .def("worker_name", &Adapter::worker_name, "worker"_a)
       .def("gpu_checksums", &gpu_checksums, "arrays"_a.noconvert(), "gpu"_a, "stream"_a)
       .def("fail", fail, "cause"_a)

@@ -102,7 +102,7 @@ class BoundReplica final : public Replica {
   std::optional<int> gpu_of(const std::vector<Key>& keys) override {
     return gpu_ = call<std::optional<int>>("gpu_of", keys);
   }
-  void follow_plan(const std::map<Key, std::string>& schemes) override {
+  void follow_plan(const Schemes& schemes) override {
     if (gpu_) close_before_cuda_ends(session_);
     call("follow_plan", schemes);
   }

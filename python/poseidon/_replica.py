@@ -33,6 +33,8 @@ class Slot(abc.ABC):
         self.key = next(_keys)
         self.scheme: str | None = None
         """None while the plan has no place for a dense gradient or for factors."""
+        self.goes_by_factors: bool | None = None
+        """Before the first plan, only a checkpoint can tell."""
 
     @abc.abstractmethod
     def describe(self) -> tuple[str, Sequence[int], FactorKind]:
@@ -95,9 +97,9 @@ class Replica(_native.Replica):
             slot = self.slots_by_key[key]
             (slot.add_common if are_common else slot.add_empty)()
 
-    def follow_plan(self, schemes: Mapping[int, str]) -> None:
+    def follow_plan(self, schemes: Mapping[int, tuple[str, bool]]) -> None:
         for key, slot in self.slots_by_key.items():
-            slot.scheme = schemes.get(key)
+            slot.scheme, slot.goes_by_factors = schemes.get(key, (None, None))
         self.slots_by_key = dict(self._declared)
 
     def receive(self, means: Sequence[tuple[int, Any]]) -> None:

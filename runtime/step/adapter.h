@@ -6,14 +6,15 @@
 #include <functional>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
+
+#include "core/base/bytes.h"
 
 namespace poseidon {
 
 struct POSEIDON_API Adapter {
-  /// A collective: every worker's text, whatever its length. `call` says what it is for, and must be the same on all.
-  static std::vector<std::string> allgather(Session& session, const std::string& call, std::string_view mine);
+  /// A collective: every worker's bytes, whatever their count. `call` says what it is for, and must be the same on all.
+  static std::vector<ByteString> allgather(Session& session, const std::string& call, ConstBytes mine);
 
   /// One for each tensor on the GPU, as its stream will leave it. Waits for that stream, and for no other rank.
   static std::vector<std::uint64_t> checksums(Session& session, const Gpu& gpu,
@@ -38,8 +39,8 @@ struct POSEIDON_API Adapter {
   /// Whether `trace` is set, so that even a lone worker has to pass its gradients through a Model.
   static bool is_traced(const Session& session);
 
-  /// The value of a setting that all ranks share, as the user would write it.
-  static std::string setting(const Session& session, const std::string& key);
+  /// Whether the setting `scheme` names one that sends factors, so that even the smallest layer should offer them.
+  static bool forces_factors(const Session& session);
 
   /// As in "worker 1 on node3".
   static std::string worker_name(const Session& session, int worker);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "runtime/plan/schemes.h"
 #include "runtime/step/adapter.h"
 
 namespace poseidon {
@@ -202,10 +203,13 @@ void Replica::plan(const std::set<std::pair<std::string, int>>& added) {
   model_->set_samples(samples_);
 
   for (const Planned& earlier : std::exchange(planned_, std::move(members))) earlier.route->index.reset();
-  std::map<Key, std::string> schemes;
+  Schemes schemes;
   for (std::size_t index = 0; const auto& [key, sparse_dims, route] : planned_) {
     const std::string& scheme = model_->plan()[index].scheme;
-    if (sparse_dims == dense) entries_.at(key).goes_by_factors = (schemes[key] = scheme) == "sfb";
+    if (sparse_dims == dense) {
+      entries_.at(key).goes_by_factors = find_scheme(scheme)->sends_factors;
+      schemes[key] = {scheme, entries_.at(key).goes_by_factors};
+    }
     route->index = index++;
   }
   follow_plan(schemes);

@@ -16,6 +16,7 @@
 #include <set>
 #include <span>
 #include <string>
+#include <tuple>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -31,6 +32,8 @@ class POSEIDON_API Replica {
   using Key = std::int64_t;
   /// A parameter's dense gradient and its sparse one are planned apart. The latter is known by its sparse dimensions.
   static constexpr int dense = -1;
+
+  using Schemes = std::map<Key, std::pair<std::string, bool>>;
 
   struct Part {
     /// A sparse one has one pair of factors: its entries' places along the sparse dimensions, and their values.
@@ -57,6 +60,11 @@ class POSEIDON_API Replica {
     bool starts_step = true;
     std::int64_t sample = 0;
     std::string note;
+
+    static auto fields(auto& self) {
+      return std::tie(self.unplanned, self.later_rounds, self.rows_have_changed, self.common, self.starts_step,
+                      self.sample, self.note);
+    }
   };
 
   explicit Replica(Session& session);
@@ -99,8 +107,8 @@ class POSEIDON_API Replica {
   virtual void add_parts(const std::vector<Key>& keys, bool are_common) = 0;
   /// The GPU that these parameters are on, if any.
   virtual std::optional<int> gpu_of(const std::vector<Key>& keys) = 0;
-  /// Takes the scheme of each parameter whose dense gradient is in the plan.
-  virtual void follow_plan(const std::map<Key, std::string>& schemes) = 0;
+  /// For each parameter whose dense gradient is in the plan: its scheme, and whether that sends factors.
+  virtual void follow_plan(const Schemes& schemes) = 0;
   /// A round has brought a sparse mean. The adapter takes it by `read_rows`, if it wants it.
   virtual void receive_rows(Key key, int sparse_dims, std::int64_t count) = 0;
   /// The tickets of the buffers that hold parts of a mean, in the order of the rounds. All other memory is free again.

@@ -5,13 +5,10 @@
 #include <algorithm>
 #include <map>
 
-#include "core/base/cbor.h"
+#include "core/base/serialize.h"
 #include "runtime/step/adapter.h"
 
 namespace poseidon {
-
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Replica::Report, unplanned, later_rounds, rows_have_changed, common, starts_step,
-                                   sample, note)
 
 namespace {
 
@@ -22,8 +19,11 @@ struct Reply {
   bool has_count = false;
   bool has_raised = false;
   std::map<int, Replica::Report> reports;
+
+  static auto fields(auto& self) {
+    return std::tie(self.stage, self.note, self.has_count, self.has_raised, self.reports);
+  }
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Reply, stage, note, has_count, has_raised, reports)
 
 class Step {
  public:
@@ -61,8 +61,8 @@ class Step {
     Reply mine{answer_.stage, answer_.note, answer_.samples.has_value(), answer_.has_raised, {}};
     for (const auto& [number, replica] : models_) mine.reports[number] = replica->report(samples, takes_part_);
     replies_.clear();
-    for (const std::string& reply : Adapter::allgather(session_, call_, to_cbor(mine))) {
-      replies_.push_back(from_cbor<Reply>(reply));
+    for (const ByteString& reply : Adapter::allgather(session_, call_, serialize(mine))) {
+      replies_.push_back(deserialize<Reply>(reply));
     }
   }
 

@@ -51,14 +51,10 @@ Task BackgroundCheck::compare(Task summed, bool warns) {
   ByteReader checksums(checksums_.bytes());
   for (const Parameter* parameter : parameters_)
     weights.push_back({parameter->name, "", checksums.read<std::uint64_t>()});
-  const std::string mine = check_.describe(weights);
-  Task gathered = job_.workers().allgather(id_, {bytes_of(mine).begin(), bytes_of(mine).end()}, descriptions_);
+  Task gathered = job_.workers().allgather(id_, check_.describe(weights), descriptions_);
   co_await gathered;
-
-  std::vector<std::string> everyones;
-  for (const ByteString& description : descriptions_) everyones.emplace_back(text_of(description));
   // A check that the program asks for leaves the schedule and the one warning as they are.
-  const ReplicaCheck::Verdict verdict = warns ? check_.judge(everyones) : ReplicaCheck(check_).judge(everyones);
+  const ReplicaCheck::Verdict verdict = warns ? check_.judge(descriptions_) : ReplicaCheck(check_).judge(descriptions_);
   if (warns && verdict.warning && job_.workers().me() == 0) log_line("warning: " + *verdict.warning);
   unequal_ = verdict.unequal;
   travelling_ = false;

@@ -4,8 +4,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
-#include "core/base/cbor.h"
+#include "core/base/serialize.h"
 
 namespace poseidon {
 namespace {
@@ -21,15 +22,17 @@ struct WeightState {
   bool was_written = false;
 
   [[nodiscard]] bool is_as_updated() const { return was_updated && after_update == now && !was_written; }
+  static auto fields(auto& self) {
+    return std::tie(self.name, self.form, self.now, self.was_updated, self.after_update, self.was_written);
+  }
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WeightState, name, form, now, was_updated, after_update, was_written)
 
 /// For each of the chief's weights, in its order: that weight on each worker that has it in the same form.
-std::vector<std::vector<WeightState>> side_by_side(std::span<const std::string> descriptions) {
+std::vector<std::vector<WeightState>> side_by_side(std::span<const ByteString> descriptions) {
   std::vector<std::vector<WeightState>> weights;
   std::map<std::string, std::size_t> places;
-  for (const std::string& description : descriptions) {
-    for (WeightState& state : from_cbor<std::vector<WeightState>>(description)) {
+  for (const ByteString& description : descriptions) {
+    for (WeightState& state : deserialize<std::vector<WeightState>>(description)) {
       if (&description == &descriptions.front()) {
         places[state.name] = weights.size();
         weights.push_back({std::move(state)});
@@ -53,17 +56,17 @@ bool ReplicaCheck::begin_step(bool samples_differ) {
   return false;
 }
 
-std::string ReplicaCheck::describe(const std::vector<Fingerprint>& weights, const std::set<std::string>& written) {
+ByteString ReplicaCheck::describe(const std::vector<Fingerprint>& weights, const std::set<std::string>& written) {
   std::vector<WeightState> states;
   for (const auto& [name, form, checksum] : weights) {
     const bool was_updated = updated_.contains(name);
     states.push_back({name, form, checksum, was_updated, updated_[name], written.contains(name)});
   }
   updated_.clear();
-  return to_cbor(states);
+  return serialize(states);
 }
 
-ReplicaCheck::Verdict ReplicaCheck::judge(std::span<const std::string> descriptions) {
+ReplicaCheck::Verdict ReplicaCheck::judge(std::span<const ByteString> descriptions) {
   Verdict verdict;
   std::vector<std::string> left;
   std::map<std::string, int> odd_workers;

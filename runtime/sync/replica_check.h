@@ -19,6 +19,8 @@
 #include <string>
 #include <vector>
 
+#include "core/base/bytes.h"
+
 namespace poseidon {
 
 /// A few bytes that stand for a tensor's values.
@@ -49,9 +51,9 @@ class ReplicaCheck {
   [[nodiscard]] std::uint64_t step() const { return step_; }
 
   /// What this worker tells the others. `written` are the weights that the program has written to since their update.
-  std::string describe(const std::vector<Fingerprint>& weights, const std::set<std::string>& written = {});
+  ByteString describe(const std::vector<Fingerprint>& weights, const std::set<std::string>& written = {});
   /// Takes every worker's `describe`, and comes to the same verdict on all.
-  Verdict judge(std::span<const std::string> descriptions);
+  Verdict judge(std::span<const ByteString> descriptions);
 
  private:
   std::function<std::string(int)> worker_name_;

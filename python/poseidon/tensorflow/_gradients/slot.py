@@ -50,7 +50,7 @@ class Slot(_replica.Slot):
             self._replica.count_rows(self.key, sum(len(right) for right, _ in pairs))
         else:
             np.copyto(buffer, dense)
-        self._replica.add_dense(self.key, buffer, export(buffer), dense is not None, pairs, False, None)
+        self._replica.add_dense(self.key, buffer, buffer.ctypes.data, dense is not None, pairs, False, None)
 
     def add_empty(self) -> None:
         self.add(None)

@@ -193,7 +193,8 @@ class Checkpoint:
         # The first step has no plan yet, and must round as the saved one would.
         factors = json.loads(notes["factors"])
         for name, slot in self._slots().items():
-            slot.saved_as_factors = factors.get(name)
+            if slot.scheme is None:
+                slot.goes_by_factors = factors.get(name)
         if saved.is_own:
             set_random_state(json.loads(notes["generators"]))
         elif len(everyones := json.loads(notes.get("random", "[]"))) == comm.size:  # As format 1 has them.

@@ -8,8 +8,6 @@ A model may have thousands of small parameters, so the two hooks and `deliver` d
 """
 
 import abc
-import dataclasses
-import enum
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -26,6 +24,16 @@ from poseidon.torch._gradients.accumulation import Factors, KeptFactors
 from poseidon.torch._gradients.delivery import put_mean
 from poseidon.torch._gradients.hooks import UserHooks
 from poseidon.torch._gradients.sparse import from_rows, rows_of
+from poseidon.torch._gradients.states import (
+    COLLECTING,
+    DIVERTED,
+    IDLE,
+    SENT,
+    SENT_WITH_BASE,
+    UNDISTURBED,
+    Accumulator,
+    Pending,
+)
 from poseidon.torch._gradients.sums import DenseSums, plus
 
 _slots: dict[int, "Slot"] = {}
@@ -54,51 +62,6 @@ class Owner(_replica.Replica):
     def enter_backward(self, syncs: bool) -> None: ...
 
 
-class Progress(enum.Enum):
-    """Of one backward's gradient."""
-
-    COLLECTING = enum.auto()
-    SENT = enum.auto()
-    """A part that comes now needs a round of its own."""
-    SENT_WITH_BASE = enum.auto()
-    """So the mean takes the base's place, and is not added to it."""
-
-
-class Accumulator(enum.Enum):
-    """What autograd's node for `.grad` is doing."""
-
-    IDLE = enum.auto()
-    UNDISTURBED = enum.auto()
-    """It adds to the base what the first hook has left it, which is nothing in a backward that synchronises."""
-    DIVERTED = enum.auto()
-    """The base is hidden, so that `.grad` gets the new part alone, as the user's hooks leave it."""
-
-
-# Looking a member up takes as long as a call.
-_IDLE, _UNDISTURBED, _ = Accumulator
-_COLLECTING, _SENT, _SENT_WITH_BASE = Progress
-
-
-@dataclasses.dataclass(slots=True)
-class Pending:
-    """What one backward has brought, from its first part until `.grad` has the mean."""
-
-    progress: Progress = _COLLECTING
-    dense: Tensor | None = None
-    factors: Factors = dataclasses.field(default_factory=list)
-    sparse: Tensor | None = None
-    """These three have not left yet."""
-    graph: Tensor | None = None
-    """This worker's gradient, if it has a graph of its own."""
-    parts: int = 0
-    arrivals: int = 0
-    """At the accumulator. Reentrant checkpoints that share a weight make several."""
-    buffer: Tensor | None = None
-    """The last one that was given to the runtime."""
-    mean: Tensor | None = None
-    sparse_mean: Tensor | None = None
-
-
 def _copy_of(factor: Tensor) -> Tensor:
     return factor.detach().clone(memory_format=torch.contiguous_format)
 
@@ -123,8 +86,6 @@ class Slot(_replica.Slot):
         self._hooks = UserHooks(parameter, self._handles)
 
         # What earlier steps have shown.
-        self.saved_as_factors: bool | None = None
-        """A checkpoint's word on the scheme, for the step before the first plan."""
         self.updated_at = owner.backwards
         self._last_arrivals = 1
         self._comes_whole = True
@@ -134,7 +95,7 @@ class Slot(_replica.Slot):
 
         # The running backward.
         self.pending: Pending | None = None
-        self._state = _IDLE
+        self._state = IDLE
         self._hidden_base: Tensor | None = None
 
     def share_with(self, holder: Owner) -> None:
@@ -165,10 +126,6 @@ class Slot(_replica.Slot):
     def describe(self) -> tuple[str, list[int], FactorKind]:
         values = real(torch.empty(self.sums.shape, dtype=self.sums.dtype, device="meta"))
         return type_name(values.dtype), list(values.shape), self.kind
-
-    @property
-    def goes_by_factors(self) -> bool | None:
-        return self.saved_as_factors if self.scheme is None else self.scheme == "sfb"
 
     @property
     def was_reached(self) -> bool:
@@ -213,7 +170,7 @@ class Slot(_replica.Slot):
         return pending, self._streams.enter(held)
 
     def offer_input(self, x: Tensor) -> None:
-        if self.scheme == "sfb" and self.owner.module.training and self._syncs() and is_plain(x):
+        if self.scheme and self.goes_by_factors and self.owner.module.training and self._syncs() and is_plain(x):
             self.owner.add_input(self.key, export(x.detach()), cuda.stream_handle(self._streams.gpu))
 
     def take_factors(self, x: Tensor, dy: Tensor) -> bool:
@@ -244,11 +201,11 @@ class Slot(_replica.Slot):
         return True
 
     def _may_leave(self, pending: Pending) -> bool:
-        return pending.progress is _COLLECTING and self.owner.overlaps
+        return pending.progress is COLLECTING and self.owner.overlaps
 
     @engine.uncompiled_hook
     def _before(self, gradients: tuple[Tensor | None]) -> tuple[None] | None:
-        self._state = _UNDISTURBED
+        self._state = UNDISTURBED
         syncs = self._enter_backward()
         if not self._handles:
             return None
@@ -259,7 +216,7 @@ class Slot(_replica.Slot):
         if not syncs:
             self._accumulate_locally(pending, has_dense=gradients[0] is not None)
         elif self._hooks.may_change_gradient():
-            self._state, self._hidden_base, self.parameter.grad = Accumulator.DIVERTED, self.parameter.grad, None
+            self._state, self._hidden_base, self.parameter.grad = DIVERTED, self.parameter.grad, None
         else:
             self._take(pending, gradients[0] if self.parameter.requires_grad else None)
             return (None,)
@@ -267,16 +224,16 @@ class Slot(_replica.Slot):
 
     @engine.uncompiled_frame
     def _after(self, _: object, gradients: tuple[Tensor | None]) -> None:
-        state, self._state = self._state, _IDLE
-        if state is not _UNDISTURBED or self._hooks.hidden:
+        state, self._state = self._state, IDLE
+        if state is not UNDISTURBED or self._hooks.hidden:
             self._clean_up(state, gradients[0])
 
     @engine.uncompiled
     def _clean_up(self, state: Accumulator, new: Tensor | None) -> None:
         self._hooks.show()
-        if state is _IDLE:
+        if state is IDLE:
             self._recover(new)
-        elif state is Accumulator.DIVERTED:
+        elif state is DIVERTED:
             new, self.parameter.grad, self._hidden_base = self.parameter.grad, self._hidden_base, None
             self._take(self._enter()[0], new)
 
@@ -308,7 +265,7 @@ class Slot(_replica.Slot):
         pending, _ = self._enter()
         if not syncs:
             self._accumulate_locally(pending, has_dense=new is not None)
-        elif pending.progress is _SENT_WITH_BASE and new is not None:
+        elif pending.progress is SENT_WITH_BASE and new is not None:
             pending.dense = self.sums.add(pending.dense, new.detach().to_dense())
 
     @torch.no_grad()
@@ -331,10 +288,10 @@ class Slot(_replica.Slot):
         pending, stream = self._enter()
         dense, factors, sparse, base = pending.dense, pending.factors, pending.sparse, self.parameter.grad
         pending.dense, pending.factors, pending.sparse = None, [], None
-        if pending.progress is not _SENT_WITH_BASE:
-            pending.progress = _SENT
+        if pending.progress is not SENT_WITH_BASE:
+            pending.progress = SENT
             if base is not None and self.is_attached and (with_base or base.is_sparse):
-                pending.progress = _SENT_WITH_BASE
+                pending.progress = SENT_WITH_BASE
                 if base.is_sparse:
                     sparse = plus(sparse, base.detach().clone())
                 elif (earlier := self._kept.of(base)) is not None:
@@ -365,7 +322,7 @@ class Slot(_replica.Slot):
         needs_plan = self.scheme is None and expects_dense and self.parameter.requires_grad and not self.is_under_ddp
         if needs_plan and self._enter()[0].buffer is None:
             self.add_empty()
-        return None if base is None or self._enter()[0].progress is _SENT_WITH_BASE else base
+        return None if base is None or self._enter()[0].progress is SENT_WITH_BASE else base
 
     def add_empty(self) -> None:
         pending, stream = self._enter()
@@ -398,8 +355,8 @@ class Slot(_replica.Slot):
         if not self._handles:
             return ()
         if mean is not None:
-            put_mean(self.parameter, mean, pending.graph, pending.progress is _SENT_WITH_BASE)
-        elif pending.progress is _SENT_WITH_BASE:
+            put_mean(self.parameter, mean, pending.graph, pending.progress is SENT_WITH_BASE)
+        elif pending.progress is SENT_WITH_BASE:
             self.parameter.grad = None  # Only workers without samples had one.
         is_new = mean is not None or (self.is_under_ddp and self.parameter.grad is not None)
         return self._hooks.due() if is_new else ()

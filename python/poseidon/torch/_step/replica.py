@@ -180,9 +180,7 @@ class Replica(Owner):
                         "use `weight.data.renorm_(2, 0, max_norm)` after each step instead"
                     )
                 self._expects_sparse.update(id(weight) for weight in layer.parameters() if layer.sparse)
-            for weight, kind in (
-                capture(layer, self.comm.native.setting("scheme") == "sfb") if engine.check(self.comm.warn) else ()
-            ):
+            for weight, kind in capture(layer, self.comm.native.forces_factors) if engine.check(self.comm.warn) else ():
                 kinds[id(weight)] = kind if kinds.get(id(weight), kind) == kind else FactorKind.none
         return kinds
 

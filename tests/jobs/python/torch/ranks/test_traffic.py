@@ -1,13 +1,17 @@
 """What travels, and what is computed."""
 
+import copy
+
 import pytest
 import torch
 from reference import WIDTH, Net, assert_close, batch, bytes_sent, compare, linear, mlp, scheme_of
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from poseidon._communicator import Communicator
 from poseidon.torch import DataParallel
 from poseidon.torch._base import engine
+from poseidon.torch._step.reducer import reducer
 
 
 class Products(TorchDispatchMode):
@@ -142,3 +146,57 @@ def test_without_a_private_call_the_gradient_is_the_same(session, monkeypatch, c
     goes_dense = call == "_will_engine_execute_node"
     assert (scheme_of(model, "a.weight") != "sfb") == goes_dense
     assert ("so every gradient goes dense" in capsys.readouterr().err) == (goes_dense and session.is_chief)
+
+
+@pytest.mark.schemes("sfb", "auto", "allreduce")
+def test_sparse_rows_are_in_the_plan_and_leave_before_backward_ends(session):
+    def forward(net, x):
+        first = net.first(x)
+        first.register_hook(lambda _: has_left.append(table.pending.sparse is None and table.pending.arrivals == 1))
+        return first.sum() + net.table(torch.arange(5 * session.rank)).sum()
+
+    has_left = []
+    model = DataParallel(Net(forward, first=linear(), table=nn.Embedding(100_000, 16, sparse=True)))
+    table = model._replica.slots["table.weight"]
+    model(batch(0)).backward()
+    before = bytes_sent(model, "table.weight")
+    model(batch(0)).backward()
+    assert has_left == [True, True]
+    # The second backward adds to a sparse `.grad` of 10 rows, which travels too.
+    assert bytes_sent(model, "table.weight") - before == 2 * 10 * (8 + 16 * 4)
+    assert table.scheme is None, "nothing of the table's size is planned"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64])
+def test_a_gradient_that_is_sparse_in_two_dimensions_or_changes_its_form(dtype):
+    def build():
+        net = Net(lambda net, places, sparse: net.a.gather(1, places, sparse_grad=sparse).abs().sum())
+        net.a = nn.Parameter(torch.randn(4, 6, dtype=dtype))
+        return net
+
+    def backward(model, rank, step):
+        model(torch.randint(6, (4, 1 + rank)), step != 2).backward()
+
+    compare(build, backward, steps=4)
+
+
+@pytest.mark.schemes("auto")
+def test_a_step_of_2000_small_tensors_has_one_roll_call_and_a_plan_that_fits_a_screen(session, capfd, monkeypatch):
+    def build():
+        layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(1000))
+        return Net(lambda net, x: torch.stack([each(x).square().sum() for each in net.a]).sum(), a=layers)
+
+    torch.manual_seed(0)
+    model, x = DataParallel(build()), torch.randn(3, 4)
+    alone = copy.deepcopy(model.module)
+    (alone(x) / 3).backward()
+    for _ in range(3):
+        model.zero_grad()
+        before = reducer().roll_calls
+        with monkeypatch.context() as patch:
+            patch.delattr(Communicator, "allgather")
+            model(x[session.rank]).backward()
+        assert reducer().roll_calls == before + 1
+    for found, expected in zip(model.parameters(), alone.parameters(), strict=True):
+        assert_close(found.grad, expected.grad)
+    assert not session.is_chief or 3 <= len(capfd.readouterr().out.splitlines()) <= 24
