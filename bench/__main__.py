@@ -50,9 +50,10 @@ def some_of(choices: Sequence[str]) -> Callable[[str], list[str]]:
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
-    add, models = parser.add_argument, MODELS + SPARSE_MODELS
+    add, models = parser.add_argument, [*MODELS, *SPARSE_MODELS, "small-tensors"]
     add("suites", nargs="*", metavar="SUITE", help=f"by default {names_of(USUAL)}; also {names_of(FURTHER)}")
     add("--quick", action="store_true", help="small sizes, only to see that everything runs")
+    add("--keep_memory", action="store_true", help="malloc keeps what PyTorch frees, which spares DDP page faults")
     add("--links", type=some_of(list(LINKS)), help=f"some of {','.join(LINKS)}; all but the last need root")
     add("--models", type=some_of(models), help=f"some of {','.join(models)}")
     add(

@@ -13,6 +13,7 @@ SPARSE_MODELS = ["recsys-sparse", "transformer-sparse"]
 @dataclass(frozen=True)
 class Options:
     quick: bool
+    keep_memory: bool
     device: str
     links: Sequence[str] | None
     models: Sequence[str] | None

@@ -66,11 +66,12 @@ class Race:
         # The steps to warm up, the turns, and the steps of a turn. DDP arranges its buckets in its second step.
         warmup, usual_turns, steps = (2, 2, 1) if options.quick else (2, 3, 1) if is_slow else (3, 7, 2)
         self._job = ["-m", "bench.torch_job", model, options.device, warmup, turns or usual_turns, steps]
+        self._flags = ["--keep_memory"] * options.keep_memory
 
     def run(self, *engines: str, scheme: str | None = None) -> list[Result]:
         servers = any(engine.startswith("poseidon") for engine in engines)
         settings = ["--scheme", scheme] if scheme else []
-        lines = self._site.run("python", *self._job, *engines, servers=servers, settings=settings)
+        lines = self._site.run("python", *self._job, *engines, *self._flags, servers=servers, settings=settings)
         return [self._checked(Result(**line)) for line in lines]
 
     def run_horovod(self, horovodrun: Path) -> Result:
@@ -79,7 +80,7 @@ class Race:
         launch = [horovodrun, "--mpi", "-np", len(self._site.hosts), "-H", hosts]
         # Without these, MPICH takes test hosts for one machine.
         apart = {"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "tcp,self", "FI_PROVIDER": "tcp"} if self._site.enter else {}
-        argv = [*launch, horovodrun.with_name("python"), *self._job, "horovod"]
+        argv = [*launch, horovodrun.with_name("python"), *self._job, "horovod", *self._flags]
         (line,) = self._site.start(argv, PATH=f"{horovodrun.parent}:{os.environ['PATH']}", **apart)
         return self._checked(Result(**line))
 

@@ -13,6 +13,11 @@ def _models(options: Options, default: list[str]) -> list[str]:
     return list(options.models or (["tiny"] if options.quick else default))
 
 
+def _all_models(options: Options) -> list[str]:
+    """DDP sends no sparse gradient over NCCL."""
+    return _models(options, MODELS + SPARSE_MODELS * (options.device == "cpu"))
+
+
 def _compare(options: Options, site: Site, model: str) -> Row:
     is_sparse = model in SPARSE_MODELS
     predicted_ms = None if is_sparse else predict_step_ms(options, site, model)
@@ -45,7 +50,7 @@ def _compare(options: Options, site: Site, model: str) -> Row:
 def steps(options: Options) -> Iterator[Row]:
     """A PyTorch step beside DDP at the better of two buckets, Horovod, and no exchange. MB are the chief's."""
     for site in sites(options, ["10gbit"] if options.quick else list(LINKS)):
-        for model in _models(options, MODELS):
+        for model in _all_models(options):
             yield _compare(options, site, model)
 
 
@@ -70,8 +75,7 @@ def ablation(options: Options) -> Iterator[Row]:
 
 def pytorch_memory(options: Options) -> Iterator[Row]:
     """The chief's peak host memory, with each engine in a job of its own."""
-    # DDP sends no sparse gradient over NCCL.
-    models = _models(options, MODELS + SPARSE_MODELS * (options.device == "cpu"))
+    models = _all_models(options)
     for site in sites(options, ["10gbit"]):
         for model in models:
             race = Race(options, site, model, turns=2)

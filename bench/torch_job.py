@@ -5,6 +5,7 @@ This file and the workloads must also run on Horovod's Python, which may be 3.9.
 """
 
 import argparse
+import ctypes
 import json
 import os
 import resource
@@ -26,6 +27,14 @@ def sent_bytes() -> dict[str, int]:
     """The counters of this host's interfaces."""
     lines = [line.replace(":", " ").split() for line in Path("/proc/net/dev").read_text().splitlines()[2:]]
     return {words[0]: int(words[9]) for words in lines if words[0] != "lo"}
+
+
+def keep_freed_memory() -> None:
+    """Has malloc keep large blocks too. Otherwise each new gradient costs a page fault for every 4 KiB."""
+    trim_threshold, mmap_max = -1, -4
+    libc = ctypes.CDLL(None)
+    if not (libc.mallopt(mmap_max, 0) and libc.mallopt(trim_threshold, -1)):
+        raise SystemExit("--keep_memory needs glibc's malloc")
 
 
 def join(engines: list[str], device: str) -> tuple[int, Callable[[], object]]:
@@ -128,7 +137,10 @@ def main() -> None:
     for count in ("warmup_steps", "turns", "steps"):
         parser.add_argument(count, type=int)
     parser.add_argument("engines", nargs="+", choices=["alone", "horovod", *DDP_BUCKET_MB, *POSEIDONS])
+    parser.add_argument("--keep_memory", action="store_true")
     arguments = parser.parse_args()
+    if arguments.keep_memory:
+        keep_freed_memory()
     if arguments.device == "cuda":  # The test hosts all see this machine's GPUs.
         rank = int(os.environ.get("RANK", os.environ.get("HOROVOD_RANK", 0)))
         torch.cuda.set_device(rank % torch.cuda.device_count())

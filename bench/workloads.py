@@ -38,12 +38,24 @@ def transformer() -> list[nn.Module]:
     return [nn.Embedding(8192, 1024), *blocks, nn.Linear(1024, 10), nn.Flatten(0, 1)]
 
 
+class SmallTensors(nn.Module):
+    """2,000 parameters of a few values each, so that a step is all bookkeeping."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(8, 10) for _ in range(1000))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.stack([layer(x) for layer in self.layers]).mean(0)
+
+
 WORKLOADS = {
     "mlp": Workload(lambda: head(784), lambda: torch.randn(64, 1, 28, 28)),
     "vgg": Workload(lambda: convolutions([32, 64, 128], {0, 2}) + head(6272), lambda: torch.randn(32, 1, 28, 28)),
     "conv": Workload(conv, lambda: torch.randn(64, 1, 28, 28)),
     "recsys": Workload(recsys, lambda: torch.randint(300_000, (256, 16))),
     "transformer": Workload(transformer, lambda: torch.randint(8192, (2, 64))),
+    "small-tensors": Workload(lambda: [SmallTensors()], lambda: torch.randn(2, 8)),
     "tiny": Workload(
         lambda: [nn.Embedding(20_000, 16), nn.Flatten(), nn.Linear(256, 512)], lambda: torch.randint(9, (8, 16))
     ),
