@@ -47,7 +47,7 @@ def test_the_suite_notices_a_missing_wait_for_an_event(mpirun, bin_dir, wait):
     tests = [bin_dir / "mpi_tests", "--gtest_filter=OwnGpu*RandomModels*/sfb"]
     result = mpirun(2, *tests, env={"FAKE_CUDA_BREAK": wait, "POSEIDON_SERVERS": 0})
     assert result.returncode != 0
-    assert "1 FAILED TEST" in result.stdout
+    assert "1 FAILED TEST\n" in result.stdout
 
 
 @pytest.mark.parametrize(("scheme", "call"), [("allreduce", "ncclAllReduce"), ("sfb", "ncclBroadcast")])
