@@ -70,6 +70,7 @@ bool Replica::add(Key key, Part part, Stream stream) {
   entry.has_dense |= is_dense && part.gradient.has_dense;
   entry.has_gradient |= is_dense && (part.gradient.has_dense || !part.gradient.factors.empty());
   Route& route = entry.routes[part.sparse_dims];
+  if (!is_dense) route.sparse_rows = part.gradient.factors.at(0).output_gradient.shape.at(0);
   const bool leaves = route.index && !route.sent;
   if (leaves) {
     push(route, part, stream);
@@ -191,9 +192,7 @@ void Replica::plan(const std::set<std::pair<std::string, int>>& added) {
       if (!route.index) continue;
       const bool is_second = !keys.empty() && keys.back() == key;
       parameters.push_back(sparse_dims == dense ? entry.parameter : as_rows(entry.parameter, sparse_dims, is_second));
-      if (sparse_dims != dense && !route.held.empty()) {
-        parameters.back().rows = route.held.front().gradient.factors.front().input.count();
-      }
+      if (sparse_dims != dense) parameters.back().rows = route.sparse_rows;
       members.push_back({key, sparse_dims, &route});
       keys.push_back(key);
     }

@@ -131,6 +131,7 @@ class POSEIDON_API Replica {
     std::optional<std::size_t> index;  ///< In the plan.
     std::optional<std::size_t> sent;   ///< The ticket of the part that has left in this round.
     std::vector<Part> held;
+    std::int64_t sparse_rows = 0;  ///< In the last part.
   };
   struct Entry {
     Parameter parameter;

@@ -83,7 +83,7 @@ def test_the_recommender_learns_alone():
     assert losses[-1] < losses[0] - 0.1
 
 
-def test_a_lone_workers_profile_has_its_sparse_rows(tmp_path):
+def test_a_lone_workers_profile_has_its_sparse_rows_and_its_allgathers(tmp_path):
     code = """
 import torch, poseidon
 from poseidon.torch import DataParallel
@@ -92,9 +92,13 @@ model = DataParallel(torch.nn.Sequential(torch.nn.Embedding(100, 4, sparse=True)
 for _ in range(4):
     model.zero_grad()
     model(torch.arange(10)).sum().backward()
+    poseidon.init().allgather(torch.zeros(6))
 """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
-    assert json.loads((tmp_path / "t.json").read_text())["profile"]["gathered_bytes"] == 10 * (8 + 4 * 4)
+    profile = json.loads((tmp_path / "t.json").read_text())["profile"]
+    table = profile["layers"][0]
+    assert (table["shape"], table["factors"], table["rows"]) == ([100, 4], "sparse", 10)
+    assert profile["gathered_bytes"] == 6 * 4
 
 
 def test_the_benchmark_agrees_with_ddp_and_predicts_from_a_lone_worker(root, bench, tmp_path):
