@@ -40,8 +40,8 @@ class Planner {
 
  private:
   [[nodiscard]] std::pair<const SchemeType*, std::string> decide(const Layer& layer) const {
-    if (layer.factors == FactorKind::sparse) {
-      return {*std::ranges::find_if(all_schemes(), &SchemeType::sends_factors), "its gradient is sparse"};
+    for (const SchemeType* scheme : all_schemes()) {
+      if (layer.factors == FactorKind::sparse && scheme->sends_factors) return {scheme, "its gradient is sparse"};
     }
     const bool has_factors = layer.factors != FactorKind::none && costs_.rebuilds_alike(layer);
     if (forced_ != nullptr && (has_factors || !forced_->sends_factors)) return {forced_, "set by 'scheme'"};

@@ -230,6 +230,37 @@ TEST_P(EveryScheme, FactorsOfManySlicesAndUnequalRowsGiveTheReference) {
   });
 }
 
+/// One step's rows. Any rank can draw every worker's, and so knows what all should have afterwards.
+struct SparseStep {
+  SparseStep(const Session& session, const Place& place, const Shape& shape, std::mt19937_64& generator)
+      : samples(session.size()) {
+    for (std::int64_t& count : samples) count = pick(generator, {0, 1, 1, 3});
+    const auto total = static_cast<double>(std::reduce(samples.begin(), samples.end()));
+    for (int worker = 0; worker < session.size(); ++worker) {
+      for (int pairs = pick(generator, {0, 1, 1, 2}); pairs > 0; --pairs) {
+        const auto rows = pick<std::int64_t>(generator, {0, 1, 7});
+        const Values x = Values::indices(pick(generator, {DType::int32, DType::int64}), rows, shape[0], generator);
+        const Values dy = Values::random(pick_type(generator), {rows, shape[1]}, generator);
+        if (worker == session.rank()) {
+          gradient.factors.push_back({mine.emplace_back(place.put(x)).view(), mine.emplace_back(place.put(dy)).view()});
+        }
+        if (samples[worker] == 0) continue;
+        anyone_has = true;
+        for (const double index : x.doubles()) all_indices.push_back(index);
+        for (const double value : dy.doubles())
+          all_values.push_back(value * static_cast<double>(samples[worker]) / total);
+      }
+    }
+  }
+
+  std::vector<std::int64_t> samples;
+  std::deque<Placed> mine;
+  Gradient gradient{{}, /*has_dense=*/false};
+  bool anyone_has = false;
+  std::vector<double> all_indices;
+  std::vector<double> all_values;
+};
+
 TEST_P(EveryScheme, SparseGradientsStayRowsInTheWorkersOrder) {
   run(settings(), [](Session& session, const Place& place) {
     for (std::size_t seed = 0; seed < 24; ++seed) {
@@ -245,42 +276,19 @@ TEST_P(EveryScheme, SparseGradientsStayRowsInTheWorkersOrder) {
       EXPECT_EQ(model.plan()[0].why, "its gradient is sparse");
 
       for (std::size_t step = 0; step < 2; ++step) {
-        std::vector<std::int64_t> samples(session.size());
-        for (std::int64_t& count : samples) count = pick(generator, {0, 1, 1, 3});
-        const auto total = static_cast<double>(std::reduce(samples.begin(), samples.end()));
-        std::vector<double> all_indices;
-        std::vector<double> all_values;
-        bool anyone_has = false;
-        std::deque<Placed> mine;
-        Gradient gradient{{}, /*has_dense=*/false};
-        for (int worker = 0; worker < session.size(); ++worker) {
-          for (int pairs = pick(generator, {0, 1, 1, 2}); pairs > 0; --pairs) {
-            const auto rows = pick<std::int64_t>(generator, {0, 1, 7});
-            const Values x = Values::indices(pick(generator, {DType::int32, DType::int64}), rows, shape[0], generator);
-            const Values dy = Values::random(pick_type(generator), {rows, width}, generator);
-            if (worker == session.rank()) {
-              gradient.factors.push_back(
-                  {mine.emplace_back(place.put(x)).view(), mine.emplace_back(place.put(dy)).view()});
-            }
-            if (samples[worker] == 0) continue;
-            anyone_has = true;
-            for (const double index : x.doubles()) all_indices.push_back(index);
-            for (const double value : dy.doubles())
-              all_values.push_back(value * static_cast<double>(samples[worker]) / total);
-          }
-        }
-        model.set_samples(samples[session.rank()]);
-        model.push(0, gradient, place.stream());
-        for (Placed& factor : mine) factor.spoil();
-        EXPECT_EQ(model.wait(0, place.stream()), anyone_has);
+        SparseStep drawn(session, place, shape, generator);
+        model.set_samples(drawn.samples[session.rank()]);
+        model.push(0, drawn.gradient, place.stream());
+        for (Placed& factor : drawn.mine) factor.spoil();
+        EXPECT_EQ(model.wait(0, place.stream()), drawn.anyone_has);
 
         const std::int64_t rows = model.row_count(0);
         Placed indices = place.put({DType::int64, {rows}});
         Placed values = place.filled(dtype, {rows, width}, NAN);
         model.read_rows(0, indices.view(), values.view(), place.stream());
-        EXPECT_EQ(indices.doubles(), all_indices);
+        EXPECT_EQ(indices.doubles(), drawn.all_indices);
         const double tolerance = is_half(dtype) ? 2e-2 : dtype == DType::float32 ? 1e-6 : 1e-14;
-        EXPECT_THAT(values.doubles(), testing::Pointwise(testing::DoubleNear(tolerance), all_values));
+        EXPECT_THAT(values.doubles(), testing::Pointwise(testing::DoubleNear(tolerance), drawn.all_values));
         expect_equal_on_all_workers(session, values.fetch().view());
       }
     }
