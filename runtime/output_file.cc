@@ -8,8 +8,11 @@ namespace poseidon {
 OutputFile::OutputFile(const std::string& path, std::string complaint) : complaint_(std::move(complaint)) {
   try {
     path_ = weakly_canonical(std::filesystem::absolute(path));
+    // That leaves a link as it is if its target is yet to be made.
+    if (is_symlink(path_)) path_ = weakly_canonical(path_.parent_path() / read_symlink(path_));
     // Renaming over a device would replace it, not write to it.
-    if (exists(path_) && !is_regular_file(path_)) throw Error(complaint_ + ": it is not a regular file");
+    const std::filesystem::file_status status = symlink_status(path_);
+    if (exists(status) && !is_regular_file(status)) throw Error(complaint_ + ": it is not a regular file");
     const AtomicFile trial(path_);
   } catch (const std::system_error& error) {
     throw Error(complaint_ + ": " + error.code().message());

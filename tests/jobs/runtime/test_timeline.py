@@ -106,4 +106,7 @@ def test_a_trace_replaces_only_a_trace(trainer):
     (trainer.folder / "link.json").symlink_to("t.json")
     trainer("--max_steps", 1, "--trace", "link.json")
     assert slices_by_rank(trainer.folder / "t.json")
+    (trainer.folder / "t.json").unlink()  # The link's target is yet to be made.
+    trainer("--max_steps", 1, "--trace", "link.json")
+    assert slices_by_rank(trainer.folder / "t.json")
     assert not list(trainer.folder.glob(".partial-*"))
