@@ -7,7 +7,7 @@
 #include <set>
 
 #include "predict/simulation.h"
-#include "runtime/plan/plan_table.h"
+#include "runtime/plan/plan.h"
 #include "runtime/plan/units.h"
 
 namespace poseidon {

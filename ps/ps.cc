@@ -5,8 +5,8 @@
 #include "core/scheme/block_sum.h"
 #include "core/scheme/shard_shares.h"
 #include "ps/ps.h"
-#include "ps/reduce_request.h"
 #include "ps/relays.h"
+#include "ps/requests.h"
 #include "ps/shard_map.h"
 
 namespace poseidon {

@@ -4,8 +4,8 @@
 
 #include "core/scheme/block_sum.h"
 #include "ps/ps.h"
-#include "ps/reduce_request.h"
 #include "ps/relays.h"
+#include "ps/requests.h"
 
 namespace poseidon {
 namespace {

@@ -1,7 +1,7 @@
 #include "core/scheme/block_sum.h"
 #include "core/scheme/shard_shares.h"
 #include "ps/ps.h"
-#include "ps/store_request.h"
+#include "ps/requests.h"
 
 namespace poseidon {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "core/base/clock.h"
 #include "ps/ps.h"
-#include "ps/store_request.h"
+#include "ps/requests.h"
 
 namespace poseidon {
 namespace {

@@ -1,15 +1,15 @@
+// Saves and resumes a job: the workers' part. The files themselves are in runtime/checkpoint/.
 #include <fmt/core.h>
 #include <poseidon/checkpoint.h>
 
 #include <array>
-#include <cstdio>
 
 #include "core/keeper/status_page.h"
 #include "core/math/tensor_view.h"
 #include "runtime/checkpoint/checkpoint_difference.h"
 #include "runtime/checkpoint/checkpoint_files.h"
 #include "runtime/checkpoint/divergence.h"
-#include "runtime/session_state.h"
+#include "runtime/job/session_state.h"
 
 namespace poseidon {
 namespace {
@@ -45,105 +45,94 @@ void check_same_job(const Facts& saved, const Facts& mine) {
 
 class __attribute__((visibility("hidden"))) CheckpointFolder::State {
  public:
-  State(const Session::State& session, const std::string& path, Facts facts, std::int64_t keep)
-      : job_(session.job), collectives_(session.collectives), files_(path, keep), facts_(std::move(facts)) {}
+  State(std::shared_ptr<Job> job, const std::string& path, Facts facts, std::int64_t keep)
+      : job_(std::move(job)), files_(path, keep), facts_(std::move(facts)) {}
 
   std::optional<Checkpoint> resume(const NamedTensors& model, const std::set<std::string>& buffers) {
     const auto memory = std::make_shared<Buffer>();
     std::optional<DivergenceCheck> divergence;
-    const ByteString found = together("the resume from a checkpoint", [&] {
+    const std::string call = "the resume from a checkpoint";
+    Found found;
+    together(call, [&] {
       divergence.emplace(model, buffers);
-      return is_chief() ? read(*memory) : ByteString();
+      if (job_->is_chief()) found = read(*memory);
     });
-    ByteReader chiefs(found);
-    const auto newest_step = chiefs.read<std::int64_t>();
-    const auto size_bytes = chiefs.read<std::size_t>();
-    const std::string path(text_of(chiefs.read_bytes()));
-    if (!is_chief()) memory->resize(size_bytes);
-    collectives_->copy_from(0, host_device(), std::array{memory->bytes()}, "the checkpoint");
+    found = job_->collectives().allgather_values(call, found).front();
+    if (!job_->is_chief()) memory->resize(found.size_bytes);
+    job_->collectives().copy_from(0, host_device(), std::array{memory->bytes()}, "the checkpoint");
 
     std::optional<CheckpointFile> file;
     together("the check of the checkpoint", [&] {
-      check_none_is_newer(newest_step);
-      if (!path.empty()) file = own_part(path, memory->bytes(), model, buffers);
-      return ByteString();
+      check_none_is_newer(found.newest_step);
+      if (!found.path.empty()) file = own_part(found.path, memory->bytes(), model, buffers);
     });
     divergence_ = std::move(divergence);
     if (!file) return std::nullopt;
     job_->plans().adopt(file->plans, job_->placement(), job_->config());
-    if (is_chief()) {
-      own_status_page().saved_step = file->checkpoint.step;
-      static_cast<void>(
-          std::fputs(fmt::format("resumed from step {} ({})\n", file->checkpoint.step, path).c_str(), stdout));
-      static_cast<void>(std::fflush(stdout));
-    }
+    if (job_->is_chief()) own_status_page().saved_step = file->checkpoint.step;
+    job_->print_on_chief(fmt::format("resumed from step {} ({})\n", file->checkpoint.step, found.path));
     file->checkpoint.memory = memory;
     return std::move(file->checkpoint);
   }
 
   void save(const Checkpoint& checkpoint) {
     check_step(checkpoint);
-    if (!is_chief()) return;
+    if (!job_->is_chief()) return;
     check_finite(checkpoint);
     write_file(checkpoint, {});
   }
 
   void save_together(const Checkpoint& mine) {
     const std::string call = fmt::format("the save of step {}", mine.step);
-    ByteString summary;
-    const ByteString chiefs_summary = together(call, [&] {
+    CheckpointSummary summary;
+    together(call, [&] {
       check_step(mine);
       check_finite(mine);
       if (job_->workers().size() > 1) summary = summary_of(mine);
-      return summary;
     });
+    const CheckpointSummary chiefs =
+        job_->collectives().allgather_values(call, job_->is_chief() ? summary : CheckpointSummary()).front();
     ByteString own;
     together(call, [&] {
-      if (!is_chief())
-        own = encode_checkpoint({{.differences = {difference_of(mine, summary, chiefs_summary)}}}).joined();
-      return ByteString();
+      if (!job_->is_chief())
+        own = encode_checkpoint({{.differences = {difference_of(mine, summary, chiefs)}}}).joined();
     });
-    const std::vector<Buffer> others = collectives_->gather_bytes(own, call);
+    const std::vector<Buffer> others = job_->collectives().gather_bytes(own, call);
     together(call, [&] {
       std::vector<Checkpoint::Difference> differences(1);
       for (const Buffer& each : others)
         differences.push_back(decode_checkpoint(each.bytes()).checkpoint.differences.at(0));
-      if (is_chief()) write_file(mine, std::move(differences));
-      return ByteString();
+      if (job_->is_chief()) write_file(mine, std::move(differences));
     });
   }
 
  private:
   enum class Outcome : std::uint8_t { done, refused, not_saved };
 
-  [[nodiscard]] bool is_chief() const { return job_->workers().me() == 0; }
+  /// What the chief has found in the folder: the newest step that has a file, and the file that it has read.
+  struct Found {
+    std::int64_t newest_step = -1;
+    std::size_t size_bytes = 0;
+    std::string path;
 
-  /// Every worker does its `work`. All get the chief's result, or all throw the first worker's error.
-  ByteString together(const std::string& call, const std::function<ByteString()>& work) {
-    ByteString mine;
+    static auto fields(auto& self) { return std::tie(self.newest_step, self.size_bytes, self.path); }
+  };
+
+  /// Every worker does its `work`. If any throws, all throw the first worker's error.
+  void together(const std::string& call, const std::function<void()>& work) {
+    std::pair<Outcome, std::string> mine{Outcome::done, ""};
     try {
-      const ByteString result = work();
-      write(mine, Outcome::done);
-      write_bytes(mine, is_chief() ? result : ConstBytes());
+      work();
     } catch (const Error& error) {
-      write(mine, dynamic_cast<const SaveFailed*>(&error) != nullptr ? Outcome::not_saved : Outcome::refused);
-      write_bytes(mine, bytes_of(error.what()));
+      mine = {dynamic_cast<const SaveFailed*>(&error) != nullptr ? Outcome::not_saved : Outcome::refused, error.what()};
     }
-    const std::vector<ByteString> everyones = collectives_->allgather_bytes(call, mine);
-    ByteString result;
-    for (const ByteString& payload : everyones) {
-      ByteReader reader(payload);
-      const auto outcome = reader.read<Outcome>();
-      const ConstBytes rest = reader.read_bytes();
-      if (outcome == Outcome::not_saved) throw SaveFailed(std::string(text_of(rest)));
-      if (outcome == Outcome::refused) throw Error(std::string(text_of(rest)));
-      if (&payload == &everyones.front()) result.assign(rest.begin(), rest.end());
+    for (const auto& [outcome, text] : job_->collectives().allgather_values(call, mine)) {
+      if (outcome == Outcome::not_saved) throw SaveFailed(text);
+      if (outcome == Outcome::refused) throw Error(text);
     }
-    return result;
   }
 
-  /// On the chief. Returns the newest step that has a file, and the size and path of the one that was read.
-  ByteString read(Buffer& bytes) {
+  Found read(Buffer& bytes) {
     const std::int64_t expected_step = own_status_page().step_saved_elsewhere.exchange(0);
     const std::chrono::seconds timeout(static_cast<std::int64_t>(job_->config().timeout_s));
     files_.take(expected_step > 0 ? timeout + lost_chiefs_lease : lock_patience);
@@ -154,16 +143,12 @@ class __attribute__((visibility("hidden"))) CheckpointFolder::State {
                       "without the chief's host, keep the checkpoints on shared storage",
                       files_.folder(), expected_step));
     }
-    ByteString found;
-    write(found, files_.newest_step().value_or(-1));
-    write(found, bytes.bytes().size());
-    write_bytes(found, bytes_of(path.value_or("")));
-    return found;
+    return {files_.newest_step(), bytes.bytes().size(), path.value_or("")};
   }
 
   /// Where each host has a folder of its own, the job's hosts may have come in another order than last time.
   void check_none_is_newer(std::int64_t chiefs_step) const {
-    const std::int64_t step = files_.newest_step().value_or(-1);
+    const std::int64_t step = files_.newest_step();
     if (step <= chiefs_step) return;
     throw Error(
         fmt::format("{} has a checkpoint of step {} in {}, and {} has {}. Copy it to the chief's host to go on "
@@ -208,7 +193,6 @@ class __attribute__((visibility("hidden"))) CheckpointFolder::State {
   }
 
   std::shared_ptr<Job> job_;
-  std::shared_ptr<Collectives> collectives_;
   CheckpointFiles files_;
   Facts facts_;
   std::optional<DivergenceCheck> divergence_;  ///< From the resume on.
@@ -217,7 +201,7 @@ class __attribute__((visibility("hidden"))) CheckpointFolder::State {
 CheckpointFolder::CheckpointFolder(Session& session, std::string path, Facts facts, std::int64_t keep) {
   if (path.empty()) throw Error("the checkpoint folder's name is empty");
   if (keep < 1) throw Error(fmt::format("keep is {}, but at least 1 checkpoint must be kept", keep));
-  state_ = std::make_unique<State>(*session.state_, path, std::move(facts), keep);
+  state_ = std::make_unique<State>(session.state_->job, path, std::move(facts), keep);
 }
 CheckpointFolder::CheckpointFolder(CheckpointFolder&& other) noexcept = default;
 CheckpointFolder& CheckpointFolder::operator=(CheckpointFolder&& other) noexcept = default;

@@ -1,6 +1,5 @@
 #include <fmt/core.h>
 #include <oneapi/dnnl/dnnl.h>
-#include <zlib.h>
 
 #include <algorithm>
 
@@ -53,7 +52,7 @@ class HostDevice final : public Device {
   void compare(ConstBytes a, ConstBytes b, std::uint64_t* differs) override { *differs = text_of(a) != text_of(b); }
 
   void checksum(std::span<const ConstBytes> runs, std::uint64_t* checksums) override {
-    for (const ConstBytes run : runs) *checksums++ = crc32_z(0, reinterpret_cast<const Bytef*>(run.data()), run.size());
+    for (const ConstBytes run : runs) *checksums++ = crc32_of(run);
   }
 
   void rebuild(FactorKind kind, std::span<const ScaledFactors> pairs, const Tensor& gradient, bool add,

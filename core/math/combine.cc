@@ -1,8 +1,9 @@
 #include "core/math/combine.h"
 
+#include <zlib.h>
+
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <type_traits>
 
 #include "core/math/default_rounding.h"
@@ -166,6 +167,11 @@ void add_scaled(DType from_dtype, const void* from, DType to_dtype, void* to, st
     if (to_dtype == DType::float64) return add_to(static_cast<double*>(to));
     add_to(static_cast<float*>(to));
   });
+}
+
+std::uint32_t crc32_of(ConstBytes bytes, std::uint32_t start) {
+  if (bytes.empty()) return start;  // A null pointer would make zlib start again.
+  return static_cast<std::uint32_t>(crc32_z(start, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
 }
 
 }  // namespace poseidon

@@ -29,4 +29,7 @@ void convert(DType from_dtype, const void* from, DType to_dtype, void* to, std::
 /// to += scale · from, where `to` is float32 or float64.
 void add_scaled(DType from_dtype, const void* from, DType to_dtype, void* to, std::size_t count, double scale);
 
+/// The CRC-32 of the bytes, after others whose CRC-32 is `start`.
+std::uint32_t crc32_of(ConstBytes bytes, std::uint32_t start = 0);
+
 }  // namespace poseidon

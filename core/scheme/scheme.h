@@ -7,6 +7,7 @@
 
 #include <poseidon/gradient.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -34,10 +35,7 @@ struct Round {
   Operation operation = Operation::sum;
 
   [[nodiscard]] bool anyone_contributes() const {
-    for (const double weight : weights) {
-      if (weight != 0) return true;
-    }
-    return false;
+    return std::ranges::any_of(weights, [](double weight) { return weight != 0; });
   }
 };
 

@@ -1,6 +1,5 @@
 #include "core/transport/communicator.h"
 
-#include <algorithm>
 #include <numeric>
 
 namespace poseidon {

@@ -2,21 +2,15 @@
 
 #include <fmt/core.h>
 
-#include "core/device/device.h"
+#include "core/math/combine.h"
 #include "core/math/tensor_view.h"
 
 namespace poseidon {
 namespace {
 
-/// By name, a text that differs whenever the entry does.
-using Fingerprints = std::map<std::string_view, std::string_view>;
+using Fingerprints = CheckpointSummary::Fingerprints;
 
-std::string fingerprint(ConstBytes bytes) {
-  std::uint64_t sum = 0;
-  host_device().checksum(std::span(&bytes, 1), &sum);
-  return fmt::format("{:x} {:x}", bytes.size(), sum);
-}
-
+std::string fingerprint(ConstBytes bytes) { return fmt::format("{:x} {:x}", bytes.size(), crc32_of(bytes)); }
 std::string fingerprint(const std::string& note) { return fingerprint(bytes_of(note)); }
 
 std::string fingerprint(const ConstTensor& tensor) {
@@ -25,20 +19,9 @@ std::string fingerprint(const ConstTensor& tensor) {
 }
 
 template <class Entries>
-void write_fingerprints(ByteString& summary, const Entries& entries) {
-  write(summary, entries.size());
-  for (const auto& [name, entry] : entries) {
-    write_bytes(summary, bytes_of(name));
-    write_bytes(summary, bytes_of(fingerprint(entry)));
-  }
-}
-
-Fingerprints read_fingerprints(ByteReader& summary) {
+Fingerprints fingerprints_of(const Entries& entries) {
   Fingerprints fingerprints;
-  for (auto left = summary.read<std::size_t>(); left > 0; --left) {
-    const std::string_view name = text_of(summary.read_bytes());
-    fingerprints[name] = text_of(summary.read_bytes());
-  }
+  for (const auto& [name, entry] : entries) fingerprints[name] = fingerprint(entry);
   return fingerprints;
 }
 
@@ -53,24 +36,17 @@ Entries entries_that_differ(Entries entries, const Fingerprints& mine, const Fin
 
 }  // namespace
 
-ByteString summary_of(const Checkpoint& checkpoint) {
-  ByteString summary;
-  write_fingerprints(summary, checkpoint.model);
-  write_fingerprints(summary, checkpoint.notes);
-  write_fingerprints(summary, checkpoint.state);
-  return summary;
+CheckpointSummary summary_of(const Checkpoint& checkpoint) {
+  return {fingerprints_of(checkpoint.model), fingerprints_of(checkpoint.notes), fingerprints_of(checkpoint.state)};
 }
 
-Checkpoint::Difference difference_of(const Checkpoint& mine, ConstBytes my_summary, ConstBytes chiefs_summary) {
-  ByteReader own(my_summary);
-  ByteReader chiefs(chiefs_summary);
-  Checkpoint::Difference difference;
-  difference.model = entries_that_differ(mine.model, read_fingerprints(own), read_fingerprints(chiefs));
-  difference.notes = entries_that_differ(mine.notes, read_fingerprints(own), read_fingerprints(chiefs));
-  const Fingerprints chiefs_state = read_fingerprints(chiefs);
-  difference.state = entries_that_differ(mine.state, read_fingerprints(own), chiefs_state);
-  for (const auto& [name, unused] : chiefs_state) {
-    if (!mine.state.contains(std::string(name))) difference.missing_state.emplace(name);
+Checkpoint::Difference difference_of(const Checkpoint& mine, const CheckpointSummary& own,
+                                     const CheckpointSummary& chiefs) {
+  Checkpoint::Difference difference{.model = entries_that_differ(mine.model, own.model, chiefs.model),
+                                    .state = entries_that_differ(mine.state, own.state, chiefs.state),
+                                    .notes = entries_that_differ(mine.notes, own.notes, chiefs.notes)};
+  for (const auto& [name, unused] : chiefs.state) {
+    if (!mine.state.contains(name)) difference.missing_state.insert(name);
   }
   return difference;
 }

@@ -4,15 +4,25 @@
 
 #include <poseidon/checkpoint.h>
 
-#include "core/base/bytes.h"
+#include <tuple>
 
 namespace poseidon {
 
-/// The names, types, shapes and checksums of the tensors, and the checksums of the notes.
-ByteString summary_of(const Checkpoint& checkpoint);
+struct CheckpointSummary {
+  /// By name, a text that differs whenever the entry does: its checksum, and a tensor's type and shape.
+  using Fingerprints = std::map<std::string, std::string>;
 
-/// Takes the summaries of `mine` and of the chief's. The result points to the tensors of `mine`.
-Checkpoint::Difference difference_of(const Checkpoint& mine, ConstBytes my_summary, ConstBytes chiefs_summary);
+  Fingerprints model;
+  Fingerprints notes;
+  Fingerprints state;
+
+  static auto fields(auto& self) { return std::tie(self.model, self.notes, self.state); }
+};
+CheckpointSummary summary_of(const Checkpoint& checkpoint);
+
+/// `own` is the summary of `mine`, to whose tensors the result points.
+Checkpoint::Difference difference_of(const Checkpoint& mine, const CheckpointSummary& own,
+                                     const CheckpointSummary& chiefs);
 
 /// Turns the chief's checkpoint into the worker's.
 void apply_difference(const Checkpoint::Difference& difference, Checkpoint& checkpoint);

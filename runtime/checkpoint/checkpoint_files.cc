@@ -50,11 +50,11 @@ std::vector<std::int64_t> CheckpointFiles::steps() const {
   return found;
 }
 
-std::optional<std::int64_t> CheckpointFiles::newest_step() const try {
+std::int64_t CheckpointFiles::newest_step() const try {
   const std::vector<std::int64_t> found = steps();
-  return found.empty() ? std::nullopt : std::optional(found.front());
+  return found.empty() ? -1 : found.front();
 } catch (const std::system_error&) {
-  return std::nullopt;
+  return -1;
 }
 
 std::optional<std::string> CheckpointFiles::read_newest(Buffer& bytes) try {

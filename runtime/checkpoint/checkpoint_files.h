@@ -21,8 +21,8 @@ class CheckpointFiles {
 
   [[nodiscard]] std::string folder() const { return folder_.string(); }
 
-  /// The step in the newest one's name. There is none in a folder that cannot be read.
-  [[nodiscard]] std::optional<std::int64_t> newest_step() const;
+  /// The step in the newest one's name. It is -1 if there is none, or the folder cannot be read.
+  [[nodiscard]] std::int64_t newest_step() const;
 
   /// Makes the folder and locks it. Throws if it cannot be written, or another job keeps it for longer than `patience`.
   void take(std::chrono::seconds patience);

@@ -1,7 +1,6 @@
 #include "runtime/checkpoint/checkpoint_format.h"
 
 #include <fmt/format.h>
-#include <zlib.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
@@ -10,6 +9,7 @@
 #include <charconv>
 #include <ostream>
 
+#include "core/math/combine.h"
 #include "core/math/tensor_view.h"
 
 namespace poseidon {
@@ -30,11 +30,8 @@ constexpr std::array<std::string_view, 9> type_codes{"F32", "F64", "F16", "BF16"
 
 /// Of all that follows the digits.
 std::string checksum_digits(ConstBytes start, std::span<const ConstBytes> rest) {
-  const auto add = [](uLong sum, ConstBytes bytes) {
-    return bytes.empty() ? sum : crc32_z(sum, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
-  };
-  uLong sum = add(0, start.subspan(digits_at + digit_count));
-  for (const ConstBytes bytes : rest) sum = add(sum, bytes);
+  std::uint32_t sum = crc32_of(start.subspan(digits_at + digit_count));
+  for (const ConstBytes bytes : rest) sum = crc32_of(bytes, sum);
   return fmt::format("{:08x}", sum);
 }
 

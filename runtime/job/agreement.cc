@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <set>
 
-#include "core/base/serialize.h"
 #include "core/math/tensor_view.h"
 
 namespace poseidon {
@@ -42,25 +41,24 @@ std::string signature(const Parameter& parameter) {
 
 }  // namespace
 
-void require_equal_values(const Job& job, Collectives& collectives, const std::string& subject,
-                          const NamedValues& mine) {
-  const std::vector<ByteString> all =
-      collectives.allgather_bytes("the comparison of the workers' " + subject, serialize(mine));
-  const auto other = std::ranges::find_if(all, [&](const ByteString& each) { return each != all.front(); });
+void require_equal_values(Job& job, const std::string& subject, const NamedValues& mine) {
+  const auto all = job.collectives().allgather_values("the comparison of the workers' " + subject, mine);
+  const NamedValues& chiefs = all.front();
+  const auto other = std::ranges::find_if(all, [&](const NamedValues& each) { return each != chiefs; });
   if (other == all.end()) return;
-  const auto chiefs = deserialize<NamedValues>(all.front());
-  const auto theirs = deserialize<NamedValues>(*other);
-  const auto [expected, found] = std::ranges::mismatch(chiefs, theirs);
-  const std::string& name = expected != chiefs.end() ? expected->first : found->first;
+  const auto [expected, found] = std::ranges::mismatch(chiefs, *other);
+  const bool is_extra =
+      expected == chiefs.end() ||
+      (found != other->end() && std::ranges::count(chiefs, found->first, &NamedValues::value_type::first) == 0);
+  const std::string& name = is_extra ? found->first : expected->first;
   throw Error(fmt::format("the workers' {} differ: {} is {} for {}, and {} for {}", subject, name,
-                          expected != chiefs.end() ? expected->second : "missing", job.worker_name(0),
-                          found != theirs.end() && found->first == name ? found->second : "missing",
+                          is_extra ? "missing" : expected->second, job.worker_name(0),
+                          found != other->end() && found->first == name ? found->second : "missing",
                           job.worker_name(static_cast<int>(other - all.begin()))));
 }
 
-std::vector<Layer> agree_on_model(const Job& job, Collectives& collectives, Device& device,
-                                  const std::vector<Parameter>& parameters) {
-  collectives.check([&] {
+std::vector<Layer> agree_on_model(Job& job, Device& device, const std::vector<Parameter>& parameters) {
+  job.collectives().check([&] {
     std::set<std::string_view> names;
     for (const Parameter& parameter : parameters) {
       check_parameter(device, parameter);
@@ -70,20 +68,18 @@ std::vector<Layer> agree_on_model(const Job& job, Collectives& collectives, Devi
   });
   std::vector<Layer> layers;
   NamedValues signatures;
-  ByteString rows;
+  std::vector<std::int64_t> rows;
   for (const Parameter& parameter : parameters) {
     signatures.emplace_back(fmt::format("parameter {}", layers.size()), signature(parameter));
     layers.push_back({parameter.name, parameter.weights, parameter.factors});
-    write(rows, parameter.rows);
+    rows.push_back(parameter.rows);
   }
-  const std::vector<ByteString> everyones_rows = collectives.allgather_bytes("add_model()", rows);
-  require_equal_values(job, collectives, "models", signatures);
-  for (const ByteString& payload : everyones_rows) {
-    ByteReader theirs(payload);
-    for (Layer& layer : layers) {
-      const auto count = theirs.read<std::int64_t>();
-      layer.most_rows = std::max(layer.most_rows, count);
-      layer.total_rows += count;
+  const auto everyones_rows = job.collectives().allgather_values("add_model()", rows);
+  require_equal_values(job, "models", signatures);
+  for (const std::vector<std::int64_t>& theirs : everyones_rows) {
+    for (std::size_t index = 0; index < layers.size(); ++index) {
+      layers[index].most_rows = std::max(layers[index].most_rows, theirs[index]);
+      layers[index].total_rows += theirs[index];
     }
   }
   return layers;

@@ -6,17 +6,15 @@
 #include <vector>
 
 #include "core/scheme/cost.h"
-#include "runtime/job/collectives.h"
+#include "runtime/job/job.h"
 
 namespace poseidon {
 
 /// As `Session::require_equal`.
-void require_equal_values(const Job& job, Collectives& collectives, const std::string& subject,
-                          const NamedValues& mine);
+void require_equal_values(Job& job, const std::string& subject, const NamedValues& mine);
 
 /// Checks the parameters and compares them with every other worker's. If they differ, every worker throws the same
 /// Error, which shows both sides. Returns what the planner needs, the same on all.
-std::vector<Layer> agree_on_model(const Job& job, Collectives& collectives, Device& device,
-                                  const std::vector<Parameter>& parameters);
+std::vector<Layer> agree_on_model(Job& job, Device& device, const std::vector<Parameter>& parameters);
 
 }  // namespace poseidon

@@ -5,9 +5,9 @@
 #include <array>
 #include <cstring>
 
-#include "core/base/serialize.h"
 #include "core/keeper/status_page.h"
 #include "core/math/tensor_view.h"
+#include "runtime/job/job.h"
 
 namespace poseidon {
 namespace {
@@ -38,13 +38,6 @@ Task send_to_chief(const Communicator& workers, MessageId id, ConstBytes mine, s
   co_await done;
 }
 
-Task shift_along_ring(const Communicator& workers, MessageId id, ConstBytes out, Bytes in) {
-  Latch done;
-  workers.transport().send({workers.peer(workers.right()), id, out, urgent_priority}, done);
-  workers.transport().receive({workers.peer(workers.left()), id, in.size(), in.data()}, done);
-  co_await done;
-}
-
 }  // namespace
 
 void Collectives::run(Task task, const std::string& call) {
@@ -55,7 +48,7 @@ void Collectives::check(const std::function<void()>& checks) {
   try {
     checks();
   } catch (const Error& error) {
-    allgather_bytes(fmt::format("a call that was refused ({})", error.what()), {});
+    allgather_bytes(fmt::format("a call that was refused ({})", error.what()));
     throw;
   }
 }
@@ -115,7 +108,7 @@ void Collectives::broadcast(const Tensor& values, int root) {
     }
   });
   const std::string call = fmt::format("broadcast({}, root {})", describe(values), root);
-  allgather_bytes(call, {});
+  allgather_bytes(call);
   copy_from(root, host_device(), std::array{bytes_of(values)}, call);
 }
 
@@ -130,15 +123,13 @@ void Collectives::allgather(const ConstTensor& mine, const Tensor& all) {
     }
   });
   const std::string call = fmt::format("allgather({})", describe(mine));
-  allgather_bytes(call, {});
+  allgather_bytes(call);
   std::vector<Bytes> parts;
   for (int worker = 0; worker < workers.size(); ++worker)
     parts.push_back(bytes_of(all, even_part(all.count(), workers.size(), worker)));
   if (mine.count() > 0) std::memmove(parts[workers.me()].data(), mine.data, mine.size_bytes());
   run(allgather_through_host(workers, host_device(), next_id(), urgent_priority, std::move(parts)), call);
 }
-
-void Collectives::barrier() { allgather_bytes("barrier()", {}); }
 
 void Collectives::copy_from(int root, Device& device, std::span<const Bytes> buffers, const std::string& call) {
   const Communicator& workers = job_.workers();
@@ -152,17 +143,13 @@ void Collectives::copy_from(int root, Device& device, std::span<const Bytes> buf
 
 std::vector<Buffer> Collectives::gather_bytes(ConstBytes mine, const std::string& call) {
   const Communicator& workers = job_.workers();
-  const std::vector<ByteString> sizes = allgather_bytes(call, bytes_of_value(mine.size()));
+  const std::vector<std::size_t> sizes = allgather_values(call, mine.size());
   std::vector<Buffer> others;
   for (int worker = 1; workers.me() == 0 && worker < workers.size(); ++worker) {
-    others.emplace_back().resize(ByteReader(sizes[worker]).read<std::size_t>());
+    others.emplace_back().resize(sizes[worker]);
   }
   run(send_to_chief(workers, next_id(), mine, others), call);
   return others;
-}
-
-void Collectives::shift(ConstBytes out, Bytes in, const std::string& call) {
-  run(shift_along_ring(job_.workers(), next_id(), out, in), call);
 }
 
 }  // namespace poseidon

@@ -9,10 +9,12 @@
 #include <string>
 #include <vector>
 
+#include "core/base/serialize.h"
 #include "core/device/device.h"
-#include "runtime/job/job.h"
 
 namespace poseidon {
+
+class Job;
 
 class Collectives {
  public:
@@ -21,19 +23,24 @@ class Collectives {
   void allreduce(const Tensor& values, Reduction reduction);
   void broadcast(const Tensor& values, int root);
   void allgather(const ConstTensor& mine, const Tensor& all);
-  void barrier();
+  void barrier() { allgather_bytes("barrier()"); }
 
   /// Runs a call's own checks. If they throw, this worker still answers the roll call, so that the others get an error
   /// too, and do not take its next call for this one.
   void check(const std::function<void()>& checks);
   /// Returns every worker's bytes, of whatever sizes. `call` names what is being done, and must be the same on all.
-  std::vector<ByteString> allgather_bytes(const std::string& call, ConstBytes mine);
+  std::vector<ByteString> allgather_bytes(const std::string& call, ConstBytes mine = {});
+  /// The same for any value that can be serialized.
+  template <class T>
+  std::vector<T> allgather_values(const std::string& call, const T& mine) {
+    std::vector<T> all;
+    for (const ByteString& each : allgather_bytes(call, serialize(mine))) all.push_back(deserialize<T>(each));
+    return all;
+  }
   /// Copies the root's bytes to all, along the ring. The caller has seen to it that the sizes agree.
   void copy_from(int root, Device& device, std::span<const Bytes> buffers, const std::string& call);
   /// Returns every other worker's bytes, of whatever sizes, on the chief. Elsewhere, it returns none.
   std::vector<Buffer> gather_bytes(ConstBytes mine, const std::string& call);
-  /// Sends to the next worker of the ring while receiving from the one before. The sizes must agree.
-  void shift(ConstBytes out, Bytes in, const std::string& call);
 
   /// For a task that every worker runs at this point.
   MessageId next_id() { return {collective_channel, rounds_++}; }

@@ -1,8 +1,6 @@
-#include <algorithm>
 #include <array>
 
 #include "core/gpu/nccl_group.h"
-#include "runtime/job/gpus.h"
 #include "runtime/job/probe.h"
 
 namespace poseidon {
@@ -13,14 +11,14 @@ Task leave_alone() { co_return; }
 /// Each figure comes from more and more work, until that takes long enough to hide what it costs to start it.
 class GpuProbe {
  public:
-  GpuProbe(Job& job, Collectives& collectives, Device& gpu) : job_(job), collectives_(collectives), gpu_(gpu) {
+  GpuProbe(Job& job, Device& gpu) : job_(job), gpu_(gpu) {
     gpu.zero(memory_.resize(most_bytes));
-    catch_up(job, gpu, probe_call);
+    job.catch_up(gpu, probe_call);
   }
 
   /// Of one hop. An allreduce has 2(P-1), and the chief's word before them.
   double latency_s() {
-    return slowest_best_s(collectives_, 4, [&] { allreduce(sizeof(float) * workers()); }) / (2 * workers());
+    return slowest_best_s(job_, 4, [&] { allreduce(sizeof(float) * workers()); }) / (2 * workers());
   }
 
   double link_bytes_per_s() {
@@ -48,7 +46,7 @@ class GpuProbe {
                                {static_cast<std::int64_t>(rows), side});
       gpu_.rebuild(FactorKind::linear, std::array{ScaledFactors{{factor, factor}}}, gradient, /*add=*/false,
                    /*allow_tf32=*/false);
-      catch_up(job_, gpu_, probe_call);
+      job_.catch_up(gpu_, probe_call);
     };
     return 2.0 * side * side * grow(1, most_rows, short_s, multiply);
   }
@@ -56,7 +54,7 @@ class GpuProbe {
   double add_bytes_per_s() {
     return grow(2 * mebibyte, most_bytes / 2, short_s, [&](std::size_t size_bytes) {
       gpu_.copy(memory_.bytes().first(size_bytes), memory_.bytes().last(size_bytes));
-      catch_up(job_, gpu_, probe_call);
+      job_.catch_up(gpu_, probe_call);
     });
   }
 
@@ -70,7 +68,7 @@ class GpuProbe {
   double grow(std::size_t amount, std::size_t most, double long_enough_s,
               const std::function<void(std::size_t)>& work) {
     for (;; amount *= 4) {
-      const double seconds = slowest_best_s(collectives_, 2, [&] { work(amount); });
+      const double seconds = slowest_best_s(job_, 2, [&] { work(amount); });
       if (seconds > long_enough_s || amount >= most) return static_cast<double>(amount) / seconds;
     }
   }
@@ -80,23 +78,23 @@ class GpuProbe {
     const auto scheme = plain_allreduce().make(job_.context_on(gpu_));
     scheme->stage({Tensor(memory_.bytes().data(), DType::float32, {count})});
     const Round round{collectives_.next_id(), 0, std::vector<double>(workers(), 1), static_cast<double>(workers())};
-    collectives_.allgather_bytes(probe_call, {});  // NCCL takes an exchange only after a roll call.
+    collectives_.allgather_bytes(probe_call);  // NCCL takes an exchange only after a roll call.
     collectives_.run(scheme->exchange(round), probe_call);
   }
 
   Job& job_;
-  Collectives& collectives_;
+  Collectives& collectives_ = job_.collectives();
   Device& gpu_;
   Buffer memory_{gpu_.memory()};
 };
 
 }  // namespace
 
-GpuRates measure_gpu_rates(Job& job, Collectives& collectives, Device& gpu) {
+GpuRates measure_gpu_rates(Job& job, Device& gpu) {
   if (job.workers().size() == 1) return {};
-  GpuProbe probe(job, collectives, gpu);
+  GpuProbe probe(job, gpu);
   GpuRates found{{probe.latency_s(), probe.link_bytes_per_s(), probe.gemm_flops_per_s(), probe.add_bytes_per_s(),
-                  find_unlike_rounding(job, collectives, gpu.kind())},
+                  find_unlike_rounding(job, gpu.kind())},
                  probe.copy_bytes_per_s(),
                  gpu.nccl_group() != nullptr};
   if (found.uses_nccl) job.engine().locked([&] { gpu.nccl_group()->set_link_rate(found.rates.link_bytes_per_s); });

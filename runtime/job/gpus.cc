@@ -1,5 +1,4 @@
-#include "runtime/job/gpus.h"
-
+// The steps in which the workers bring their GPUs into a job.
 #include <fmt/core.h>
 
 #include <cstdlib>
@@ -7,7 +6,7 @@
 
 #include "core/base/log.h"
 #include "core/gpu/gpu_device.h"
-#include "core/math/tensor_view.h"
+#include "runtime/job/job.h"
 
 namespace poseidon {
 namespace {
@@ -20,10 +19,10 @@ std::string nccl_identity(const Job& job, Driver& driver) {
 }
 
 /// The first two workers that share a GPU.
-std::optional<std::pair<int, int>> find_sharers(const std::vector<ByteString>& identities) {
+std::optional<std::pair<int, int>> find_sharers(const std::vector<std::string>& identities) {
   std::map<std::string_view, int> owners;
   for (int worker = 0; worker < std::ssize(identities); ++worker) {
-    const auto [owner, is_new] = owners.try_emplace(text_of(identities[worker]), worker);
+    const auto [owner, is_new] = owners.try_emplace(identities[worker], worker);
     if (!is_new) return std::pair(owner->second, worker);
   }
   return std::nullopt;
@@ -31,48 +30,39 @@ std::optional<std::pair<int, int>> find_sharers(const std::vector<ByteString>& i
 
 }  // namespace
 
-GpuDevice& open_gpus(Job& job, Collectives& collectives, const Gpu& gpu) {
-  collectives.check([&] { job.gpu(gpu.index).follow(gpu.stream); });
-  collectives.allgather_bytes("add_model() on a GPU", {});
-  return job.gpu(gpu.index);
+GpuDevice& Job::gpu(int index) {
+  const std::lock_guard lock(gpu_mutex_);
+  if (!gpu_) {
+    gpu_ = std::make_unique<GpuDevice>(
+        index, [this] { engine_.notify(); }, config_.timeout_s);
+    engine_.locked([&] { engine_.transport().attach(gpu_->thread()); });
+  }
+  if (gpu_->index() == index) return *gpu_;
+  throw Error(fmt::format(
+      "a worker uses one GPU, and this one has GPU {}, so it cannot take GPU {} too. Start a worker for each",
+      gpu_->index(), index));
 }
 
-void join_gpus(Job& job, Collectives& collectives, GpuDevice& gpu) {
-  if (job.workers().size() == 1) return;
+Device& Job::open_gpus(const Gpu& given) {
+  collectives_.check([&] { gpu(given.index).follow(given.stream); });
+  collectives_.allgather_bytes("add_model() on a GPU");
+  if (!std::exchange(has_connected_gpus_, true) && workers_->size() > 1) guarded([&] { connect_gpus(); });
+  return *gpu_;
+}
+
+void Job::connect_gpus() {
   const std::string call = "the start of NCCL (which NCCL_SOCKET_IFNAME steers, and NCCL_DEBUG=INFO shows)";
-  const bool is_chief = job.workers().me() == 0;
-  if (const auto sharers =
-          find_sharers(collectives.allgather_bytes(call, bytes_of(nccl_identity(job, gpu.driver()))))) {
-    if (!is_chief) return;
+  if (const auto sharers = find_sharers(collectives_.allgather_values(call, nccl_identity(*this, gpu_->driver())))) {
+    if (!is_chief()) return;
     return log_line(
         fmt::format("warning: {} and {} share a GPU, which NCCL refuses, so all traffic goes through host memory. If "
                     "there are GPUs enough, give each worker that of its local rank",
-                    job.worker_name(sharers->first), job.worker_name(sharers->second)));
+                    worker_name(sharers->first), worker_name(sharers->second)));
   }
-  NcclGroup* nccl_group = nullptr;
-  job.engine().locked([&] { nccl_group = &gpu.add_nccl_group(job.workers()); });
+  engine_.locked([&] { gpu_->add_nccl_group(workers()); });
   const std::vector<ByteString> ids =
-      collectives.allgather_bytes(call, is_chief ? gpu.driver().new_nccl_id() : ByteString());
-  collectives.run(nccl_group->connect(ids.front()), call);
-}
-
-void catch_up(Job& job, Device& device, const std::string& what) {
-  job.engine().run(device.caught_up(), {turn_channel, [&] { return what; }});
-}
-
-std::vector<std::uint64_t> checksums_on(Job& job, Device& device, Stream stream,
-                                        const std::vector<ConstTensor>& tensors) {
-  std::vector<ConstBytes> runs;
-  for (const ConstTensor& tensor : tensors) {
-    device.check_holds(tensor, "a tensor to compare");
-    runs.push_back(bytes_of(tensor));
-  }
-  Buffer pinned(device.pinned_memory());
-  auto* checksums = pinned.resize_for<std::uint64_t>(runs.size());
-  device.follow(stream);
-  device.checksum(runs, checksums);
-  catch_up(job, device, "a checksum");
-  return {checksums, checksums + runs.size()};
+      collectives_.allgather_bytes(call, is_chief() ? gpu_->driver().new_nccl_id() : ByteString());
+  collectives_.run(gpu_->nccl_group()->connect(ids.front()), call);
 }
 
 }  // namespace poseidon

@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cstdlib>
+#include <cstdio>
 #include <map>
 #include <numeric>
 
@@ -62,23 +62,23 @@ void compare_settings(std::vector<Handshake>& handshakes, std::size_t leader, st
 
 }  // namespace
 
-Job::Job(const Settings& settings) : engine_(connect(settings)) {}
+Job::Job(const Settings& settings) : engine_(connect(settings)) {
+  engine_.before_mpi_ends([this] { close(); });
+}
 
 Job::~Job() {
   if (gpu_) gpu_->thread().stop();  // It notifies the engine.
 }
 
-GpuDevice& Job::gpu(int index) {
-  const std::lock_guard lock(gpu_mutex_);
-  if (!gpu_) {
-    gpu_ = std::make_unique<GpuDevice>(
-        index, [this] { engine_.notify(); }, config_.timeout_s);
-    engine_.locked([&] { engine_.transport().attach(gpu_->thread()); });
-  }
-  if (gpu_->index() == index) return *gpu_;
-  throw Error(fmt::format(
-      "a worker uses one GPU, and this one has GPU {}, so it cannot take GPU {} too. Start a worker for each",
-      gpu_->index(), index));
+void Job::close() {
+  if (clock_) clock_->leave();
+  recorder_.close();
+}
+
+void Job::print_on_chief(const std::string& text) const {
+  if (!is_chief()) return;
+  static_cast<void>(std::fputs(text.c_str(), stdout));
+  static_cast<void>(std::fflush(stdout));
 }
 
 std::unique_ptr<Wire> Job::connect(const Settings& settings) {

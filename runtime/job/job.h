@@ -11,6 +11,7 @@
 #include "core/settings/config.h"
 #include "core/settings/roles.h"
 #include "core/transport/communicator.h"
+#include "runtime/job/collectives.h"
 #include "runtime/job/recorder.h"
 #include "runtime/job/worker_clock.h"
 #include "runtime/plan/plan_cache.h"
@@ -31,21 +32,26 @@ class Job {
   /// Compares the ranks' settings and gives each its role. Any other fault in the settings is thrown here.
   /// A rank that can only serve *follows*: it takes the settings of the first rank that does not.
   void join(RoleHint hint);
+  /// As `Session::close`.
+  void close();
 
   [[nodiscard]] const Config& config() const { return config_; }
   Engine& engine() { return engine_; }
   [[nodiscard]] const Communicator& workers() const { return *workers_; }
   [[nodiscard]] const Communicator& servers() const { return *servers_; }
   [[nodiscard]] bool is_server() const { return servers_ && servers_->me() >= 0; }
+  [[nodiscard]] bool is_chief() const { return workers_->me() == 0; }
   [[nodiscard]] const std::string& worker_name(int worker) const { return engine_.name(workers_->peer(worker)); }
   [[nodiscard]] Placement placement() const { return {workers_->hosts(), servers_->hosts()}; }
   [[nodiscard]] SchemeContext context_on(Device& device) const { return {*workers_, *servers_, config_, device}; }
   [[nodiscard]] bool is_asynchronous() const { return config_.staleness != 0 && workers_->size() > 1; }
   /// Null but on a worker of an asynchronous job.
   WorkerClock* clock() { return clock_.get(); }
+  Collectives& collectives() { return collectives_; }
   PlanCache& plans() { return plans_; }
   Recorder& recorder() { return recorder_; }
   Timeline& timeline() { return engine_.transport().timeline(); }
+  void print_on_chief(const std::string& text) const;
 
   /// For the call in which every worker learns that one has been asked to stop.
   void agree_to_stop() { has_agreed_to_stop_ = true; }
@@ -53,6 +59,12 @@ class Job {
 
   /// This worker's one GPU, which the first call opens. It involves no other rank.
   GpuDevice& gpu(int index);
+  /// A collective. The device's work then follows `given.stream`. The first call connects the workers' GPUs.
+  Device& open_gpus(const Gpu& given);
+  /// Waits until the device has done the work so far. `what` names that in an error.
+  void catch_up(Device& device, const std::string& what) {
+    engine_.run(device.caught_up(), {turn_channel, [&] { return what; }});
+  }
 
   /// Returns what `call` does. A fault of the GPU leaves half a step behind, so it fails the job.
   template <class Call>
@@ -73,6 +85,8 @@ class Job {
   std::vector<ByteString> allgather_world(std::uint64_t round, ByteString mine);
   void take_settings(const Settings& settings);
   void take_roles(const std::vector<std::string>& hosts, const std::vector<RoleHint>& hints);
+  /// Over NCCL, unless two workers share a GPU.
+  void connect_gpus();
 
   Config config_;
   std::optional<Error> config_error_;
@@ -80,9 +94,11 @@ class Job {
   std::unique_ptr<Communicator> servers_;
   Channel next_channel_ = first_model_channel;
   std::unique_ptr<WorkerClock> clock_;
+  Collectives collectives_{*this};
   PlanCache plans_;
   Recorder recorder_{*this};
   std::atomic<bool> has_agreed_to_stop_ = false;
+  bool has_connected_gpus_ = false;
   std::mutex gpu_mutex_;
   std::unique_ptr<GpuDevice> gpu_;  ///< It outlives the tasks, which hold its memory.
   Engine engine_;

@@ -7,7 +7,6 @@
 #include <limits>
 
 #include "core/base/buffer.h"
-#include "core/base/serialize.h"
 #include "core/math/combine.h"
 #include "core/math/factors.h"
 
@@ -16,15 +15,22 @@ namespace {
 
 constexpr std::size_t probe_bytes = 16 * mebibyte;
 
+Task shift_along_ring(const Communicator& workers, MessageId id, ConstBytes out, Bytes in) {
+  Latch done;
+  workers.transport().send({workers.peer(workers.right()), id, out}, done);
+  workers.transport().receive({workers.peer(workers.left()), id, out.size(), in.data()}, done);
+  co_await done;
+}
+
 class Probe {
  public:
-  Probe(Job& job, Collectives& collectives) : job_(job), collectives_(collectives) {
+  explicit Probe(Job& job) : job_(job) {
     std::ranges::fill(first_.resize(probe_bytes), std::byte{0});
     std::ranges::fill(second_.resize(probe_bytes), std::byte{0});
   }
 
   double latency_s() {
-    return best_s(8, [&] { collectives_.allgather_bytes(probe_call, {}); });
+    return best_s(8, [&] { job_.collectives().allgather_bytes(probe_call); });
   }
 
   /// Sends more and more round the ring, until it takes long enough to hide the latency and a switch's buffers.
@@ -37,7 +43,9 @@ class Probe {
     if (crosses_link) set_link_rate(fast_bytes_per_s);
     for (std::size_t size_bytes = 64 * kibibyte;; size_bytes *= 4) {
       const auto shift = [&] {
-        collectives_.shift(first_.bytes().first(size_bytes), second_.bytes().first(size_bytes), probe_call);
+        const MessageId id = job_.collectives().next_id();
+        job_.collectives().run(shift_along_ring(job_.workers(), id, first_.bytes().first(size_bytes), second_.bytes()),
+                               probe_call);
       };
       double seconds = best_s(1, shift);
       const bool is_last = seconds > long_enough_s || size_bytes == probe_bytes;
@@ -66,19 +74,18 @@ class Probe {
   }
 
  private:
-  double best_s(int tries, const std::function<void()>& action) { return slowest_best_s(collectives_, tries, action); }
+  double best_s(int tries, const std::function<void()>& action) { return slowest_best_s(job_, tries, action); }
 
   void set_link_rate(double bytes_per_s) {
     job_.engine().locked([&] {
       Transport& transport = job_.engine().transport();
       transport.set_link_rate(bytes_per_s);
-      if (job_.workers().me() != 0) return;
+      if (!job_.is_chief()) return;
       for (const int server : job_.servers().peers()) transport.send_link_rate(server);
     });
   }
 
   Job& job_;
-  Collectives& collectives_;
   Buffer first_;
   Buffer second_;
 };
@@ -102,48 +109,40 @@ std::uint64_t checksum_of_products() {
       rebuild(FactorKind::linear, pairs, {gradient.data(), {height, width}}, /*add=*/true);
     }
   }
-  const ConstBytes bytes = std::as_bytes(std::span(gradient));
-  std::uint64_t sum = 0;
-  host_device().checksum({&bytes, 1}, &sum);
-  return sum;
+  return crc32_of(std::as_bytes(std::span(gradient)));
 }
 
 }  // namespace
 
-std::string find_unlike_rounding(const Job& job, Collectives& collectives, const std::string& kind, std::uint64_t sum) {
-  const std::vector<ByteString> payloads = collectives.allgather_bytes(probe_call, serialize(std::pair(kind, sum)));
-  const auto other =
-      std::ranges::find_if(payloads, [&](const ByteString& payload) { return payload != payloads.front(); });
-  if (other == payloads.end()) return {};
-  const auto chiefs = deserialize<std::string>(payloads.front());
-  const auto theirs = deserialize<std::string>(*other);
-  const std::string worker = job.worker_name(static_cast<int>(other - payloads.begin()));
-  if (chiefs == theirs) return fmt::format("{} and {} got different bits from one product", job.worker_name(0), worker);
-  return fmt::format("{} has {}, and {} has {}", job.worker_name(0), chiefs, worker, theirs);
+std::string find_unlike_rounding(Job& job, const std::string& kind, std::uint64_t sum) {
+  const auto all = job.collectives().allgather_values(probe_call, std::pair(kind, sum));
+  const auto other = std::ranges::find_if(all, [&](const auto& each) { return each != all.front(); });
+  if (other == all.end()) return {};
+  const std::string& chiefs = all.front().first;
+  const std::string& worker = job.worker_name(static_cast<int>(other - all.begin()));
+  if (chiefs == other->first)
+    return fmt::format("{} and {} got different bits from one product", job.worker_name(0), worker);
+  return fmt::format("{} has {}, and {} has {}", job.worker_name(0), chiefs, worker, other->first);
 }
 
-double slowest_best_s(Collectives& collectives, int tries, const std::function<void()>& action) {
-  collectives.allgather_bytes(probe_call, {});
+double slowest_best_s(Job& job, int tries, const std::function<void()>& action) {
+  job.collectives().allgather_bytes(probe_call);
   double mine_s = std::numeric_limits<double>::max();
   for (int i = 0; i < tries; ++i) {
     const auto start = Clock::now();
     action();
     mine_s = std::min(mine_s, seconds_since(start));
   }
-  double slowest_s = 1e-9;
-  for (const ByteString& payload : collectives.allgather_bytes(probe_call, bytes_of_value(mine_s))) {
-    slowest_s = std::max(slowest_s, ByteReader(payload).read<double>());
-  }
-  return slowest_s;
+  return std::max(std::ranges::max(job.collectives().allgather_values(probe_call, mine_s)), 1e-9);
 }
 
-Rates measure_rates(Job& job, Collectives& collectives) {
+Rates measure_rates(Job& job) {
   const bool is_alone = job.workers().size() == 1;
   if (is_alone && job.config().trace.empty()) return {};
-  Probe probe(job, collectives);
+  Probe probe(job);
   if (is_alone) return {.gemm_flops_per_s = probe.gemm_flops_per_s(), .add_bytes_per_s = probe.add_bytes_per_s()};
   return {probe.latency_s(), probe.link_bytes_per_s(), probe.gemm_flops_per_s(), probe.add_bytes_per_s(),
-          find_unlike_rounding(job, collectives, host_device().kind(), checksum_of_products())};
+          find_unlike_rounding(job, host_device().kind(), checksum_of_products())};
 }
 
 }  // namespace poseidon

@@ -2,21 +2,20 @@
 #pragma once
 
 #include "core/scheme/cost.h"
-#include "runtime/job/collectives.h"
+#include "runtime/job/job.h"
 
 namespace poseidon {
 
 /// Measures the cluster, in a fraction of a second. Every worker calls it, and gets the same figures.
-Rates measure_rates(Job& job, Collectives& collectives);
+Rates measure_rates(Job& job);
 /// The same for the workers' GPUs, and the traffic among them.
-GpuRates measure_gpu_rates(Job& job, Collectives& collectives, Device& gpu);
+GpuRates measure_gpu_rates(Job& job, Device& gpu);
 
 constexpr const char* probe_call = "the planner's measurements";
 /// The workers start together. Returns the slowest one's best time.
-double slowest_best_s(Collectives& collectives, int tries, const std::function<void()>& action);
+double slowest_best_s(Job& job, int tries, const std::function<void()>& action);
 
 /// A collective, for `Rates::unlike_rounding`. It takes this worker's `Device::kind`, and a checksum of some products.
-std::string find_unlike_rounding(const Job& job, Collectives& collectives, const std::string& kind,
-                                 std::uint64_t sum = 0);
+std::string find_unlike_rounding(Job& job, const std::string& kind, std::uint64_t sum = 0);
 
 }  // namespace poseidon

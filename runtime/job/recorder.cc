@@ -41,7 +41,7 @@ void Recorder::open() {
   Transport& transport = engine.transport();
   const std::string& path = job_.config().trace;
   if (!job_.is_server() && job_.servers().size() > 0) {
-    trip_tensors_ = trip_tensors({job_.workers().hosts(), job_.servers().hosts()}, job_.workers().me());
+    trip_tensors_ = trip_tensors(job_.placement(), job_.workers().me());
   }
   engine.locked([&] {
     transport.listen(recorder_channel,
@@ -50,7 +50,7 @@ void Recorder::open() {
     if (!path.empty()) transport.timeline().start(spans_per_rank(transport.size()));
   });
   if (!path.empty()) {
-    if (transport.rank() == chief()) trace_target_.emplace(path);
+    if (transport.rank() == chief()) trace_file_.emplace(path);
     engine.run(compare_clocks(transport, chief(), clock_offsets_), {clock_channel, [] { return "the ranks' clocks"; }});
   }
   is_open_ = true;
@@ -67,7 +67,7 @@ std::vector<LayerId> Recorder::register_layers(std::span<const Layer> layers, st
     ids.push_back(entry->second);
   }
   // The chief names the other ranks' spans too, also those from after its own timeline was full.
-  if (trace_target_) models_.push_back({{layers.begin(), layers.end()}, ids, std::move(channels), rates});
+  if (trace_file_) models_.push_back({{layers.begin(), layers.end()}, ids, std::move(channels), rates});
   return ids;
 }
 
@@ -111,10 +111,10 @@ void Recorder::close() {
   job_.engine().close(/*patient=*/job_.is_server(), [&] {
     if (was_open) send_to_chief();
   });
-  if (!was_open || job_.workers().me() != 0) return;
+  if (!was_open || !job_.is_chief()) return;
   const std::lock_guard lock(mutex_);
   if (stats_.allreduce_bytes > 0) print_summary();
-  if (trace_target_) write_trace_file();
+  if (trace_file_) write_trace_file();
   reports_.clear();
 }
 
@@ -146,12 +146,12 @@ void Recorder::write_trace_file() {
   }
 
   try {
-    trace_target_->save(trace);
+    trace_file_->save(trace);
   } catch (const Error& error) {
     return log_line(fmt::format("warning: {}", error.what()));  // The training has succeeded all the same.
   }
   log_line(fmt::format("the trace{} is in {}", is_cut ? ", which has only the start of the job," : "",
-                       trace_target_->path().string()));
+                       trace_file_->path().string()));
 }
 
 }  // namespace poseidon

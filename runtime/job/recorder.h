@@ -11,7 +11,7 @@
 
 #include "runtime/progress/engine.h"
 #include "runtime/trace/profile.h"
-#include "runtime/trace/trace_target.h"
+#include "runtime/trace/trace_file.h"
 #include "runtime/trace/worker_stats.h"
 
 namespace poseidon {
@@ -55,7 +55,7 @@ class Recorder {
   std::atomic<bool> is_open_ = false;
   Clock::time_point opened_ = Clock::now();
   double trip_tensors_ = 0;  ///< This worker's part of the traffic, for each tensor that goes to the servers.
-  std::optional<TraceTarget> trace_target_;  ///< Only the chief has it.
+  std::optional<TraceFile> trace_file_;  ///< Only the chief has it.
   std::vector<Clock::duration> clock_offsets_;
   std::map<int, Report> reports_;  ///< By rank.
 

@@ -28,4 +28,9 @@ std::vector<Choice> choose_schemes(std::span<const Layer> layers, const CostMode
 /// Groups the layers' indices into buckets. Small dense layers of one type and scheme share one with their neighbours.
 std::vector<std::vector<std::size_t>> form_buckets(std::span<const Layer> layers, std::span<const Choice> choices);
 
+/// The table that the chief prints: one row a layer, if there is room. Otherwise layers that differ only in the numbers
+/// in their names share a row. If there are still too many rows, those of the largest weights stay, and the rest are
+/// summed up by scheme.
+std::string format_plan(std::span<const Layer> layers, std::span<const Choice> choices, const CostModel& costs);
+
 }  // namespace poseidon

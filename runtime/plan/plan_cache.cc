@@ -1,7 +1,6 @@
 #include "runtime/plan/plan_cache.h"
 
 #include <fmt/core.h>
-#include <zlib.h>
 #include <nlohmann/json.hpp>
 
 #include "core/math/tensor_view.h"
@@ -14,7 +13,7 @@ std::string model_key(std::span<const Layer> layers, bool on_gpu) {
   for (const Layer& layer : layers) {
     text += fmt::format("\n{} {} {}", layer.name, describe(layer.weights), static_cast<int>(layer.factors));
   }
-  return fmt::format("{:08x}", crc32_z(0, reinterpret_cast<const Bytef*>(text.data()), text.size()));
+  return fmt::format("{:08x}", crc32_of(bytes_of(text)));
 }
 
 nlohmann::json cluster_of(const Placement& placement, const Config& config) {

@@ -1,5 +1,4 @@
-#include "runtime/plan/plan_table.h"
-
+// The plan as the chief prints it. It fits on a screen for any model.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -7,6 +6,7 @@
 #include <map>
 
 #include "core/math/tensor_view.h"
+#include "runtime/plan/plan.h"
 #include "runtime/plan/units.h"
 
 namespace poseidon {

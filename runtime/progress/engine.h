@@ -1,6 +1,5 @@
 // Makes progress: on a thread of its own while the caller computes, and on the caller's thread while that waits, which
-// saves two wake-ups in every wait. MPI cannot sleep until a packet comes, so whoever waits polls, and naps in
-// between.
+// saves two wake-ups in every wait. MPI cannot sleep until a packet comes, so whoever waits polls and naps by turns.
 #pragma once
 
 #include <atomic>
@@ -23,7 +22,7 @@ struct Awaited {
   Channel channel = 0;
   /// As in "'fc1.weight' in step 3".
   std::function<std::string()> describe;
-  /// For a wait on the servers: the worker for which they wait in poll_lock.
+  /// For a wait on the servers: the worker for which they wait in their turn.
   std::function<std::optional<int>()> culprit = {};
   LayerId layer = no_layer;
   std::uint64_t step = 0;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "core/base/serialize.h"
 #include "core/keeper/status_page.h"
 #include "core/settings/config.h"
 
@@ -30,32 +31,24 @@ Liveness::Liveness(Transport& transport, std::function<double()> recovery_s, std
   transport.listen(liveness_channel, [this](int rank, ConstBytes payload) { hear(rank, payload); });
 }
 
-void Liveness::tell_all(Kind kind, const Notice* notice) {
+void Liveness::tell_all(Kind kind, const Notice& notice) {
   if (self().left) return;
-  ByteString payload;
-  write(payload, kind);
-  write_bytes(payload, bytes_of(self().activity));
-  if (notice != nullptr) {
-    write(payload, notice->fault);
-    write_bytes(payload, bytes_of(notice->cause));
-    write(payload, notice->culprit);
-  }
+  const ByteString payload = serialize(std::tuple(kind, self().activity, notice));
   for (int rank = 0; rank < transport_.size(); ++rank) {
     if (rank != transport_.rank()) transport_.send_control(rank, {liveness_channel}, payload);
   }
 }
 
 void Liveness::hear(int rank, ConstBytes payload) {
-  ByteReader reader(payload);
+  const auto [kind, activity, notice] = deserialize<std::tuple<Kind, std::string, Notice>>(payload);
   Peer& peer = peers_[rank];
-  const auto kind = reader.read<Kind>();
-  peer.activity = text_of(reader.read_bytes());
+  peer.activity = activity;
   peer.finished |= kind == Kind::finished;
   peer.left |= kind == Kind::left;
   if (kind != Kind::notice) return;
-  peer.notice = {reader.read<Fault>(), std::string(text_of(reader.read_bytes())), reader.read<int>()};
+  peer.notice = notice;
   // Whoever notices a silence first, the chief reports it: the reporter's exit ends a job under a bare mpirun.
-  fail(peer.notice->fault == Fault::silence ? Fault::silence : Fault::none, peer.notice->cause, peer.notice->culprit);
+  fail(notice.fault == Fault::silence ? Fault::silence : Fault::none, notice.cause, notice.culprit);
 }
 
 void Liveness::tick(Clock::time_point now) {
@@ -94,7 +87,7 @@ void Liveness::beat(double elapsed_s) {
   const double silent_s = std::ranges::max_element(peers_, {}, &Peer::silent_s)->silent_s;
   // This rank's notice may come too late to say what it was waiting for.
   self().activity = silent_s > 0 ? activity_() : "";
-  tell_all(Kind::heartbeat);
+  tell_all(Kind::heartbeat, {});
 
   // An outage that ends just in time is over only at TCP's next try, and the heartbeat after that.
   if (silent_s == 0) {
@@ -139,7 +132,7 @@ void Liveness::fail(Fault fault, std::string cause, int culprit) {
     if (mine->fault != Fault::unexplained || fault != Fault::error) return;
     mine->fault = fault;
     mine->cause = cause;
-    if (must_report_) cause_ = std::move(cause);
+    if (must_report_) verdict_.cause = std::move(cause);
     return;
   }
   mine = {fault, std::move(cause), culprit};
@@ -148,7 +141,7 @@ void Liveness::fail(Fault fault, std::string cause, int culprit) {
   own_status_page().state = SessionState::failed;
   failed_at_ = Clock::now();
   transport_.cancel();
-  tell_all(Kind::notice, &*mine);
+  tell_all(Kind::notice, *mine);
 }
 
 void Liveness::give_up() {
@@ -163,28 +156,25 @@ void Liveness::settle(bool wire_usable) {
 
   const auto origin =
       std::ranges::find_if(peers_, [](const Peer& peer) { return peer.notice && peer.notice->fault != Fault::none; });
-  const Notice& notice = origin != peers_.end() ? *origin->notice : *self().notice;
-  fault_ = notice.fault;
-  cause_ = notice.cause;
-  culprit_ = notice.culprit;
+  verdict_ = origin != peers_.end() ? *origin->notice : *self().notice;
   const auto waiter = std::ranges::find_if(
       peers_, [&](const Peer& peer) { return !peer.activity.empty() && (peer.notice || peer.silent_s < timeout_s_); });
-  if (notice.fault == Fault::silence && waiter != peers_.end()) cause_ += "; " + waiter->activity;
+  if (verdict_.fault == Fault::silence && waiter != peers_.end()) verdict_.cause += "; " + waiter->activity;
 
   const StatusPage& page = own_status_page();
   is_reporter_ = origin != peers_.end() ? &*origin == &self() : !page.failure_elsewhere();
   // Workers that get a signal from psd_run leave one by one. That is no error, and psd_run has the last word.
   const bool is_signals_doing = page.has_keeper && page.stop_is_requested && !page.heeds_stop;
-  must_report_ = is_reporter_ && !(is_signals_doing && (fault_ == Fault::error || fault_ == Fault::finished));
-  if (notice.fault != Fault::unexplained || !wire_usable) report();
+  must_report_ = is_reporter_ && !(is_signals_doing && (fault() == Fault::error || fault() == Fault::finished));
+  if (verdict_.fault != Fault::unexplained || !wire_usable) report();
 }
 
 void Liveness::report() {
-  if (std::exchange(must_report_, false)) log_error(cause_, culprit_);
+  if (std::exchange(must_report_, false)) log_error(verdict_.cause, verdict_.culprit);
 }
 
 void Liveness::finish() {
-  tell_all(Kind::finished);
+  tell_all(Kind::finished, {});
   self().finished = true;
 }
 
@@ -197,7 +187,7 @@ std::vector<int> Liveness::unfinished_peers() const {
 }
 
 void Liveness::leave() {
-  tell_all(Kind::left);
+  tell_all(Kind::left, {});
   self().left = true;
 }
 

@@ -50,8 +50,8 @@ class Liveness {
   void report();
 
   [[nodiscard]] Phase phase() const { return phase_; }
-  [[nodiscard]] Fault fault() const { return fault_; }
-  [[nodiscard]] const std::string& cause() const { return cause_; }
+  [[nodiscard]] Fault fault() const { return verdict_.fault; }
+  [[nodiscard]] const std::string& cause() const { return verdict_.cause; }
   [[nodiscard]] Clock::time_point failed_at() const { return failed_at_; }
   /// Whether it falls to this rank to print the cause.
   [[nodiscard]] bool is_reporter() const { return is_reporter_; }
@@ -71,6 +71,8 @@ class Liveness {
     Fault fault = Fault::none;
     std::string cause;
     int culprit = -1;
+
+    static auto fields(auto& self) { return std::tie(self.fault, self.cause, self.culprit); }
   };
 
   /// There is one for this rank too.
@@ -83,7 +85,7 @@ class Liveness {
     bool left = false;
   };
 
-  void tell_all(Kind kind, const Notice* notice = nullptr);
+  void tell_all(Kind kind, const Notice& notice);
   void hear(int rank, ConstBytes payload);
   void beat(double elapsed_s);
   void fail_if_silent(double limit_s);
@@ -104,9 +106,7 @@ class Liveness {
   Clock::time_point failed_at_;
   double settle_s_;
   Phase phase_ = Phase::running;
-  Fault fault_ = Fault::none;
-  std::string cause_;
-  int culprit_ = -1;
+  Notice verdict_;  ///< Once the failure has settled.
   bool is_reporter_ = false;
   bool must_report_ = false;
   bool wire_usable_ = true;

@@ -9,10 +9,8 @@
 
 namespace poseidon {
 
-BackgroundCheck::BackgroundCheck(Job& job, std::shared_ptr<Collectives> collectives, Device& device,
-                                 const std::vector<Parameter>& parameters)
+BackgroundCheck::BackgroundCheck(Job& job, Device& device, const std::vector<Parameter>& parameters)
     : job_(job),
-      collectives_(std::move(collectives)),
       device_(device),
       check_([&job](int worker) { return job.worker_name(worker); },
              "Unless the program means that, see that every worker applies the same update, or call mend_replicas "
@@ -33,7 +31,7 @@ void BackgroundCheck::mend() {
   for (const Parameter* parameter : parameters_) {
     if (std::ranges::count(unequal_, parameter->name) > 0) weights.push_back(bytes_of(parameter->weights));
   }
-  collectives_->copy_from(0, device_, weights, "mend_replicas()");
+  job_.collectives().copy_from(0, device_, weights, "mend_replicas()");
 }
 
 Task BackgroundCheck::check(bool warns) {

@@ -5,19 +5,17 @@
 #include <poseidon/model.h>
 
 #include <atomic>
-#include <memory>
 #include <vector>
 
 #include "core/device/device.h"
-#include "runtime/job/collectives.h"
+#include "runtime/job/job.h"
 #include "runtime/sync/replica_check.h"
 
 namespace poseidon {
 
 class BackgroundCheck {
  public:
-  BackgroundCheck(Job& job, std::shared_ptr<Collectives> collectives, Device& device,
-                  const std::vector<Parameter>& parameters);
+  BackgroundCheck(Job& job, Device& device, const std::vector<Parameter>& parameters);
 
   /// For a step's last push: until the first update, every replica stands at the same point.
   void start_if_due();
@@ -33,7 +31,6 @@ class BackgroundCheck {
   Task compare(Task summed, bool warns);
 
   Job& job_;
-  std::shared_ptr<Collectives> collectives_;
   Device& device_;
   std::vector<const Parameter*> parameters_;  ///< Those with weights.
   ReplicaCheck check_;

@@ -1,13 +1,19 @@
+// Makes and runs a `Model`: counts the steps, checks the caller's calls, and routes each parameter to its bucket.
 #include <fmt/core.h>
+#include <poseidon/model.h>
 
 #include <algorithm>
 #include <exception>
+#include <mutex>
 
 #include "core/keeper/status_page.h"
 #include "core/math/factors.h"
 #include "core/math/tensor_view.h"
-#include "runtime/job/gpus.h"
-#include "runtime/sync/model_state.h"
+#include "runtime/job/agreement.h"
+#include "runtime/job/probe.h"
+#include "runtime/job/session_state.h"
+#include "runtime/sync/background_check.h"
+#include "runtime/sync/bucket.h"
 
 namespace poseidon {
 namespace {
@@ -20,24 +26,21 @@ void check_input_values(Device& device, const Parameter& parameter, const ConstT
   }
 }
 
-/// For a tensor that is to be written. `what` names it.
-void check_output(Device& device, const Tensor& tensor, const Tensor& wanted, const std::string& what) {
+/// For a tensor that is to be written. `what` names it, and `reason` comes before the wanted shape in the error.
+void check_output(Device& device, const Tensor& tensor, const Tensor& wanted, const std::string& what,
+                  std::string_view reason = "must be") {
   if (tensor.dtype != wanted.dtype || tensor.shape != wanted.shape) {
-    throw Error(fmt::format("{} is {}, but must be {}", what, describe(tensor), describe(wanted)));
+    throw Error(fmt::format("{} is {}, but {} {}", what, describe(tensor), reason, describe(wanted)));
   }
   check_tensor(tensor, what);
   device.check_holds(tensor, what);
 }
 
 void check_gradient(Device& device, const Parameter& parameter, const Gradient& gradient, const std::string& what) {
-  const ConstTensor buffer = gradient.buffer;
   if (parameter.factors == FactorKind::sparse) {
     if (gradient.has_dense) throw Error(what + " is sparse, so it must be pushed as rows, with has_dense = false");
-  } else if (buffer.dtype != parameter.weights.dtype || buffer.shape != parameter.weights.shape) {
-    throw Error(fmt::format("{} is {}, but the parameter is {}", what, describe(buffer), describe(parameter.weights)));
   } else {
-    check_tensor(buffer, what);
-    device.check_holds(buffer, what);
+    check_output(device, gradient.buffer, parameter.weights, what, "the parameter is");
   }
   for (const Factors& factors : gradient.factors) {
     check_factors(parameter.factors, parameter.weights.shape, factors, parameter.name);
@@ -48,242 +51,305 @@ void check_gradient(Device& device, const Parameter& parameter, const Gradient& 
 
 }  // namespace
 
-Model::State::State(std::shared_ptr<Job> job, std::shared_ptr<Collectives> collectives, Device& device,
-                    std::vector<Parameter> parameters, std::span<const Layer> layers, std::span<const Choice> choices,
-                    const Rates& rates)
-    : job_(std::move(job)),
-      device_(device),
-      parameters_(std::move(parameters)),
-      routes_(parameters_.size()),
-      replica_check_(*job_, std::move(collectives), device, parameters_) {
-  for (std::size_t index = 0; index < parameters_.size(); ++index) {
-    const Choice& choice = choices[index];
-    plan_.push_back({parameters_[index].name, std::string(choice.scheme->name), choice.bytes_per_step, choice.why});
-  }
-  for (const std::vector<std::size_t>& indices : form_buckets(layers, choices)) {
-    std::vector<const Parameter*> members;
-    members.reserve(indices.size());
-    for (const std::size_t index : indices) members.push_back(&parameters_[index]);
-    const Choice& choice = choices[indices.front()];
-    const auto bucket =
-        std::make_shared<Bucket>(*job_, device, choice, static_cast<Priority>(indices.front()), members);
-    for (std::size_t member = 0; member < indices.size(); ++member) routes_[indices[member]] = {bucket, member};
-    if (choice.scheme->sends_factors) factor_routes_.push_back(&routes_[indices.front()]);
-  }
-  std::vector<Channel> channels;
-  for (const Route& route : routes_) channels.push_back(route.bucket->channel());
-  // A program runs ahead of its GPU, so there the times of its calls say nothing of the computing.
-  const std::vector<LayerId> ids = job_->recorder().register_layers(
-      layers, std::move(channels), device.is_gpu() ? std::nullopt : std::optional(rates));
-  for (std::size_t index = 0; index < routes_.size(); ++index) {
-    routes_[index].id = ids[index];
-    routes_[index].gradient_name = fmt::format("the gradient of '{}'", parameters_[index].name);
-  }
-}
-
-Model::State::~State() {
-  const auto busy = [](const Route& route) { return route.bucket->travelling() && !route.bucket->arrived(); };
-  // The caller's own calls tell whether a step is open. What is still travelling depends on the other ranks' timing.
-  const bool in_step = std::ranges::any_of(routes_, &Route::awaits_wait);
-  try {
-    if (std::uncaught_exceptions() > 0 && in_step) {
-      job_->engine().fail(Liveness::Fault::unexplained, "an exception ended it in the middle of a step");
+class __attribute__((visibility("hidden"))) Model::State {
+ public:
+  State(std::shared_ptr<Job> job, Device& device, std::vector<Parameter> parameters, std::span<const Layer> layers,
+        std::span<const Choice> choices, const Rates& rates)
+      : job_(std::move(job)),
+        device_(device),
+        parameters_(std::move(parameters)),
+        routes_(parameters_.size()),
+        replica_check_(*job_, device, parameters_) {
+    for (std::size_t index = 0; index < parameters_.size(); ++index) {
+      const Choice& choice = choices[index];
+      plan_.push_back({parameters_[index].name, std::string(choice.scheme->name), choice.bytes_per_step, choice.why});
     }
+    for (const std::vector<std::size_t>& indices : form_buckets(layers, choices)) {
+      std::vector<const Parameter*> members;
+      members.reserve(indices.size());
+      for (const std::size_t index : indices) members.push_back(&parameters_[index]);
+      const Choice& choice = choices[indices.front()];
+      const auto bucket =
+          std::make_shared<Bucket>(*job_, device, choice, static_cast<Priority>(indices.front()), members);
+      for (std::size_t member = 0; member < indices.size(); ++member) routes_[indices[member]] = {bucket, member};
+      if (choice.scheme->sends_factors) factor_routes_.push_back(&routes_[indices.front()]);
+    }
+    std::vector<Channel> channels;
+    for (const Route& route : routes_) channels.push_back(route.bucket->channel());
+    // A program runs ahead of its GPU, so there the times of its calls say nothing of the computing.
+    const std::vector<LayerId> ids = job_->recorder().register_layers(
+        layers, std::move(channels), device.is_gpu() ? std::nullopt : std::optional(rates));
     for (std::size_t index = 0; index < routes_.size(); ++index) {
-      if (busy(routes_[index])) job_->engine().wait([&] { return !busy(routes_[index]); }, awaited(index));
+      routes_[index].id = ids[index];
+      routes_[index].gradient_name = fmt::format("the gradient of '{}'", parameters_[index].name);
     }
-    job_->engine().wait([&] { return !replica_check_.travelling(); }, replica_check_.awaited());
-    if (device_.is_gpu()) job_->guarded([&] { catch_up(*job_, device_, "the end of a model"); });
-  } catch (const Error&) {
-    return;  // The job has failed or ended, so no buffer is in use. `Session::close` tells which.
   }
-}
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
 
-Model::State::Route& Model::State::route_of(std::size_t index) {
-  if (index >= routes_.size()) {
-    throw Error(fmt::format("there is no parameter {}: the model has {}", index, routes_.size()));
+  ~State() {
+    const auto busy = [](const Route& route) { return route.bucket->travelling() && !route.bucket->arrived(); };
+    // The caller's own calls tell whether a step is open. What is still travelling depends on the other ranks' timing.
+    const bool in_step = std::ranges::any_of(routes_, &Route::awaits_wait);
+    try {
+      if (std::uncaught_exceptions() > 0 && in_step) {
+        job_->engine().fail(Liveness::Fault::unexplained, "an exception ended it in the middle of a step");
+      }
+      for (std::size_t index = 0; index < routes_.size(); ++index) {
+        if (busy(routes_[index])) job_->engine().wait([&] { return !busy(routes_[index]); }, awaited(index));
+      }
+      job_->engine().wait([&] { return !replica_check_.travelling(); }, replica_check_.awaited());
+      if (device_.is_gpu()) job_->guarded([&] { job_->catch_up(device_, "the end of a model"); });
+    } catch (const Error&) {
+      return;  // The job has failed or ended, so no buffer is in use. `Session::close` tells which.
+    }
   }
-  return routes_[index];
-}
 
-void Model::State::set_samples(std::int64_t samples) {
-  const std::lock_guard lock(mutex_);
-  if (samples < 0) throw Error(fmt::format("a worker cannot have {} samples", samples));
-  if (pushes_in_step_ > 0 && samples != samples_) throw Error("set_samples must come before the step's first push");
-  samples_ = samples;
-}
-
-void Model::State::check_may_push(std::size_t index) {
-  const Route& route = route_of(index);
-  if (route.pushes > whole_steps_) {
-    throw Error(fmt::format("'{}' has already been pushed in step {}", parameters_[index].name, route.pushes));
+  void set_samples(std::int64_t samples) {
+    const std::lock_guard lock(mutex_);
+    if (samples < 0) throw Error(fmt::format("a worker cannot have {} samples", samples));
+    if (pushes_in_step_ > 0 && samples != samples_) throw Error("set_samples must come before the step's first push");
+    samples_ = samples;
   }
-  if (route.awaits_wait) {
+
+  void push_input(std::size_t index, const ConstTensor& input, Stream stream) {
+    const auto begin = job_->timeline().now();
+    const std::lock_guard lock(mutex_);
+    const Route& route = route_of(index);
+    const Parameter& parameter = parameters_[index];
+    check_input(parameter.factors, parameter.weights.shape, input, parameter.name);
+    check_input_values(device_, parameter, input);
+    if (route.awaits_wait) return;
+    device_.follow(stream);
+    route.bucket->push_input(input);
+    device_.lead(stream);
+    record_span(Span::Kind::push_input, route, begin);
+  }
+
+  void push(std::size_t index, const Gradient& gradient, Stream stream) {
+    const auto begin = job_->timeline().now();
+    const std::lock_guard lock(mutex_);
+    check_may_push(index);
+    Route& route = routes_[index];
+    check_gradient(device_, parameters_[index], gradient, route.gradient_name);
+    device_.follow(stream);
+    if (samples_ > 0) {
+      route.bucket->push(route.member, gradient, samples_);
+    } else {
+      // A mean over no samples is NaN, and must not stay in the buffer if nobody else has a gradient either.
+      if (gradient.has_dense) device_.zero(bytes_of(gradient.buffer));
+      route.bucket->push(route.member, {gradient.buffer, /*has_dense=*/false}, 0);
+    }
+    // The caller may reuse the factors' memory at once, as PyTorch's allocator does.
+    if (!gradient.factors.empty()) device_.lead(stream);
+    ++route.pushes;
+    route.awaits_wait = true;
+    record_span(Span::Kind::push, route, begin, /*has_product=*/gradient.has_dense && gradient.factors.empty());
+    if (++pushes_in_step_ < routes_.size()) return;
+    pushes_in_step_ = 0;
+    replica_check_.start_if_due();
+    own_status_page().reach_step(++whole_steps_);
+  }
+
+  bool wait(std::size_t index, Stream stream) {
+    std::unique_lock lock(mutex_);
+    Route& route = route_of(index);
+    check_step_is_whole(index);
+    const Bucket& wanted = *route.bucket;
+    const std::uint64_t step = route.pushes;
+    const auto wait_unlocked = [&](const std::function<bool()>& done, const Awaited& what) {
+      lock.unlock();
+      job_->engine().wait(done, what);
+      lock.lock();
+    };
+    const auto has_arrived = [](const Route* each) { return each->bucket->arrived(); };
+    const auto is_over = [&] { return wanted.arrived() || wanted.finished_steps() >= step; };
+    while (!is_over()) {
+      // A caller that has to wait anyway rebuilds whatever other factors have come.
+      for (const Route* other : factor_routes_) {
+        if (!is_over() && has_arrived(other)) finish(*other);
+      }
+      if (!is_over())
+        wait_unlocked([&] { return is_over() || std::ranges::any_of(factor_routes_, has_arrived); }, awaited(index));
+    }
+    if (wanted.finished_steps() < step) finish(route);
+    while (replica_check_.travelling()) {
+      wait_unlocked([&] { return !replica_check_.travelling(); }, replica_check_.awaited());
+    }
+    device_.lead(stream);
+    if (!wanted.travelling() && wanted.stops()) job_->agree_to_stop();
+    if (route.pushes == step) route.awaits_wait = false;  // Another thread may have gone on to the next step.
+    return wanted.has_gradient(route.member);
+  }
+
+  std::int64_t row_count(std::size_t index) {
+    const std::lock_guard lock(mutex_);
+    return static_cast<std::int64_t>(rows_in(rows_of(index)));
+  }
+
+  void read_rows(std::size_t index, const Tensor& indices, const Tensor& values, Stream stream) {
+    const std::lock_guard lock(mutex_);
+    const std::span<const ScaledFactors> pairs = rows_of(index);
+    const Parameter& parameter = parameters_[index];
+    const auto rows = static_cast<std::int64_t>(rows_in(pairs));
+    check_output(device_, indices, {nullptr, DType::int64, {rows}},
+                 fmt::format("the tensor for the indices of '{}'", parameter.name));
+    check_output(device_, values, {nullptr, parameter.weights.dtype, {rows, parameter.weights.shape[1]}},
+                 fmt::format("the tensor for the values of '{}'", parameter.name));
+    Bytes indices_left = bytes_of(indices);
+    Bytes values_left = bytes_of(values);
+    const auto append = [&](const ConstTensor& from, double scale, DType dtype, Bytes& left) {
+      const Tensor to(left.data(), dtype, from.shape);
+      device_.convert(from, to, scale);
+      left = left.subspan(to.size_bytes());
+    };
+    device_.follow(stream);
+    for (const auto& [factors, scale] : pairs) {
+      append(factors.input, 1, indices.dtype, indices_left);
+      append(factors.output_gradient, scale, values.dtype, values_left);
+    }
+    device_.lead(stream);
+  }
+
+  void mend_replicas(Stream stream) {
+    const std::lock_guard lock(mutex_);
+    if (const auto open = std::ranges::find(routes_, true, &Route::awaits_wait); open != routes_.end()) {
+      throw Error(
+          fmt::format("'{}' must be waited for before mend_replicas", parameters_[open - routes_.begin()].name));
+    }
+    device_.follow(stream);
+    replica_check_.mend();
+    device_.lead(stream);
+  }
+
+  std::uint64_t bytes_sent(std::size_t index) {
+    const std::lock_guard lock(mutex_);
+    const Route& route = route_of(index);
+    return route.bucket->bytes_sent(route.member);
+  }
+
+  Job& job() { return *job_; }
+  [[nodiscard]] const std::vector<LayerPlan>& plan() const { return plan_; }
+
+ private:
+  struct Route {
+    std::shared_ptr<Bucket> bucket;
+    std::size_t member = 0;
+    std::uint64_t pushes = 0;
+    bool awaits_wait = false;
+    LayerId id = no_layer;
+    /// For errors. Making it at each push would take longer than the rest of the push.
+    std::string gradient_name = {};
+  };
+
+  Route& route_of(std::size_t index) {
+    if (index >= routes_.size()) {
+      throw Error(fmt::format("there is no parameter {}: the model has {}", index, routes_.size()));
+    }
+    return routes_[index];
+  }
+
+  void check_may_push(std::size_t index) {
+    const Route& route = route_of(index);
+    if (route.pushes > whole_steps_) {
+      throw Error(fmt::format("'{}' has already been pushed in step {}", parameters_[index].name, route.pushes));
+    }
+    if (route.awaits_wait) {
+      throw Error(fmt::format("'{}' must be waited for in step {} before its next push", parameters_[index].name,
+                              route.pushes));
+    }
+  }
+
+  /// For a call that has just ended.
+  void record_span(Span::Kind kind, const Route& route, Clock::time_point begin, bool has_product = false) {
+    if (!job_->timeline().is_on()) return;
+    const std::uint64_t step = route.pushes + (kind == Span::Kind::push_input ? 1 : 0);
+    job_->timeline().add({.kind = kind,
+                          .channel = route.bucket->channel(),
+                          .step = step,
+                          .begin = begin,
+                          .layer = route.id,
+                          .has_product = has_product});
+  }
+
+  void check_step_is_whole(std::size_t index) const {
+    const std::uint64_t step = std::max<std::uint64_t>(routes_[index].pushes, 1);
+    if (step <= whole_steps_) return;
+    const auto missing = std::ranges::find_if(routes_, [&](const Route& route) { return route.pushes < step; });
     throw Error(
-        fmt::format("'{}' must be waited for in step {} before its next push", parameters_[index].name, route.pushes));
+        fmt::format("cannot wait for '{}': '{}' has not been pushed in step {}. Push a parameter that was not "
+                    "used with has_dense = false",
+                    parameters_[index].name, parameters_[missing - routes_.begin()].name, step));
   }
-}
 
-void Model::State::record_span(Span::Kind kind, const Route& route, Clock::time_point begin, bool has_product) {
-  if (!job_->timeline().is_on()) return;
-  const std::uint64_t step = route.pushes + (kind == Span::Kind::push_input ? 1 : 0);
-  job_->timeline().add({.kind = kind,
-                        .channel = route.bucket->channel(),
-                        .step = step,
-                        .begin = begin,
-                        .layer = route.id,
-                        .has_product = has_product});
-}
-
-void Model::State::push_input(std::size_t index, const ConstTensor& input, Stream stream) {
-  const auto begin = job_->timeline().now();
-  const std::lock_guard lock(mutex_);
-  const Route& route = route_of(index);
-  const Parameter& parameter = parameters_[index];
-  check_input(parameter.factors, parameter.weights.shape, input, parameter.name);
-  check_input_values(device_, parameter, input);
-  if (route.awaits_wait) return;
-  device_.follow(stream);
-  route.bucket->push_input(input);
-  device_.lead(stream);
-  record_span(Span::Kind::push_input, route, begin);
-}
-
-void Model::State::push(std::size_t index, const Gradient& gradient, Stream stream) {
-  const auto begin = job_->timeline().now();
-  const std::lock_guard lock(mutex_);
-  check_may_push(index);
-  Route& route = routes_[index];
-  check_gradient(device_, parameters_[index], gradient, route.gradient_name);
-  device_.follow(stream);
-  if (samples_ > 0) {
-    route.bucket->push(route.member, gradient, samples_);
-  } else {
-    // A mean over no samples is NaN, and must not stay in the buffer if nobody else has a gradient either.
-    if (gradient.has_dense) device_.zero(bytes_of(gradient.buffer));
-    route.bucket->push(route.member, {gradient.buffer, /*has_dense=*/false}, 0);
+  [[nodiscard]] Awaited awaited(std::size_t index) const {
+    const Route& route = routes_[index];
+    const auto text = [name = &parameters_[index].name, step = route.pushes] {
+      return fmt::format("'{}' in step {}", *name, step);
+    };
+    return {.channel = route.bucket->channel(), .describe = text, .layer = route.id, .step = route.pushes};
   }
-  // The caller may reuse the factors' memory at once, as PyTorch's allocator does.
-  if (!gradient.factors.empty()) device_.lead(stream);
-  ++route.pushes;
-  route.awaits_wait = true;
-  record_span(Span::Kind::push, route, begin, /*has_product=*/gradient.has_dense && gradient.factors.empty());
-  if (++pushes_in_step_ < routes_.size()) return;
-  pushes_in_step_ = 0;
-  replica_check_.start_if_due();
-  own_status_page().reach_step(++whole_steps_);
-}
 
-void Model::State::check_step_is_whole(std::size_t index) const {
-  const std::uint64_t step = std::max<std::uint64_t>(routes_[index].pushes, 1);
-  if (step <= whole_steps_) return;
-  const auto missing = std::ranges::find_if(routes_, [&](const Route& route) { return route.pushes < step; });
-  throw Error(
-      fmt::format("cannot wait for '{}': '{}' has not been pushed in step {}. Push a parameter that was not "
-                  "used with has_dense = false",
-                  parameters_[index].name, parameters_[missing - routes_.begin()].name, step));
-}
+  void finish(const Route& route) {
+    const auto begin = job_->timeline().now();
+    route.bucket->finish();
+    if (route.bucket->sends_factors()) record_span(Span::Kind::rebuild, route, begin);
+  }
 
-Awaited Model::State::awaited(std::size_t index) const {
-  const Route& route = routes_[index];
-  const auto text = [name = &parameters_[index].name, step = route.pushes] {
-    return fmt::format("'{}' in step {}", *name, step);
-  };
-  return {.channel = route.bucket->channel(), .describe = text, .layer = route.id, .step = route.pushes};
-}
-
-void Model::State::finish(const Route& route) {
-  const auto begin = job_->timeline().now();
-  route.bucket->finish();
-  if (route.bucket->sends_factors()) record_span(Span::Kind::rebuild, route, begin);
-}
-
-bool Model::State::wait(std::size_t index, Stream stream) {
-  std::unique_lock lock(mutex_);
-  Route& route = route_of(index);
-  check_step_is_whole(index);
-  const Bucket& wanted = *route.bucket;
-  const std::uint64_t step = route.pushes;
-  const auto wait_unlocked = [&](const std::function<bool()>& done, const Awaited& what) {
-    lock.unlock();
-    job_->engine().wait(done, what);
-    lock.lock();
-  };
-  const auto has_arrived = [](const Route* each) { return each->bucket->arrived(); };
-  const auto is_over = [&] { return wanted.arrived() || wanted.finished_steps() >= step; };
-  while (!is_over()) {
-    // A caller that has to wait anyway rebuilds whatever other factors have come.
-    for (const Route* other : factor_routes_) {
-      if (!is_over() && has_arrived(other)) finish(*other);
+  std::span<const ScaledFactors> rows_of(std::size_t index) {
+    const Route& route = route_of(index);
+    const Parameter& parameter = parameters_[index];
+    if (parameter.factors != FactorKind::sparse) {
+      throw Error(fmt::format("'{}' is not sparse, so its mean is in its buffer and has no rows", parameter.name));
     }
-    if (!is_over())
-      wait_unlocked([&] { return is_over() || std::ranges::any_of(factor_routes_, has_arrived); }, awaited(index));
+    if (route.pushes == 0 || route.awaits_wait) {
+      throw Error(fmt::format("'{}' must be waited for before its rows are read", parameter.name));
+    }
+    return route.bucket->rows();
   }
-  if (wanted.finished_steps() < step) finish(route);
-  while (replica_check_.travelling()) {
-    wait_unlocked([&] { return !replica_check_.travelling(); }, replica_check_.awaited());
+
+  std::shared_ptr<Job> job_;
+  Device& device_;
+  std::vector<Parameter> parameters_;
+  std::vector<LayerPlan> plan_;
+  std::vector<const Route*> factor_routes_;  ///< By priority.
+
+  std::mutex mutex_;
+  std::vector<Route> routes_;
+  BackgroundCheck replica_check_;
+  std::uint64_t whole_steps_ = 0;  ///< Those in which every parameter has been pushed.
+  std::size_t pushes_in_step_ = 0;
+  std::int64_t samples_ = 1;
+};
+
+Model Session::State::add_model(Device& device, std::vector<Parameter> parameters) {
+  if (job->is_asynchronous()) {
+    throw Error(
+        "this program averages gradients, so 'staleness' must be 0. To train asynchronously, it needs add_store");
   }
-  device_.lead(stream);
-  if (!wanted.travelling() && wanted.stops()) job_->agree_to_stop();
-  if (route.pushes == step) route.awaits_wait = false;  // Another thread may have gone on to the next step.
-  return wanted.has_gradient(route.member);
+  const std::vector<Layer> layers = agree_on_model(*job, device, parameters);
+  if (!rates) rates = measure_rates(*job);
+  if (device.is_gpu() && !gpu_rates) gpu_rates = measure_gpu_rates(*job, device);
+  const CostModel costs(job->placement(), *rates, device.is_gpu() ? gpu_rates : std::nullopt);
+  const PlanCache::Plan plan = job->plans().choose(layers, costs, job->config());
+  if (plan.is_new) job->print_on_chief(format_plan(layers, plan.choices, costs));
+
+  std::vector<Bytes> weights;
+  for (const Parameter& parameter : parameters) {
+    if (parameter.weights.data != nullptr) weights.push_back(bytes_of(parameter.weights));
+  }
+  if (!weights.empty()) job->catch_up(device, "the weights");
+  job->collectives().copy_from(0, device, weights, "the chief's weights");
+  return Model(std::make_unique<Model::State>(job, device, std::move(parameters), layers, plan.choices, *rates));
 }
 
-std::span<const ScaledFactors> Model::State::rows_of(std::size_t index) {
-  const Route& route = route_of(index);
-  const Parameter& parameter = parameters_[index];
-  if (parameter.factors != FactorKind::sparse) {
-    throw Error(fmt::format("'{}' is not sparse, so its mean is in its buffer and has no rows", parameter.name));
-  }
-  if (route.pushes == 0 || route.awaits_wait) {
-    throw Error(fmt::format("'{}' must be waited for before its rows are read", parameter.name));
-  }
-  return route.bucket->rows();
+Model Session::add_model(std::vector<Parameter> parameters) {
+  return state_->add_model(host_device(), std::move(parameters));
 }
 
-std::int64_t Model::State::row_count(std::size_t index) {
-  const std::lock_guard lock(mutex_);
-  return static_cast<std::int64_t>(rows_in(rows_of(index)));
-}
-
-void Model::State::read_rows(std::size_t index, const Tensor& indices, const Tensor& values, Stream stream) {
-  const std::lock_guard lock(mutex_);
-  const std::span<const ScaledFactors> pairs = rows_of(index);
-  const Parameter& parameter = parameters_[index];
-  const auto rows = static_cast<std::int64_t>(rows_in(pairs));
-  check_output(device_, indices, {nullptr, DType::int64, {rows}},
-               fmt::format("the tensor for the indices of '{}'", parameter.name));
-  check_output(device_, values, {nullptr, parameter.weights.dtype, {rows, parameter.weights.shape[1]}},
-               fmt::format("the tensor for the values of '{}'", parameter.name));
-  Bytes indices_left = bytes_of(indices);
-  Bytes values_left = bytes_of(values);
-  const auto append = [&](const ConstTensor& from, double scale, DType dtype, Bytes& left) {
-    const Tensor to(left.data(), dtype, from.shape);
-    device_.convert(from, to, scale);
-    left = left.subspan(to.size_bytes());
-  };
-  device_.follow(stream);
-  for (const auto& [factors, scale] : pairs) {
-    append(factors.input, 1, indices.dtype, indices_left);
-    append(factors.output_gradient, scale, values.dtype, values_left);
-  }
-  device_.lead(stream);
-}
-
-void Model::State::mend_replicas(Stream stream) {
-  const std::lock_guard lock(mutex_);
-  if (const auto open = std::ranges::find(routes_, true, &Route::awaits_wait); open != routes_.end()) {
-    throw Error(fmt::format("'{}' must be waited for before mend_replicas", parameters_[open - routes_.begin()].name));
-  }
-  device_.follow(stream);
-  replica_check_.mend();
-  device_.lead(stream);
-}
-
-std::uint64_t Model::State::bytes_sent(std::size_t index) {
-  const std::lock_guard lock(mutex_);
-  const Route& route = route_of(index);
-  return route.bucket->bytes_sent(route.member);
+Model Session::add_model(std::vector<Parameter> parameters, const Gpu& gpu) {
+  Device& device = state_->job->open_gpus(gpu);
+  return state_->job->guarded([&] { return state_->add_model(device, std::move(parameters)); });
 }
 
 Model::Model(std::unique_ptr<State> state) : state_(std::move(state)) {}

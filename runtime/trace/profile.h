@@ -24,7 +24,7 @@ struct Profile {
   Rates rates;
   /// Those with which the traffic shares the host's cores. With 0, it takes nothing from the computing.
   int threads = 0;
-  /// What a worker sends to every other after backward, outside the plan: the rows of sparse gradients.
+  /// What a worker sends to every other after backward, outside the plan: in the program's own allgathers.
   double gathered_bytes = 0;
   std::vector<Layer> layers = {};
   std::vector<LayerTimes> times = {};

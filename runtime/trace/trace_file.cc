@@ -7,10 +7,15 @@
 
 #include <algorithm>
 #include <array>
+#include <fstream>
 #include <map>
+
+#include "core/settings/config_value.h"
 
 namespace poseidon {
 namespace {
+
+constexpr std::string_view trace_start = R"({"traceEvents": [)";
 
 class TraceWriter {
  public:
@@ -123,6 +128,22 @@ class TraceWriter {
 
 }  // namespace
 
-void write_trace(const Trace& trace, std::ostream& out) { TraceWriter(trace, out).write_all(); }
+TraceFile::TraceFile(const std::string& path)
+    : complaint_("cannot write the trace to " + excerpt(path)), file_(path, complaint_) {
+  check_replaceable();
+}
+
+void TraceFile::save(const Trace& trace) const {
+  check_replaceable();  // The program may have saved its weights there.
+  file_.write([&](std::ostream& out) { TraceWriter(trace, out).write_all(); });
+}
+
+void TraceFile::check_replaceable() const {
+  std::error_code is_absent;
+  if (file_size(path(), is_absent) == 0 || is_absent) return;
+  std::string start(trace_start.size(), '\0');
+  std::ifstream(path()).read(start.data(), std::ssize(start));
+  if (start != trace_start) throw Error(complaint_ + ": that would replace a file that is not a trace");
+}
 
 }  // namespace poseidon

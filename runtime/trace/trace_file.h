@@ -1,9 +1,9 @@
 // Writes the ranks' spans in Chrome's trace event format, which Perfetto opens.
 #pragma once
 
-#include <ostream>
+#include <poseidon/output_file.h>
+
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "runtime/trace/profile.h"
@@ -24,8 +24,20 @@ struct Trace {
   std::optional<Profile> profile;
 };
 
-constexpr std::string_view trace_start = R"({"traceEvents": [)";
+/// The file is replaced whole or not at all, and only if it is an older trace.
+class TraceFile {
+ public:
+  /// Throws if a trace could not be saved now.
+  explicit TraceFile(const std::string& path);
 
-void write_trace(const Trace& trace, std::ostream& out);
+  void save(const Trace& trace) const;
+  [[nodiscard]] const std::filesystem::path& path() const { return file_.path(); }
+
+ private:
+  void check_replaceable() const;
+
+  std::string complaint_;
+  OutputFile file_;
+};
 
 }  // namespace poseidon

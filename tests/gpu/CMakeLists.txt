@@ -13,7 +13,7 @@ target_include_directories(driver_test_objects PRIVATE ${PROJECT_SOURCE_DIR} ${p
 target_compile_definitions(driver_test_objects PRIVATE POSEIDON_VERSION="${PROJECT_VERSION}")
 target_compile_options(driver_test_objects PRIVATE -fopenmp-simd)
 optimise_lightly(driver_test_objects)
-target_link_libraries(driver_test_objects PUBLIC fmt::fmt-header-only GTest::gtest_main ${CMAKE_DL_LIBS})
+target_link_libraries(driver_test_objects PUBLIC fmt::fmt-header-only ZLIB::ZLIB GTest::gtest_main ${CMAKE_DL_LIBS})
 
 add_executable(double_driver_tests)
 target_link_libraries(double_driver_tests PRIVATE driver_test_objects cuda_doubles)

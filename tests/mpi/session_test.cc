@@ -133,6 +133,19 @@ TEST(Collectives, CallsThatDifferShowBothSidesAndLeaveTheSessionUsable) {
   });
 }
 
+TEST(Collectives, ListsThatDifferNameTheEntryThatOneSideLacks) {
+  on_workers({}, [](Session& session) {
+    if (session.size() == 1) return;
+    const NamedValues usual{{"a", "1"}, {"c", "3"}};
+    const NamedValues longer{{"a", "1"}, {"b", "2"}, {"c", "3"}};
+    EXPECT_THAT(error_of([&] { session.require_equal("flags", session.is_chief() ? usual : longer); }),
+                AllOf(HasSubstr("flags differ: b is missing for worker 0"), HasSubstr("and 2 for worker 1")));
+    EXPECT_THAT(error_of([&] { session.require_equal("flags", session.is_chief() ? longer : usual); }),
+                AllOf(HasSubstr("flags differ: b is 2 for worker 0"), HasSubstr("and missing for worker 1")));
+    EXPECT_EQ(error_of([&] { session.require_equal("flags", longer); }), "no error");
+  });
+}
+
 TEST(Models, ThatDifferFailOnEveryWorkerWithBothSides) {
   on_workers({}, [](Session& session) {
     const bool is_odd_one = session.rank() == session.size() - 1;

@@ -7,8 +7,6 @@
 #include <random>
 #include <sstream>
 
-#include "runtime/plan/plan_table.h"
-
 namespace poseidon {
 namespace {
 

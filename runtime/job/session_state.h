@@ -1,0 +1,21 @@
+// The inside of a `Session`. Its models and checkpoint folders share the job, and may outlive the session.
+#pragma once
+
+#include <poseidon/session.h>
+
+#include "runtime/job/job.h"
+
+namespace poseidon {
+
+class __attribute__((visibility("hidden"))) Session::State {
+ public:
+  explicit State(const Settings& settings) : job(std::make_shared<Job>(settings)) {}
+
+  Model add_model(Device& device, std::vector<Parameter> parameters);
+
+  std::shared_ptr<Job> job;
+  std::optional<Rates> rates;
+  std::optional<GpuRates> gpu_rates;
+};
+
+}  // namespace poseidon
