@@ -13,7 +13,7 @@ namespace poseidon::test {
 namespace {
 
 class GpuNccl : public OnGpu {
- protected:
+ public:
   void TearDown() override {
     if (peer_ >= 0) {
       // An abort could cut off what the other rank still needs.

@@ -17,7 +17,7 @@
 namespace poseidon::test {
 
 class OnGpu : public testing::Test {
- protected:
+ public:
   void SetUp() override {
     if (count_gpus() == 0) GTEST_SKIP() << "There is no GPU to test on, or no driver for it";
     driver = cuda_module().open(0);
@@ -94,7 +94,7 @@ class OnGpu : public testing::Test {
 /// For what only the doubles can be made to do.
 template <class Fixture>
 class OnDoubles : public Fixture {
- protected:
+ public:
   void SetUp() override {
     if (!gpu_is_double()) GTEST_SKIP() << "Only the doubles can do this";
     Fixture::SetUp();

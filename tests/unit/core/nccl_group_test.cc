@@ -12,7 +12,7 @@ namespace poseidon::test {
 namespace {
 
 class TwoGpus : public testing::Test {
- protected:
+ public:
   struct Worker {
     Worker(Transport& transport, int index)
         : workers(transport, {0, 1}, {0, 1}), gpu(index, ignore, 600), nccl_group(gpu.add_nccl_group(workers)) {

@@ -77,7 +77,7 @@ Task trade(Transport& transport, Channel channel, std::uint64_t step, std::funct
 }
 
 class TwoEngines : public testing::Test {
- protected:
+ public:
   TwoEngines() {
     for (Engine* engine : {&chief, &other}) engine->set_ranks({"the chief", "the other"}, {0, 1});
   }

@@ -9,7 +9,7 @@ namespace {
 
 /// Rank 1 is frozen from the start, and rank 0 waits for it. Time is made up.
 class Silence : public testing::Test {
- protected:
+ public:
   Silence() {
     chief.set_timeout(10);
     other.set_timeout(10);
