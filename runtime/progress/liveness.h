@@ -68,9 +68,9 @@ class Liveness {
   enum class Kind : std::uint8_t { heartbeat, notice, finished, left };
 
   struct Notice {
-    Fault fault = Fault::none;
+    Fault fault;
     std::string cause;
-    int culprit = -1;
+    int culprit;
 
     static auto fields(auto& self) { return std::tie(self.fault, self.cause, self.culprit); }
   };
@@ -106,7 +106,7 @@ class Liveness {
   Clock::time_point failed_at_;
   double settle_s_;
   Phase phase_ = Phase::running;
-  Notice verdict_;  ///< Once the failure has settled.
+  Notice verdict_{};  ///< Once the failure has settled.
   bool is_reporter_ = false;
   bool must_report_ = false;
   bool wire_usable_ = true;
