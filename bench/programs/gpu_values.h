@@ -62,7 +62,7 @@ class GpuValues {
   }
 
   void finish(poseidon::Queue which) {
-    for (poseidon::Driver::Event mark = driver_->mark(which); !driver_->has_passed(mark);) {
+    for (poseidon::Driver::Event event = driver_->record_event(which); !driver_->has_passed(event);) {
       if (nccl_) nccl_->is_ready();
     }
   }
