@@ -11,6 +11,7 @@ target_link_libraries(_native PRIVATE poseidon PkgConfig::xxhash)
 target_compile_definitions(_native PRIVATE POSEIDON_VERSION="${PROJECT_VERSION}")
 # nanobind's own sources do not survive a unity build, or our warnings.
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF COMPILE_OPTIONS -fno-strict-aliasing)
+nanobind_add_stub(_native_stub MODULE _native OUTPUT _native.pyi PYTHON_PATH $<TARGET_FILE_DIR:_native> DEPENDS _native)
 
 # A wheel cannot hold links, so there the library is one file. The package's folder is the install's prefix.
 if(SKBUILD)
@@ -21,4 +22,5 @@ if(SKBUILD)
   target_link_options(_native PRIVATE LINKER:--disable-new-dtags)
   target_link_options(poseidon PRIVATE LINKER:--disable-new-dtags)
   install(TARGETS _native LIBRARY DESTINATION .)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_native.pyi DESTINATION .)
 endif()

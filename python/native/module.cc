@@ -1,4 +1,4 @@
-// poseidon._native: the C++ API for the package's own use. python/poseidon/_native.pyi describes it.
+// poseidon._native: the C++ API for the package's own use. The build generates its stub.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -21,7 +21,7 @@ namespace nb = nanobind;
 using namespace nb::literals;
 
 std::vector<std::uint64_t> gpu_checksums(Session& session, const std::vector<ConstPlacedArray>& arrays, int gpu,
-                                         std::uintptr_t stream) {
+                                         StreamHandle stream) {
   std::vector<ConstTensor> tensors;
   for (const ConstPlacedArray& array : arrays) tensors.push_back(view_of(array, stream));
   return without_gil([&] { return Adapter::checksums(session, {.index = gpu, .stream = stream_at(stream)}, tensors); });
@@ -74,7 +74,7 @@ void bind_session(nb::module_& module) {
       .def_prop_ro("is_traced", &Adapter::is_traced)
       .def_prop_ro("forces_factors", &Adapter::forces_factors)
       .def("worker_name", &Adapter::worker_name, "worker"_a)
-      .def("gpu_checksums", &gpu_checksums, "arrays"_a.noconvert(), "gpu"_a, "stream"_a)
+      .def("gpu_checksums", &gpu_checksums, "arrays"_a.noconvert(), "gpu"_a, "stream"_a.none())
       .def("fail", fail, "cause"_a)
       .def("close", [](Session& self) {
         if (PyDict_GetItemString(PyImport_GetModuleDict(), "mpi4py.MPI") != nullptr) Adapter::share_mpi();

@@ -33,6 +33,7 @@ std::vector<Fingerprint> fingerprints_in(const nb::dict& fingerprints) {
 /// Keeps each part's memory alive for as long as the runtime uses it.
 class BoundReplica final : public Replica {
  public:
+  /// A parameter's key, name, type, shape and kind of factors.
   using Declaration = std::tuple<Key, std::string, std::string, Shape, FactorKind>;
   using FactorArrays = std::vector<std::pair<ConstPlacedArray, ConstPlacedArray>>;
 
@@ -51,7 +52,8 @@ class BoundReplica final : public Replica {
     without_gil([&] { push_input(key, view_of(input, stream), stream_at(stream)); });
   }
 
-  /// The buffer comes by its address, since DLPack would take longer than all else that a small parameter needs.
+  /// `tensor` lies at `address`, contiguous and in the declared form. It comes that way since DLPack would take longer
+  /// than all else that a small parameter needs.
   void add_dense(Key key, nb::object tensor, std::uintptr_t address, bool has_dense, FactorArrays factors,
                  bool allow_tf32, StreamHandle stream) {
     Part part{{form_of(key), has_dense, {}, allow_tf32}};
@@ -147,6 +149,7 @@ void bind_replica(nb::module_& module, nb::class_<Session>& session) {
     self.note_update(fingerprints_in(updated));
   };
   const auto stream = "stream"_a.none();
+  // `check_weights` counts a step, for a model whose Summary never says that one starts.
   nb::class_<BoundReplica>(module, "Replica")
       .def(nb::init<Session&>())
       .def("declare", &BoundReplica::declare)

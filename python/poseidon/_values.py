@@ -60,7 +60,7 @@ def for_adding(copy: Copy, op: str) -> Copy:
     return copy._replace(values=copy.library.asarray(copy.values, dtype=dtype))
 
 
-def exposed(copy: Copy, values: Any) -> object:
+def exposed(copy: Copy, values: Any) -> Any:
     """The runtime's view of `values`, which has the copy's type. A type that it does not know goes as bytes."""
     if isinstance(values, np.ndarray):
         return export(values) if copy.type_name in ADDABLE else as_bytes(values)

@@ -1,6 +1,7 @@
 """Tensors as the runtime takes them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ def gradient_type(parameter: Tensor) -> torch.dtype:
     return getattr(parameter, "grad_dtype", None) or parameter.dtype
 
 
-def export(tensor: Tensor) -> object:
+def export(tensor: Tensor) -> Any:
     """A contiguous tensor's own memory. A capsule takes a tenth of the time of `__dlpack__`."""
     return to_dlpack(real(tensor))
 
@@ -44,7 +45,7 @@ def as_bytes(contiguous: Tensor) -> Tensor:
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
     """Those on a GPU are summed there, in one wait for the current stream."""
     results = [0] * len(tensors)
-    on_gpus: dict[int, dict[int, object]] = {}
+    on_gpus: dict[int, dict[int, Any]] = {}
     for place, tensor in enumerate(tensors):
         values = export(tensor if tensor.dtype in _FLOATS and is_plain(tensor) else as_bytes(packed(tensor)))
         if (gpu := cuda.index_of(tensor)) is None:

@@ -165,7 +165,7 @@ class Checkpoint:
     def _slots(self) -> dict[str, Slot]:
         return {name: slot for name, each in self._models().named_parameters() if (slot := slot_of(each)) is not None}
 
-    def _gather(self) -> tuple[dict[str, Tensor], dict[str, Tensor], list[Any]]:
+    def _gather(self) -> tuple[dict[str, Tensor], dict[str, Any], list[Any]]:
         whole = self._model.state_dict()
         weights = {name: each for name, each in whole.items() if is_dense(each)} | _wrapped_parts(whole)
         rest = {name: each for name, each in whole.items() if not (is_dense(each) or is_wrapper(each))}
@@ -220,7 +220,7 @@ def _wrapped_parts(state: dict[str, Any]) -> dict[str, Tensor]:
     return parts_of({name: each for name, each in state.items() if is_wrapper(each)})
 
 
-def _storable(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _storable(tensors: dict[str, Tensor]) -> dict[str, Any]:
     return {name: storable(each) for name, each in tensors.items()}
 
 
