@@ -13,6 +13,8 @@ from pathlib import Path
 
 from sources import PYTHON_SUFFIXES, run_check, sources
 
+EXTENSION = "poseidon._native"  # A module without a source in Python.
+
 
 def imports_of(code: str, package: str, modules: Container[str]) -> Iterator[str]:
     for node in ast.walk(ast.parse(code)):
@@ -31,8 +33,9 @@ def problems(root: Path) -> Iterator[str]:
     files = {
         ".".join(path.with_suffix("").parts).removesuffix(".__init__"): path for path in sources(top, PYTHON_SUFFIXES)
     }
+    modules = {*files, EXTENSION}
     graph = {
-        module: sorted(set(imports_of((top / path).read_text(encoding="utf-8"), ".".join(path.parent.parts), files)))
+        module: sorted(set(imports_of((top / path).read_text(encoding="utf-8"), ".".join(path.parent.parts), modules)))
         for module, path in files.items()
     }
     while True:

@@ -94,7 +94,7 @@ SOUND_PACKAGE = {
 
 def check_imports(root, changes):
     files = {f"python/poseidon/{path}": text for path, text in (SOUND_PACKAGE | changes).items()}
-    return run("check_imports.py", root, files | {"python/poseidon/_native.pyi": ""})
+    return run("check_imports.py", root, files)
 
 
 def test_sound_package_passes(tmp_path):
