@@ -47,6 +47,7 @@ void serve(const Json& setup, Reader& launcher) {
   for (double heard_s = 0; !launcher.ended() && stop_signal() == 0;) {
     server.serve_until_readable(launcher.descriptor());
     for (const std::string& line : launcher.take_lines()) {
+      if (from_line(line).empty()) continue;  // psd_run has ended in mid-line.
       const NodeReport report = from_line(line);
       if (!table.note(report, heard_s = now_s())) continue;
       write_dated(log, fmt::format("{} {} on {}: {}", name_of(report.role), report.index, report.host, report.state));
@@ -59,7 +60,16 @@ void serve(const Json& setup, Reader& launcher) {
   write_dated(log, "ending, with this table:\n" + status_table(table.status(now_s())));
 }
 
-int run_master() {
+}  // namespace
+}  // namespace poseidon::launcher
+
+int main(int argc, char** argv) try {
+  using namespace poseidon::launcher;
+  if (argc > 1) {
+    const std::string_view word = argv[1];
+    fmt::print("{}", word == "--version" ? "ps_master " POSEIDON_VERSION "\n" : usage);
+    return word == "--version" || word == "--help" || word == "-h" ? EXIT_SUCCESS : EXIT_FAILURE;
+  }
   Reader launcher{Descriptor(STDIN_FILENO)};
   const Json setup = isatty(STDIN_FILENO) != 0 ? Json() : await_message(launcher, shortest_patience_s);
   if (setup.empty()) {
@@ -70,22 +80,7 @@ int run_master() {
   allow_many_descriptors();
   serve(setup, launcher);
   return EXIT_SUCCESS;
-}
-
-}  // namespace
-}  // namespace poseidon::launcher
-
-int main(int argc, char** argv) {
-  using namespace poseidon::launcher;
-  if (argc > 1) {
-    const std::string_view word = argv[1];
-    fmt::print("{}", word == "--version" ? "ps_master " POSEIDON_VERSION "\n" : usage);
-    return word == "--version" || word == "--help" || word == "-h" ? EXIT_SUCCESS : EXIT_FAILURE;
-  }
-  try {
-    return run_master();
-  } catch (const std::exception& error) {
-    fmt::print(stderr, "ps_master: error: {}\n", error.what());
-    return EXIT_FAILURE;
-  }
+} catch (const std::exception& error) {
+  fmt::print(stderr, "ps_master: error: {}\n", error.what());
+  return EXIT_FAILURE;
 }

@@ -13,20 +13,26 @@ namespace {
 
 using Form = SettingValue::Form;
 
-/// toml++ limits the nesting of values, but a dotted key of very many parts overflows its stack, and its time grows
+/// The start of the line that has all of its keys. A list of hosts has many dots too, and lies beyond that.
+std::string_view keys_part(std::string_view line) {
+  // Only after the last quote is a "#" sure to open a comment.
+  line = trim(line.substr(0, line.find('#', line.find_last_of("\"'") + 1)));
+  const bool opens_table = line.starts_with('[') || line.find('{') != std::string_view::npos;
+  return opens_table ? line : line.substr(0, line.rfind('=') + 1);
+}
+
+/// toml++ limits the nesting of values, but dotted keys of very many parts overflow its stack, and its time grows
 /// with the square of the sections.
 void check_limits(const std::string& path, std::string_view text) {
   constexpr int limit = 1000;
   std::istringstream lines{std::string(text)};
-  std::ptrdiff_t sections = 0;
+  std::ptrdiff_t tables = 0;
   int number = 1;
   for (std::string line; std::getline(lines, line); ++number) {
-    const std::string_view start = trim(std::string_view(line).substr(0, line.find('=')));
-    sections += start.starts_with('[') ? 1 : 0;
-    // A list of hosts has many dots too.
-    const bool has_plain_key = is_alphanumeric(start, "_") && line.find('{') == std::string::npos;
-    if (sections <= limit && (has_plain_key || std::ranges::count(line, '.') <= limit)) continue;
-    throw Error(fmt::format("{}:{}: over the limit of {} sections, or dots in a line", path, number, limit));
+    const std::string_view keys = keys_part(line);
+    tables += std::ranges::count(keys, '.') + (keys.starts_with('[') ? 1 : 0);
+    if (tables <= limit) continue;
+    throw Error(fmt::format("{}:{}: over the limit of {} sections and dots in keys", path, number, limit));
   }
 }
 

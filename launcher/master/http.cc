@@ -12,8 +12,26 @@
 namespace poseidon::launcher {
 namespace {
 
+constexpr int most_request_bytes = 8192;
+constexpr timeval request_patience{2, 0};
+
 Listener listen_at(const Endpoint& wanted) try { return Listener(wanted.host, wanted.port); } catch (const Error&) {
   return Listener(wanted.host);
+}
+
+/// libevent's own limits hold neither for a caller that trickles its request, nor for an endless line in a body.
+bufferevent* bounded_connection(event_base* loop, void* /*unused*/) {
+  const auto expire = [](int /*descriptor*/, short /*what*/, void* pointer) {
+    auto* const connection = static_cast<bufferevent*>(pointer);
+    const bool is_answering = evbuffer_get_length(bufferevent_get_output(connection)) > 0;
+    if (!is_answering) bufferevent_trigger_event(connection, BEV_EVENT_READING | BEV_EVENT_TIMEOUT, 0);
+    bufferevent_decref(connection);
+  };
+  bufferevent* const connection = bufferevent_socket_new(loop, -1, BEV_OPT_CLOSE_ON_FREE);
+  bufferevent_setwatermark(connection, EV_READ, 0, most_request_bytes + 1);
+  bufferevent_incref(connection);
+  event_base_once(loop, -1, EV_TIMEOUT, expire, connection, &request_patience);
+  return connection;
 }
 
 void reply(evhttp_request* request, const HttpResponse& response) {
@@ -33,9 +51,12 @@ HttpServer::HttpServer(const Endpoint& wanted, HttpTokens tokens, Answer answer)
       answer_(std::move(answer)),
       loop_(event_base_new(), event_base_free),
       http_(evhttp_new(loop_.get()), evhttp_free) {
-  evhttp_set_max_headers_size(http_.get(), 8192);
+  evhttp_set_max_headers_size(http_.get(), most_request_bytes);
   evhttp_set_max_body_size(http_.get(), 0);
-  evhttp_set_timeout(http_.get(), 2);
+  evhttp_set_timeout_tv(http_.get(), &request_patience);
+  evhttp_set_bevcb(http_.get(), bounded_connection, nullptr);
+  // Nobody reads the master's stderr, which the warnings about a flood of callers would fill.
+  event_set_log_callback([](int /*severity*/, const char* /*text*/) {});
   const auto serve = [](evhttp_request* request, void* self) {
     reply(request, static_cast<HttpServer*>(self)->respond(request));
   };

@@ -53,6 +53,9 @@ std::string status_table(std::span<const NodeStatus> nodes) {
   }
   std::string table;
   for (const Words& row : rows) table += fmt::format("{}\n", trim(join(row, "  ")));
+  const auto is_silent = [](const NodeStatus& node) { return node.report.state == "silent"; };
+  if (std::ranges::all_of(nodes, is_silent))
+    table += "psd_run passes the reports on, and may be suspended, or waiting for a reader of its output\n";
   return table;
 }
 

@@ -59,6 +59,7 @@ void RemoteCommand::await_answers(std::span<RemoteCommand* const> commands) {
 
 std::string RemoteCommand::explain_silence() {
   constexpr int ssh_failed = 255;
+  constexpr int refused = 2;  // As another version does, which does not know the arguments.
   constexpr int not_found = 127;
   constexpr int not_runnable = 126;
   const std::optional<Exit> exit = child_.exit();
@@ -69,7 +70,8 @@ std::string RemoteCommand::explain_silence() {
     return fmt::format("cannot run Poseidon ({}); install it in {}, in the virtualenv, or on the launcher's PATH", said,
                        shell_quote(own_folder()));
   }
-  return fmt::format("Poseidon {}: {}", exit ? exit->describe() : "does not answer", said);
+  return fmt::format("Poseidon {}: {}{}", exit ? exit->describe() : "does not answer", said,
+                     exit && exit->status == refused ? "; install the same version on every host" : "");
 }
 
 }  // namespace poseidon::launcher

@@ -105,6 +105,7 @@ def test_a_suspended_launcher_is_not_taken_for_lost(hosts):
     job = site.start(*site.config([0, 1], timeout=5), "--", "scenario", "until_stopped").wait_for("step 3")
     job.launcher.send_signal(signal.SIGSTOP)
     wait_until(lambda: "step 60" in site.log("worker1"))  # At least 11 s.
+    assert "may be suspended" in site.run("--status").stdout
     job.launcher.send_signal(signal.SIGCONT)
     wait_until(lambda: site.run("--status").stdout.count("training") == 2)  # The master has stayed.
     site.stop_training()

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import socket
+import time
 from pathlib import Path
 
 import pytest
@@ -70,6 +71,21 @@ def test_the_token_is_on_no_command_line_and_in_no_log(here):
     assert token not in here.run("-n", 1, "--dry-run", env={"POSEIDON_TOKEN": token}).stdout
 
 
+def masters_peak_kb(job):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{job.process('ps_master')}/status").read_text())[1])
+
+
+def keeps_listening(job, opening, more):
+    """Whether the master still takes a request that never ends after half a minute."""
+    with connect_to_master(job) as connection, contextlib.suppress(ConnectionError):
+        connection.sendall(opening)
+        for _ in range(300):
+            connection.sendall(more)
+            time.sleep(0.1)
+        return True
+    return False
+
+
 def test_requests_without_the_token_or_out_of_bounds_are_refused(here, job):
     authorized = f"Authorization: Bearer {token_of(job)}\r\n"
     expected = {
@@ -90,6 +106,10 @@ def test_requests_without_the_token_or_out_of_bounds_are_refused(here, job):
     assert "worker  2" in here.run("--status").stdout
     assert [status_of(job, request) for request in expected] == list(expected.values())
     assert status_of(job, f"GET /status HTTP/1.1\r\n{authorized}Padding: {'x' * 9000}\r\n\r\n") in (400, None)
+    peak_kb = masters_peak_kb(job)
+    assert not keeps_listening(job, b"GET /", b"x")
+    assert not keeps_listening(job, b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n", b"0" * 2**22)
+    assert masters_peak_kb(job) < peak_kb + 8192
     here.stop_training()
     job.succeeded()
 

@@ -297,11 +297,16 @@ TEST_F(ConfigFile, RefusesWhatIsTooLargeOrTooDeep) {
   EXPECT_THAT(refusal("c.toml", std::string((4 << 20) + 1, ' ')), HasSubstr("over the limit of 4 MiB"));
   EXPECT_THAT(refusal("c.json", R"({"roles": )" + std::string(1000000, '[')), HasSubstr("no nesting"));
   EXPECT_THAT(refusal("c.toml", "roles = " + std::string(1000000, '[')), HasSubstr("maximum nested value depth"));
-  for (const std::string& text : {repeat("a.", 500000) + "a = 1", "[" + repeat("',='.", 500000) + "a]",
-                                  "a = {" + repeat("a.", 500000), repeat("[[a]]\n", 500000)}) {
-    EXPECT_THAT(refusal("c.toml", text), HasSubstr("over the limit of 1000 sections, or dots in a line"));
+  for (const std::string& text :
+       {repeat("a.", 500000) + "a = 1", "[" + repeat("',='.", 500000) + "a]", "a = {" + repeat("a.", 500000),
+        repeat("[[a]]\n", 500000), "a = {b = '''\nc = ''', " + repeat("a.", 500000) + "a = 1}",
+        "a = [" + repeat("\n{" + repeat("a.", 900) + "a = [", 100)}) {
+    EXPECT_THAT(refusal("c.toml", text), HasSubstr("over the limit of 1000 sections and dots in keys"));
   }
-  EXPECT_EQ(read("c.toml", "worker_nodes = [" + repeat("'10.0.0.1',", 4096) + "]").worker_nodes.size(), 4096U);
+  const std::string hosts = repeat("'10.0.0.1',", 4096);
+  for (const std::string& list : {hosts + "] # n=4096", "\n" + hosts + "\n]\n# server_nodes = [" + hosts + "]"}) {
+    EXPECT_EQ(read("c.toml", "worker_nodes = [" + list).worker_nodes.size(), 4096U);
+  }
   EXPECT_LT(refusal("c.json", "{\"" + std::string(100000, 'a')).size(), 400U);
   EXPECT_LT(refusal("c.toml", std::string(100000, 'a') + " = 1").size(), 400U);
 }
