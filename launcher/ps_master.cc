@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "launcher/master/http.h"
-#include "launcher/master/status_format.h"
+#include "launcher/master/node_table.h"
 #include "launcher/os/logs.h"
 #include "launcher/os/stop_signal.h"
 #include "launcher/os/text.h"
@@ -19,6 +19,11 @@ constexpr std::string_view usage =
 constexpr double shortest_patience_s = 10;
 /// After an outage, TCP may stay silent for as long again.
 constexpr double timeouts_of_patience = 2;
+
+/// At a free port, if the wanted one is taken.
+Listener listen_at(const Endpoint& wanted) try { return Listener(wanted.host, wanted.port); } catch (const Error&) {
+  return Listener(wanted.host);
+}
 
 HttpResponse answer(std::string_view path, const std::vector<NodeStatus>& nodes) {
   if (path == "/") return {200, status_table(nodes)};
@@ -35,28 +40,30 @@ void serve(const Json& setup, Reader& launcher) {
   NodeTable table(workers, servers);
   const auto now_s = [start = Clock::now()] { return seconds_since(start); };
   Endpoint own = setup.at("address");
-  HttpServer server(own, setup.at("tokens"),
-                    [&](std::string_view path) { return answer(path, table.status(now_s())); });
-  own.port = server.port();
+  const Listener listener = listen_at(own);
+  own.port = listener.port();
   write_dated(log, fmt::format("listening at {}, for {} and {}", own.address(), count_of(workers, "worker"),
                                count_of(servers, "server")));
   write_all(STDOUT_FILENO, to_line({{"port", own.port}}));
 
   const double patience_s = std::max(timeouts_of_patience * setup.at("timeout_s").get<double>(), shortest_patience_s);
   const Endpoint launchers_port = setup.at("launcher");
-  for (double heard_s = 0; !launcher.ended() && stop_signal() == 0;) {
-    server.serve_until_readable(launcher.descriptor());
+  double heard_s = 0;
+  const auto hear_launcher = [&] {
     for (const std::string& line : launcher.take_lines()) {
       if (from_line(line).empty()) continue;  // psd_run has ended in mid-line.
       const NodeReport report = from_line(line);
       if (!table.note(report, heard_s = now_s())) continue;
       write_dated(log, fmt::format("{} {} on {}: {}", name_of(report.role), report.index, report.host, report.state));
     }
-    if (now_s() - heard_s < patience_s) continue;
-    // A psd_run that is only suspended still has its port open.
-    if (!connect_to(launchers_port.host, launchers_port.port, /*patience_s=*/2)) break;
+    if (launcher.ended() || stop_signal() != 0) return false;
+    if (now_s() - heard_s < patience_s) return true;
     heard_s = now_s();
-  }
+    // A psd_run that is only suspended still has its port open.
+    return static_cast<bool>(connect_to(launchers_port.host, launchers_port.port, /*patience_s=*/2));
+  };
+  const auto answer_now = [&](std::string_view path) { return answer(path, table.status(now_s())); };
+  serve_http(listener, {setup.at("tokens"), answer_now}, launcher.descriptor(), hear_launcher);
   write_dated(log, "ending, with this table:\n" + status_table(table.status(now_s())));
 }
 

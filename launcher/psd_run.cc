@@ -4,20 +4,18 @@
 #include <pwd.h>
 #include <unistd.h>
 
-#include "launcher/describe/describe_job.h"
+#include "launcher/describe/command_line.h"
 #include "launcher/job/daemon.h"
 #include "launcher/job/mpirun_command.h"
-#include "launcher/master/status.h"
-#include "launcher/os/credentials.h"
+#include "launcher/master/http.h"
 #include "launcher/os/process.h"
 #include "launcher/os/stop_signal.h"
 #include "launcher/os/token.h"
 #include "launcher/os/variables.h"
-#include "launcher/preflight/host_check.h"
+#include "launcher/preflight/preflight.h"
 #include "launcher/rank/rank.h"
 #include "launcher/rank/rank_spec.h"
-#include "launcher/supervise/attempts.h"
-#include "launcher/tasks/login_relay.h"
+#include "launcher/supervise/supervise.h"
 #include "launcher/tasks/rendezvous_client.h"
 #include "launcher/tasks/rendezvous_server.h"
 
@@ -35,23 +33,20 @@ std::string dry_run(const JobSpec& job) {
 }
 
 /// This process is one of several tasks.
-int take_part(const JobSpec& job, Environment environment, const RunLog& log) {
-  std::optional<RendezvousServer> server;
-  int status = not_started;
-  try {
-    const RendezvousToken token = RendezvousToken::of(*job.rendezvous, environment);
-    environment[token_variable] = token.secret;
-    environment["PATH"] = own_folder() + ':' + job.workload.path;
-    if (job.rendezvous->me != job.rendezvous->chief()) return run_task(job, token, without_settings(environment), log);
-    check_no_other_chief(job, token, log);
-    server.emplace(job, token, log);
-    status = run_attempts(job, environment, log, [&](JobSpec& attempt) { server->gather(attempt); });
-  } catch (const std::exception& error) {
-    end_descendants(0);
-    log.say(fmt::format("error: {}", error.what()));
-  }
-  if (server) server->end(status);
+int take_part(const JobSpec& job, Environment environment, const RunLog& log) try {
+  const RendezvousToken token = RendezvousToken::of(*job.rendezvous, environment);
+  environment[token_variable] = token.secret;
+  environment["PATH"] = own_folder() + ':' + job.workload.path;
+  if (job.rendezvous->me != job.rendezvous->chief()) return run_task(job, token, without_settings(environment), log);
+  check_no_other_chief(job, token, log);
+  RendezvousServer server(job, token, log);
+  const int status = run_attempts(job, environment, log, [&](JobSpec& attempt) { server.gather(attempt); });
+  server.end(status);
   return status;
+} catch (const std::exception& error) {
+  end_descendants(0);
+  log.say(fmt::format("error: {}", error.what()));
+  return not_started;
 }
 
 int launch(const JobSpec& job, const Environment& environment) {

@@ -1,13 +1,11 @@
-#include "predict/curve.h"
-
+// The predicted step for each number of hosts, and the plan for one of them.
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
 #include <numeric>
 #include <set>
 
-#include "predict/simulation.h"
-#include "runtime/plan/plan.h"
+#include "predict/predict.h"
 #include "runtime/plan/units.h"
 
 namespace poseidon {

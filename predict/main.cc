@@ -5,8 +5,7 @@
 #include <iostream>
 
 #include "core/base/log.h"
-#include "predict/curve.h"
-#include "predict/profile_file.h"
+#include "predict/predict.h"
 
 int main(int argc, char** argv) try {
   using namespace poseidon;

@@ -1,5 +1,4 @@
-#include "predict/profile_file.h"
-
+// Reads a profile, and checks each of its keys.
 #include <fmt/core.h>
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
@@ -12,6 +11,7 @@
 
 #include "core/math/tensor_view.h"
 #include "core/settings/config_value.h"
+#include "predict/predict.h"
 
 namespace poseidon {
 namespace {

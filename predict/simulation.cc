@@ -1,11 +1,11 @@
 // The processor works through forward and backward, and hands the link a *transfer* whenever a layer has something to
 // send. The link carries the earliest layer's first, and takes a share of the processor while it does. After backward,
 // the processor rebuilds the factors in the order of their arrival. The step ends when every layer has its mean.
-#include "predict/simulation.h"
-
 #include <algorithm>
 #include <limits>
 #include <map>
+
+#include "predict/predict.h"
 
 namespace poseidon {
 namespace {

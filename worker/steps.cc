@@ -1,10 +1,10 @@
-#include "worker/steps.h"
-
+// The training loop.
 #include <algorithm>
 #include <cmath>
 
 #include "worker/base/fail.h"
 #include "worker/progress.h"
+#include "worker/train.h"
 
 namespace worker {
 namespace {
@@ -40,7 +40,7 @@ void diverged(std::string_view what, std::int64_t step, const Options& options) 
 }
 
 Ending run_steps(poseidon::Session& session, const Options& options, const Samples& samples, Network& network,
-                 Checkpoints& checkpoints, Report& report) {
+                 Checkpoints& checkpoints) {
   // Under staleness, a step is one worker's.
   const int sharers = session.is_asynchronous() ? 1 : session.size();
   const Position start = checkpoints.start();
@@ -69,11 +69,9 @@ Ending run_steps(poseidon::Session& session, const Options& options, const Sampl
     trained += std::ssize(labels);
     progress.finish_step(position, loss, std::ssize(labels), std::ssize(batch));
   }
-  report.steps = network.finish();
-  check_finite(network, report.steps, options);
-  report.median_step_ms = progress.median_step_ms();
-  report.trained_samples = from_every_worker(session, trained);
-  return {batches.position(report.steps), report.steps < last_step};
+  const std::int64_t steps = network.finish();
+  check_finite(network, steps, options);
+  return {batches.position(steps), steps < last_step, progress.median_step_ms(), trained};
 }
 
 }  // namespace worker

@@ -4,6 +4,8 @@
 #include <sched.h>
 #include <sys/utsname.h>
 #include <unistd.h>
+#include <zlib.h>
+#include <nlohmann/json.hpp>
 
 #include <algorithm>
 #include <cmath>
@@ -12,17 +14,18 @@
 #include <numeric>
 
 #include "worker/base/fail.h"
-#include "worker/data/batches.h"
-#include "worker/data/dataset.h"
-#include "worker/network/model_file.h"
-#include "worker/network/network.h"
-#include "worker/results.h"
-#include "worker/steps.h"
 
 namespace worker {
 namespace {
 
+using Json = nlohmann::ordered_json;
 using poseidon::OutputFile;
+
+std::vector<std::int64_t> from_every_worker(poseidon::Session& session, std::int64_t mine) {
+  std::vector<std::int64_t> all(session.size());
+  session.allgather({&mine, {1}}, {all.data(), {session.size()}});
+  return all;
+}
 
 /// Workers that may run on the same cores of one host share them.
 void choose_threads(poseidon::Session& session) {
@@ -67,25 +70,74 @@ void check_memory(const poseidon::Session& session, const Architecture& architec
   }
 }
 
-void run_test(poseidon::Session& session, const Samples& samples, Network& network, Report& report) {
+/// Returns the sums over all workers, and the count of the samples that they have tested.
+std::pair<Score, std::int64_t> run_test(poseidon::Session& session, const Samples& samples, Network& network) {
   std::vector<std::uint32_t> all(samples.count());
   std::iota(all.begin(), all.end(), 0U);
   const std::size_t batch = network.images().size() / samples.extent.size();
   std::vector<std::uint8_t> labels;
 
   Score total;
+  std::int64_t tested = 0;
   for (auto left = deal(all, session.rank(), session.size()); !left.empty(); left = left.subspan(labels.size())) {
     samples.gather(left.first(std::min(batch, left.size())), network.images(), labels);
     const Score score = network.evaluate(labels);
     total.loss += score.loss;
     total.correct += score.correct;
-    report.test_samples += std::ssize(labels);
+    tested += std::ssize(labels);
   }
   session.allreduce({&total.loss, {1}});
   session.allreduce({&total.correct, {1}});
-  session.allreduce({&report.test_samples, {1}});
-  report.test_loss = total.loss / static_cast<double>(report.test_samples);
-  report.test_accuracy = static_cast<double>(total.correct) / static_cast<double>(report.test_samples);
+  session.allreduce({&tested, {1}});
+  return {total, tested};
+}
+
+/// The CRC-32 of the values, in the variables' order.
+std::uint32_t checksum(const std::vector<Variable>& variables) {
+  uLong sum = 0;
+  for (const Variable& variable : variables) {
+    sum = crc32_z(sum, reinterpret_cast<const Bytef*>(variable.values.data()), variable.values.span().size_bytes());
+  }
+  return static_cast<std::uint32_t>(sum);
+}
+
+void write_weights(const OutputFile& file, const std::vector<Variable>& variables) {
+  poseidon::NamedTensors weights;
+  for (const Variable& variable : variables) weights[variable.name] = variable.weights();
+  file.write_safetensors(weights);
+}
+
+/// A collective. Tests the trained network, and returns what --report writes.
+Json test_and_report(poseidon::Session& session, const Options& options, const Samples& test, Network& network,
+                     const Ending& ending) {
+  const auto [total, tested] = run_test(session, test, network);
+  const double loss = total.loss / static_cast<double>(tested);
+  const double accuracy = static_cast<double>(total.correct) / static_cast<double>(tested);
+  if (!std::isfinite(loss)) diverged("the test loss is", ending.next.step, options);
+  if (session.is_chief())
+    fmt::print("test accuracy {:.2f}%  loss {:.4f}  on {} images\n", 100 * accuracy, loss, tested);
+  std::fflush(stdout);
+
+  Json report = {{"workers", session.size()},
+                 {"servers", session.server_count()},
+                 {"threads", omp_get_max_threads()},
+                 {"batch", options.batch},
+                 {"steps", ending.next.step},
+                 {"median_step_ms", ending.median_step_ms ? Json(*ending.median_step_ms) : Json()},
+                 {"test_samples", tested},
+                 {"test_accuracy", accuracy},
+                 {"test_loss", loss},
+                 {"trained_samples", from_every_worker(session, ending.trained_samples)}};
+  for (const std::int64_t sum : from_every_worker(session, checksum(network.variables()))) {
+    report["checksums"].push_back(fmt::format("{:08x}", sum));
+  }
+  for (const auto& [layer, bytes_sent] : network.traffic()) {
+    report["layers"].push_back({{"name", layer.name},
+                                {"scheme", layer.scheme},
+                                {"bytes_sent", bytes_sent},
+                                {"bytes_per_step", layer.bytes_per_step}});
+  }
+  return report;
 }
 
 }  // namespace
@@ -118,29 +170,17 @@ bool train(poseidon::Session& session, const Options& options) {
   Checkpoints checkpoints(session, options, architecture, data.train, network);
   network.join(session, checkpoints.start().step);
 
-  Report report{.workers = session.size(),
-                .servers = session.server_count(),
-                .threads = omp_get_max_threads(),
-                .batch = options.batch};
-  const Ending ending = run_steps(session, options, data.train, network, checkpoints, report);
+  const Ending ending = run_steps(session, options, data.train, network, checkpoints);
   if (ending.is_early) {
     checkpoints.save_at_end(ending.next);
-    if (session.is_chief()) fmt::print("stopped after step {}, which is saved\n", report.steps);
+    if (session.is_chief()) fmt::print("stopped after step {}, which is saved\n", ending.next.step);
     std::fflush(stdout);
     return false;
   }
   checkpoints.try_to_save_at_end(ending.next);
-  run_test(session, data.test, network, report);
-  if (!std::isfinite(report.test_loss)) diverged("the test loss is", report.steps, options);
-  report.checksums = from_every_worker(session, checksum(network.variables()));
-
-  if (session.is_chief()) {
-    fmt::print("test accuracy {:.2f}%  loss {:.4f}  on {} images\n", 100 * report.test_accuracy, report.test_loss,
-               report.test_samples);
-    std::fflush(stdout);
-  }
+  const Json report = test_and_report(session, options, data.test, network, ending);
   if (weights_file) write_weights(*weights_file, network.variables());
-  if (report_file) write_report(*report_file, report, network.traffic());
+  if (report_file) report_file->write([&](std::ostream& out) { out << report.dump(2) << '\n'; });
   checkpoints.save_at_end(ending.next);  // If it has failed above, the results are safe before it fails the job.
   return true;
 }

@@ -1,4 +1,4 @@
-// psd_run's flags.
+// psd_run's flags, and the job that they describe.
 #pragma once
 
 #include <poseidon/settings.h>
@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "launcher/describe/task_sources.h"
+#include "launcher/describe/sources.h"
 #include "launcher/job/job_spec.h"
 
 namespace poseidon::launcher {
@@ -30,5 +30,8 @@ struct CommandLine {
 
 /// Takes the arguments after the program's name. Throws Error.
 CommandLine parse_command_line(Words arguments);
+
+/// The job that the user asks for, as far as this host knows it. It starts nothing, and writes nothing.
+JobSpec describe_job(const CommandLine& line, const Environment& environment);
 
 }  // namespace poseidon::launcher

@@ -1,5 +1,4 @@
-#include "launcher/describe/describe_job.h"
-
+// Turns the command line, the settings and the scheduler's variables into a JobSpec.
 #include <fmt/core.h>
 #include <unistd.h>
 
@@ -7,8 +6,8 @@
 
 #include "core/settings/roles.h"
 #include "core/transport/shared_memory.h"
-#include "launcher/describe/host_sources.h"
-#include "launcher/describe/task_sources.h"
+#include "launcher/describe/command_line.h"
+#include "launcher/describe/sources.h"
 #include "launcher/net/network.h"
 #include "launcher/os/process.h"
 #include "launcher/os/token.h"
@@ -109,7 +108,7 @@ JobSpec describe_job(const CommandLine& line, const Environment& environment) {
   job.options = read_mpirun_options(line.mpirun_args, environment);
   job.login = {job.options.ssh, job.options.ssh_options, config.username, expand_home(locate(config.pem_file, config)),
                config.ssh_port};
-  job.is_in_slurm = is_in_slurm(environment);
+  job.is_in_slurm = !value_of(environment, "SLURM_JOB_NODELIST").empty();
   job.workload = describe_workload(line, config, environment);
   job.out = expand_home(line.out);
   read_source(job, line, environment);

@@ -1,10 +1,10 @@
-#include "launcher/describe/host_sources.h"
-
+// Schedulers that hand one launcher its hosts. Each source gives one host a rank.
 #include <fmt/core.h>
 
 #include <sstream>
 
 #include "core/settings/config_file.h"
+#include "launcher/describe/sources.h"
 #include "launcher/job/cluster.h"
 #include "launcher/os/process.h"
 #include "launcher/os/variables.h"
@@ -34,10 +34,7 @@ void read_host_line(const std::string& line, Words& hosts) {
   add_ranks(hosts, parse_host({.text = host}), slots.value_or(1));
 }
 
-}  // namespace
-
-bool is_in_slurm(const Environment& environment) { return !value_of(environment, "SLURM_JOB_NODELIST").empty(); }
-
+/// `counts` is as in "2(x3),1".
 Words repeat_by_slurms_counts(const Words& nodes, std::string_view counts) {
   const auto refuse = [&] {
     return Error(
@@ -58,6 +55,8 @@ Words repeat_by_slurms_counts(const Words& nodes, std::string_view counts) {
   if (node != nodes.end()) throw refuse();
   return hosts;
 }
+
+}  // namespace
 
 Words slurm_hosts(const Environment& environment) {
   if (const auto copies = to_integer(value_of(environment, "SLURM_STEP_NUM_TASKS")); copies > 1) {

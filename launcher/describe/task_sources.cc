@@ -1,12 +1,11 @@
-#include "launcher/describe/task_sources.h"
-
+// The ways to tell a task of its job. Each throws Error with its source and the cause.
 #include <fmt/core.h>
 
-#include <algorithm>
 #include <filesystem>
 #include <map>
 
 #include "core/settings/config_file.h"
+#include "launcher/describe/sources.h"
 #include "launcher/net/network.h"
 #include "launcher/os/variables.h"
 

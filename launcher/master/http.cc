@@ -8,16 +8,13 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <memory>
 
 namespace poseidon::launcher {
 namespace {
 
 constexpr int most_request_bytes = 8192;
 constexpr timeval request_patience{2, 0};
-
-Listener listen_at(const Endpoint& wanted) try { return Listener(wanted.host, wanted.port); } catch (const Error&) {
-  return Listener(wanted.host);
-}
 
 /// libevent's own limits hold neither for a caller that trickles its request, nor for an endless line in a body.
 bufferevent* bounded_connection(event_base* loop, void* /*unused*/) {
@@ -34,6 +31,27 @@ bufferevent* bounded_connection(event_base* loop, void* /*unused*/) {
   return connection;
 }
 
+HttpResponse respond(const HttpService& service, evhttp_request* request) {
+  const char* const header = evhttp_find_header(evhttp_request_get_input_headers(request), "Authorization");
+  const std::string_view given = header != nullptr ? header : "";
+  const auto is_given = [&](const std::string& token) {
+    const std::string wanted = "Bearer " + token;
+    return given.size() == wanted.size() && CRYPTO_memcmp(given.data(), wanted.data(), wanted.size()) == 0;
+  };
+  const SocketEnds ends =
+      ends_of(bufferevent_getfd(evhttp_connection_get_bufferevent(evhttp_request_get_connection(request))));
+  const bool is_from_this_machine = ends.theirs == ends.mine || Address{"", ends.theirs}.is_loopback();
+  if (std::ranges::none_of(service.tokens.from_anywhere, is_given) &&
+      !(is_from_this_machine && is_given(service.tokens.from_this_machine))) {
+    return {401,
+            "this needs the header \"Authorization: Bearer TOKEN\", with the token that `psd_run --status=token` "
+            "prints\n"};
+  }
+  if (evhttp_request_get_command(request) != EVHTTP_REQ_GET) return {405, "the method must be GET\n"};
+  const char* const path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
+  return service.answer(path != nullptr ? path : "");
+}
+
 void reply(evhttp_request* request, const HttpResponse& response) {
   evkeyvalq* const headers = evhttp_request_get_output_headers(request);
   evhttp_add_header(headers, "Content-Type", response.type.c_str());
@@ -45,53 +63,29 @@ void reply(evhttp_request* request, const HttpResponse& response) {
 
 }  // namespace
 
-HttpServer::HttpServer(const Endpoint& wanted, HttpTokens tokens, Answer answer)
-    : listener_(listen_at(wanted)),
-      tokens_(std::move(tokens)),
-      answer_(std::move(answer)),
-      loop_(event_base_new(), event_base_free),
-      http_(evhttp_new(loop_.get()), evhttp_free) {
-  evhttp_set_max_headers_size(http_.get(), most_request_bytes);
-  evhttp_set_max_body_size(http_.get(), 0);
-  evhttp_set_timeout_tv(http_.get(), &request_patience);
-  evhttp_set_bevcb(http_.get(), bounded_connection, nullptr);
+void serve_http(const Listener& listener, HttpService service, int watched, const std::function<bool()>& goes_on) {
+  const std::shared_ptr<event_base> loop(event_base_new(), event_base_free);
+  const std::shared_ptr<evhttp> http(evhttp_new(loop.get()), evhttp_free);
+  evhttp_set_max_headers_size(http.get(), most_request_bytes);
+  evhttp_set_max_body_size(http.get(), 0);
+  evhttp_set_timeout_tv(http.get(), &request_patience);
+  evhttp_set_bevcb(http.get(), bounded_connection, nullptr);
   // Nobody reads the master's stderr, which the warnings about a flood of callers would fill.
   event_set_log_callback([](int /*severity*/, const char* /*text*/) {});
-  const auto serve = [](evhttp_request* request, void* self) {
-    reply(request, static_cast<HttpServer*>(self)->respond(request));
+  const auto serve = [](evhttp_request* request, void* served) {
+    reply(request, respond(*static_cast<HttpService*>(served), request));
   };
-  evhttp_set_gencb(http_.get(), serve, this);
-  if (evhttp_accept_socket(http_.get(), dup(listener_.descriptor())) != 0) throw_errno("cannot serve HTTP");
-}
+  evhttp_set_gencb(http.get(), serve, &service);
+  if (evhttp_accept_socket(http.get(), dup(listener.descriptor())) != 0) throw_errno("cannot serve HTTP");
 
-void HttpServer::serve_until_readable(int descriptor) {
   const timeval patience{1, 0};
-  const auto stop = [](int /*descriptor*/, short /*what*/, void* loop) {
-    event_base_loopbreak(static_cast<event_base*>(loop));
+  const auto stop = [](int /*descriptor*/, short /*what*/, void* base) {
+    event_base_loopbreak(static_cast<event_base*>(base));
   };
-  event_base_once(loop_.get(), descriptor, EV_READ, stop, loop_.get(), &patience);
-  event_base_dispatch(loop_.get());
-}
-
-HttpResponse HttpServer::respond(evhttp_request* request) const {
-  const char* const header = evhttp_find_header(evhttp_request_get_input_headers(request), "Authorization");
-  const std::string_view given = header != nullptr ? header : "";
-  const auto is_given = [&](const std::string& token) {
-    const std::string wanted = "Bearer " + token;
-    return given.size() == wanted.size() && CRYPTO_memcmp(given.data(), wanted.data(), wanted.size()) == 0;
-  };
-  const SocketEnds ends =
-      ends_of(bufferevent_getfd(evhttp_connection_get_bufferevent(evhttp_request_get_connection(request))));
-  const bool is_from_this_machine = ends.theirs == ends.mine || Address{"", ends.theirs}.is_loopback();
-  if (std::ranges::none_of(tokens_.from_anywhere, is_given) &&
-      !(is_from_this_machine && is_given(tokens_.from_this_machine))) {
-    return {401,
-            "this needs the header \"Authorization: Bearer TOKEN\", with the token that `psd_run --status=token` "
-            "prints\n"};
+  while (goes_on()) {
+    event_base_once(loop.get(), watched, EV_READ, stop, loop.get(), &patience);
+    event_base_dispatch(loop.get());
   }
-  if (evhttp_request_get_command(request) != EVHTTP_REQ_GET) return {405, "the method must be GET\n"};
-  const char* const path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
-  return answer_(path != nullptr ? path : "");
 }
 
 HttpResponse ask_master(const Endpoint& master, const std::string& token, const std::string& path) {

@@ -2,16 +2,11 @@
 #pragma once
 
 #include <functional>
-#include <memory>
 #include <string>
 
 #include "launcher/job/cluster.h"
 #include "launcher/net/network.h"
 #include "launcher/os/json_line.h"
-
-struct event_base;
-struct evhttp;
-struct evhttp_request;
 
 namespace poseidon::launcher {
 
@@ -29,28 +24,19 @@ struct HttpResponse {
   std::string type = "text/plain; charset=utf-8";
 };
 
-class HttpServer {
- public:
+struct HttpService {
+  HttpTokens tokens;
   /// Gets the path of each GET that is small, well formed, and has a token.
-  using Answer = std::function<HttpResponse(std::string_view path)>;
-
-  /// Listens at the given port, or at a free one if that is taken.
-  HttpServer(const Endpoint& wanted, HttpTokens tokens, Answer answer);
-
-  [[nodiscard]] int port() const { return listener_.port(); }
-  /// Returns after a second at the latest.
-  void serve_until_readable(int descriptor);
-
- private:
-  HttpResponse respond(evhttp_request* request) const;
-
-  Listener listener_;
-  HttpTokens tokens_;
-  Answer answer_;
-  std::shared_ptr<event_base> loop_;
-  std::unique_ptr<evhttp, void (*)(evhttp*)> http_;
+  std::function<HttpResponse(std::string_view path)> answer;
 };
 
+/// Serves for as long as `goes_on`, which is asked each second, and whenever `watched` is readable.
+void serve_http(const Listener& listener, HttpService service, int watched, const std::function<bool()>& goes_on);
+
 HttpResponse ask_master(const Endpoint& master, const std::string& token, const std::string& path);
+
+/// Returns the status as "table", "json" or "prometheus". With "token", it is the job's read token.
+/// The address and the token may be empty for a job that this user started on this host.
+std::string job_status(const std::string& format, const std::string& master_address, const std::string& token);
 
 }  // namespace poseidon::launcher

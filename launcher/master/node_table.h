@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -51,5 +52,10 @@ class NodeTable {
   int workers_;
   std::vector<Entry> entries_;
 };
+
+// For people, for programs, and for Prometheus.
+std::string status_table(std::span<const NodeStatus> nodes);
+std::string status_json(std::span<const NodeStatus> nodes);
+std::string status_metrics(std::span<const NodeStatus> nodes);
 
 }  // namespace poseidon::launcher

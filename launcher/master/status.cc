@@ -1,5 +1,4 @@
-#include "launcher/master/status.h"
-
+// `psd_run --status`: finds a running job, and asks its master.
 #include <fmt/core.h>
 
 #include <algorithm>

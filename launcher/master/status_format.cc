@@ -1,11 +1,11 @@
-#include "launcher/master/status_format.h"
-
+// The table of nodes for people, for programs, and for Prometheus.
 #include <fmt/core.h>
+#include <nlohmann/json.hpp>
 
 #include <algorithm>
 #include <functional>
-#include <nlohmann/json.hpp>
 
+#include "launcher/master/node_table.h"
 #include "launcher/os/text.h"
 
 namespace poseidon::launcher {

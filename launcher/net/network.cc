@@ -11,7 +11,6 @@
 #include <array>
 #include <bit>
 #include <climits>
-#include <cstring>
 #include <future>
 #include <memory>
 #include <thread>

@@ -1,11 +1,9 @@
 // This host's names and addresses, and whether it reaches another's.
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <set>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "core/base/hostname.h"

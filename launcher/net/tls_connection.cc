@@ -6,7 +6,6 @@
 #include <poseidon/error.h>
 #include <sys/socket.h>
 
-#include <algorithm>
 #include <array>
 
 #include "core/base/clock.h"

@@ -1,10 +1,17 @@
-// Which of the launcher's variables reach the ranks.
+// Which of the launcher's variables reach the ranks, and which hold a secret. No rule can know all secrets, so psd_run
+// encrypts every variable that it sends.
 #pragma once
+
+#include <string_view>
 
 #include "core/settings/config.h"
 #include "launcher/os/text.h"
 
 namespace poseidon::launcher {
+
+/// By its name, or since it holds a URL with a password or a key. A switch, as in DISABLE_TOKEN=1, is none, and
+/// nor is a file's path.
+bool is_credential(std::string_view name, std::string_view value);
 
 /// Those that say where programs are, and which of a machine's devices to use. A scheduler sets them for each host.
 Environment machine_variables(const Environment& environment);

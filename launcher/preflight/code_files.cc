@@ -13,7 +13,6 @@
 #include "core/settings/config_value.h"
 #include "launcher/os/process.h"
 #include "launcher/os/variables.h"
-#include "launcher/preflight/imports.h"
 
 namespace poseidon::launcher {
 namespace {

@@ -3,9 +3,11 @@
 
 #include <map>
 #include <string>
+#include <string_view>
 
 #include "core/settings/config.h"
 #include "launcher/job/workload.h"
+#include "launcher/os/text.h"
 
 namespace poseidon::launcher {
 
@@ -21,5 +23,9 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CodeFiles, digests, script)
 /// that its Python imports from the script's folder, from PYTHONPATH, or from the package after `-m`. It runs none of
 /// them.
 CodeFiles find_code_files(const Workload& workload, const Environment& environment);
+
+/// The modules that Python source may import, as in "a.b" and "..c". `from a import b` gives "a" and "a.b", since b may
+/// be a module. It only reads statements, so it finds no module whose name is computed.
+Words imports_of(std::string_view source);
 
 }  // namespace poseidon::launcher

@@ -1,5 +1,4 @@
-#include "launcher/preflight/host_check.h"
-
+// A host's side of the preflight.
 #include <fmt/core.h>
 #include <unistd.h>
 
@@ -13,6 +12,7 @@
 #include "launcher/os/process.h"
 #include "launcher/os/variables.h"
 #include "launcher/preflight/host_report.h"
+#include "launcher/preflight/preflight.h"
 
 namespace poseidon::launcher {
 namespace {

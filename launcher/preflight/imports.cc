@@ -1,6 +1,7 @@
-#include "launcher/preflight/imports.h"
-
+// Reads the import statements of Python source.
 #include <algorithm>
+
+#include "launcher/preflight/code_files.h"
 
 namespace poseidon::launcher {
 namespace {

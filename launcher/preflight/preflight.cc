@@ -9,7 +9,6 @@
 
 #include "launcher/net/remote_command.h"
 #include "launcher/os/variables.h"
-#include "launcher/preflight/host_comparison.h"
 #include "launcher/preflight/host_report.h"
 
 namespace poseidon::launcher {

@@ -5,6 +5,7 @@
 
 #include "launcher/job/job_spec.h"
 #include "launcher/os/logs.h"
+#include "launcher/os/text.h"
 
 namespace poseidon::launcher {
 
@@ -17,5 +18,11 @@ struct SilentHosts : Error {
 /// Asks all hosts, side by side, whether they can do their part, and reach each other. Throws with each host that
 /// cannot, and why. Otherwise it returns the job with one name for each host, the subnets, and who listens where.
 JobSpec preflight(JobSpec job, const Environment& environment, const RunLog& log);
+
+/// `psd_run @preflight DUTY...`, which each host runs.
+/// The `duties` are those of "worker", "server", "master" and "mpirun" that the host has. It answers each message until
+/// its input ends. One with a `workload` gets a HostReport, one with an address to `listen` at gets the `port`, and one
+/// with addresses to `reach` gets the first that is `unreached`, and `why`.
+int check_host(const Words& duties);
 
 }  // namespace poseidon::launcher

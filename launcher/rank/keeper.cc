@@ -1,5 +1,5 @@
-#include "launcher/rank/keeper.h"
-
+// A rank's *keeper* runs the rank's command, keeps its log, tells psd_run how it is doing, and at last ends all that it
+// has started. Slurm's slurmstepd does as much for a task.
 #include <fmt/core.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -12,8 +12,8 @@
 #include "launcher/os/stop_signal.h"
 #include "launcher/os/token.h"
 #include "launcher/os/variables.h"
-#include "launcher/rank/held_connections.h"
-#include "launcher/rank/held_output.h"
+#include "launcher/rank/held_descriptors.h"
+#include "launcher/rank/rank.h"
 #include "launcher/rank/rank_ending.h"
 #include "launcher/rank/rank_output.h"
 #include "launcher/rank/rank_spec.h"

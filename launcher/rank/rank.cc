@@ -13,7 +13,6 @@
 #include "launcher/os/process.h"
 #include "launcher/os/stop_signal.h"
 #include "launcher/os/variables.h"
-#include "launcher/rank/keeper.h"
 #include "launcher/rank/rank_ending.h"
 
 namespace poseidon::launcher {

@@ -1,7 +1,6 @@
 #include "launcher/rank/rank_ending.h"
 
 #include <fmt/core.h>
-#include <unistd.h>
 
 #include <fstream>
 

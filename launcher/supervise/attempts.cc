@@ -1,14 +1,12 @@
-#include "launcher/supervise/attempts.h"
-
+// Starts a job, and starts it again after a failure.
 #include <fmt/core.h>
 #include <unistd.h>
 
 #include <algorithm>
 
-#include "launcher/describe/host_sources.h"
+#include "launcher/describe/sources.h"
 #include "launcher/job/mpirun_command.h"
 #include "launcher/master/http.h"
-#include "launcher/os/credentials.h"
 #include "launcher/os/job_folder.h"
 #include "launcher/os/stop_signal.h"
 #include "launcher/os/token.h"

@@ -1,7 +1,6 @@
-#include "launcher/tasks/login_relay.h"
-
+// A stand-in for ssh and sshd: a task other than the chief runs what the chief's logins ask for. A login sends `in` and
+// `eof`, and gets `out`, `err` and `exit`.
 #include <fcntl.h>
-#include <fmt/core.h>
 #include <unistd.h>
 
 #include <array>

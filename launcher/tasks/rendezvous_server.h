@@ -1,7 +1,7 @@
 // The chief's side of the rendezvous. A caller's first message says what the caller is:
 //   task    With its `rank`, the rendezvous's `summary` and its `hostname`. It gets `refused`, or `say` messages while
 //           it waits, and at last `end` with the job's status. It may send a `signal`, and then `urgent`
-//   login   With a `host` and a `run` line for the shell. It stands in for ssh: see launcher/tasks/login_relay.h
+//   login   With a `host` and a `run` line for the shell. It stands in for ssh: see launcher/tasks/login_relay.cc
 // The messages of a login carry its `id` between the chief and the task.
 #pragma once
 

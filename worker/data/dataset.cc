@@ -8,7 +8,6 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
-#include <string_view>
 #include <system_error>
 #include <utility>
 
@@ -27,8 +26,8 @@ constexpr std::int64_t max_image_side = 4096;
 /// A file that may be gzipped.
 class DataFile {
  public:
-  explicit DataFile(std::string path) : path_(std::move(path)), file_(gzopen(path_.c_str(), "rb")) {
-    if (!file_) fail("{}: {}", path_, std::generic_category().message(errno));
+  explicit DataFile(const std::string& path) : file_(gzopen(path.c_str(), "rb"), gzclose) {
+    if (!file_) fail("{}: {}", path, std::generic_category().message(errno));
   }
 
   /// Returns fewer bytes only at the end of the file. Memory grows with what arrives, not with what was asked for.
@@ -51,11 +50,7 @@ class DataFile {
   }
 
  private:
-  struct Close {
-    void operator()(gzFile file) const { gzclose(file); }
-  };
-  std::string path_;
-  std::unique_ptr<gzFile_s, Close> file_;
+  std::unique_ptr<gzFile_s, int (*)(gzFile)> file_;
 };
 
 std::optional<std::string> find_file(const fs::path& folder, const std::string& name) {

@@ -41,4 +41,7 @@ struct Architecture {
 /// Carries the image's shape through at least one layer. Throws where one does not fit, or the model is too large.
 Architecture fit(const std::vector<LayerSpec>& specs, Extent image);
 
+/// Reads "cnn", "mlp" or a TOML file. Throws with the file, the line and the cause.
+std::vector<LayerSpec> read_model(const std::string& name_or_path);
+
 }  // namespace worker

@@ -1,5 +1,4 @@
-#include "worker/network/model_file.h"
-
+// Reads a model's description.
 #include <fmt/ranges.h>
 #include <toml++/toml.h>
 
@@ -11,10 +10,10 @@
 #include <sstream>
 #include <string_view>
 #include <system_error>
-#include <utility>
 
 #include "worker/base/fail.h"
 #include "worker/built_in_models.h"
+#include "worker/network/architecture.h"
 
 namespace worker {
 namespace {

@@ -1,6 +1,7 @@
 #include "worker/network/network.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <utility>
 
@@ -9,21 +10,8 @@
 namespace worker {
 namespace {
 
-std::unique_ptr<Layer> make_layer(const FittedLayer& layer, const Wiring& wiring) {
-  switch (layer.spec.type) {
-    case LayerType::conv:
-      return make_conv(layer, wiring);
-    case LayerType::max_pool:
-      return make_max_pool(layer, wiring);
-    case LayerType::flatten:
-      return make_flatten(layer, wiring);
-    case LayerType::linear:
-      return make_linear(layer, wiring);
-    case LayerType::relu:
-      break;
-  }
-  return make_relu(layer, wiring);
-}
+/// In the order of `LayerType`.
+constexpr std::array layer_factories{make_conv, make_max_pool, make_relu, make_flatten, make_linear};
 
 /// He's uniform initialisation, which keeps the activations' scale through a ReLU.
 void initialise(const Variable& weight, Random random) {
@@ -98,7 +86,7 @@ void Network::add_stage(const FittedLayer& layer, std::uint64_t seed) {
     }
     wiring.bias = add_variable(index + ".bias", {layer.output.channels});
   }
-  stages_.push_back({make_layer(layer, wiring), weight});
+  stages_.push_back({layer_factories.at(static_cast<std::size_t>(layer.spec.type))(layer, wiring), weight});
 }
 
 Score Network::train(std::span<const std::uint8_t> labels, const Sgd& sgd) {

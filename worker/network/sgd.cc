@@ -1,5 +1,6 @@
 #include "worker/network/sgd.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 
@@ -34,9 +35,8 @@ void Sgd::update(const Buffer& weights, const Buffer& velocity, const Buffer& gr
   const std::int64_t count = weights.size();
 #pragma omp parallel for if (count > chunk)
   for (std::int64_t first = 0; first < count; first += chunk) {
-    const std::int64_t left = count - first;
     update_range(*this, weights.data() + first, velocity.data() + first, gradient.data() + first,
-                 left < chunk ? left : chunk);
+                 std::min(count - first, chunk));
   }
 }
 

@@ -78,8 +78,8 @@ def test_a_program_that_one_host_lacks(hosts, command):
 
 
 def test_hosts_without_poseidon_or_the_folder_or_with_other_versions(hosts):
-    """The other versions are doubles, which only say their number."""
-    site = hosts(5)
+    """The other versions are doubles, which only say their number, or refuse the arguments."""
+    site = hosts(6)
     others = [folder for folder in os.get_exec_path() if shutil.which("psd_run", path=folder)]
     for program in {os.path.realpath(f"{folder}/psd_run") for folder in others}:
         site.lab.run(1, "mount", "--bind", "/dev/null", program)
@@ -87,13 +87,16 @@ def test_hosts_without_poseidon_or_the_folder_or_with_other_versions(hosts):
     site.lab.run(2, "mount", "-t", "tmpfs", "tmpfs", site.folder.parent)
     replace_on_host(site, 3, site.programs / "psd_run", """echo '@poseidon {"version": "0.0.1"}'""")
     (site.folder / "double").unlink()
+    replace_on_host(site, 5, site.programs / "psd_run", "echo unknown argument >&2; exit 2")
+    (site.folder / "double").unlink()
     replace_on_host(site, 4, site.programs / "ps_server", "echo Open MPI 3.1.6")
     site.lab.run(4, "mount", "--bind", site.folder / "double", shutil.which("mpirun"))
-    found = list(problems(site, *site.config([0, 1, 2, 3, 4])).values())
+    found = list(problems(site, *site.config([0, 1, 2, 3, 4, 5])).values())
     assert f"install it in {site.programs}" in found[0]
     assert found[1].startswith(f"cannot enter the launcher's folder {site.folder}")
     assert found[2].startswith("has Poseidon 0.0.1, but the launcher has ")
     assert found[3].startswith("has Open MPI 3.1.6, but the launcher has ")
+    assert found[4].endswith("unknown argument; install the same version on every host")
 
 
 def test_a_daemon_that_does_not_start_ends_the_job_at_once(hosts):

@@ -9,11 +9,9 @@
 #include <random>
 
 #include "launcher/net/tls_connection.h"
-#include "launcher/os/credentials.h"
 #include "launcher/os/token.h"
 #include "launcher/os/variables.h"
 #include "launcher/preflight/code_files.h"
-#include "launcher/preflight/imports.h"
 
 namespace poseidon::launcher {
 namespace {

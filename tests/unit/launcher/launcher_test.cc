@@ -6,7 +6,6 @@
 
 #include "launcher/job/mpirun_command.h"
 #include "launcher/master/node_table.h"
-#include "launcher/master/status_format.h"
 #include "launcher/preflight/host_report.h"
 #include "launcher/rank/rank_spec.h"
 #include "launcher/supervise/outcome.h"

@@ -1,12 +1,23 @@
-// The ways to tell a task of its job. Each throws Error with its source and the cause.
+// Where a job's hosts come from, besides the settings: a scheduler's list, or each task's own description of the job.
 #pragma once
 
 #include <optional>
+#include <string>
 
+#include "core/settings/config.h"
 #include "core/settings/roles.h"
 #include "launcher/job/rendezvous.h"
+#include "launcher/os/text.h"
 
 namespace poseidon::launcher {
+
+/// Kubeflow's MPIJob names its hostfile there.
+constexpr const char* hostfile_variable = "OMPI_MCA_orte_default_hostfile";
+
+Words slurm_hosts(const Environment& environment);
+
+/// Open MPI's format: a host a line, with an optional "slots=N".
+Words read_hostfile(const std::string& path);
 
 /// What psd_run's command line says of a job whose tasks start separately.
 struct TaskFlags {
