@@ -39,14 +39,14 @@ struct Point {
   double allreduce_speedup = 0;
 };
 
-std::vector<Point> scaling_curve(const Question& question) {
-  std::set<int> counts{question.hosts};
+std::vector<Point> scaling_curve(const Profile& profile, int asked_hosts) {
+  std::set<int> counts{asked_hosts};
   for (int hosts = 1; hosts <= most_predicted_hosts; hosts *= 2) counts.insert(hosts);
-  const double alone_s = forecast(question.profile, 1).step_s;
+  const double alone_s = forecast(profile, 1).step_s;
   std::vector<Point> curve;
   for (const int hosts : counts) {
-    const double step_s = forecast(question.profile, hosts).step_s;
-    const double dense_s = forecast(question.profile, hosts, plain_allreduce().name).step_s;
+    const double step_s = forecast(profile, hosts).step_s;
+    const double dense_s = forecast(profile, hosts, plain_allreduce().name).step_s;
     curve.push_back({hosts, step_s, hosts * alone_s / step_s, dense_s, hosts * alone_s / dense_s});
   }
   return curve;
@@ -54,32 +54,32 @@ std::vector<Point> scaling_curve(const Question& question) {
 
 }  // namespace
 
-std::string answer_as_text(const Question& question) {
-  const Forecast asked = forecast(question.profile, question.hosts);
+std::string answer_as_text(const Profile& profile, int asked_hosts) {
+  const Forecast asked = forecast(profile, asked_hosts);
   std::string text = "This is a prediction, not a measurement.\n\n";
   text += format_plan(asked.profile.layers, asked.choices, asked.costs);
-  if (const double bytes = question.profile.gathered_bytes; bytes > 0) {
+  if (const double bytes = profile.gathered_bytes; bytes > 0) {
     text += fmt::format("  Besides, {} of sparse rows go to every other worker.\n", format_bytes(bytes));
   }
   text += "\n  hosts  predicted step  speed-up  by allreduce alone  speed-up\n";
-  for (const Point& point : scaling_curve(question)) {
-    text += fmt::format("{} {:>5}  {:>14}  {:>8.1f}  {:>18}  {:>8.1f}\n", point.hosts == question.hosts ? '>' : ' ',
+  for (const Point& point : scaling_curve(profile, asked_hosts)) {
+    text += fmt::format("{} {:>5}  {:>14}  {:>8.1f}  {:>18}  {:>8.1f}\n", point.hosts == asked_hosts ? '>' : ' ',
                         point.hosts, format_time(point.step_s), point.speedup, format_time(point.allreduce_step_s),
                         point.allreduce_speedup);
   }
   return text;
 }
 
-std::string answer_as_json(const Question& question) {
-  const Forecast asked = forecast(question.profile, question.hosts);
-  nlohmann::ordered_json answer{{"hosts", question.hosts}, {"predicted_step_ms", asked.step_s * 1e3}};
+std::string answer_as_json(const Profile& profile, int asked_hosts) {
+  const Forecast asked = forecast(profile, asked_hosts);
+  nlohmann::ordered_json answer{{"hosts", asked_hosts}, {"predicted_step_ms", asked.step_s * 1e3}};
   for (std::size_t index = 0; index < asked.choices.size(); ++index) {
     const Choice& choice = asked.choices[index];
     answer["plan"].push_back({{"name", asked.profile.layers[index].name},
                               {"scheme", choice.scheme->name},
                               {"bytes_per_step", choice.bytes_per_step}});
   }
-  for (const Point& point : scaling_curve(question)) {
+  for (const Point& point : scaling_curve(profile, asked_hosts)) {
     answer["curve"].push_back({{"hosts", point.hosts},
                                {"predicted_step_ms", point.step_s * 1e3},
                                {"speedup", point.speedup},

@@ -32,10 +32,10 @@ int main(int argc, char** argv) try {
     return app.exit(error) == 0 ? 0 : 2;
   }
 
-  Question question{read_profile(path), hosts};
-  question.profile.rates.link_bytes_per_s = gbit * 1e9 / 8;
-  question.profile.rates.latency_s = latency_ms / 1e3;
-  std::cout << (as_json ? answer_as_json(question) : answer_as_text(question));
+  Profile profile = read_profile(path);
+  profile.rates.link_bytes_per_s = gbit * 1e9 / 8;
+  profile.rates.latency_s = latency_ms / 1e3;
+  std::cout << (as_json ? answer_as_json(profile, hosts) : answer_as_text(profile, hosts));
   return 0;
 } catch (const std::exception& error) {
   poseidon::log_line(std::string("error: ") + error.what());

@@ -18,13 +18,8 @@ double predict_step_s(const Profile& profile, const CostModel& costs, std::span<
 
 constexpr int most_predicted_hosts = 1024;
 
-/// Every host has a worker and a server. The profile's rates include the link's.
-struct Question {
-  Profile profile;
-  int hosts = 2;
-};
-
-std::string answer_as_text(const Question& question);
-std::string answer_as_json(const Question& question);
+// Every host has a worker and a server. The profile's rates include the link's.
+std::string answer_as_text(const Profile& profile, int asked_hosts);
+std::string answer_as_json(const Profile& profile, int asked_hosts);
 
 }  // namespace poseidon

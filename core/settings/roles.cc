@@ -13,8 +13,6 @@ namespace {
 /// Each host's ranks, in ascending order.
 using RanksByHost = std::map<std::string, std::vector<std::size_t>>;
 
-bool has_host_lists(const Config& config) { return !config.worker_nodes.empty() || !config.server_nodes.empty(); }
-
 /// What one setting says about the job's size.
 struct Counts {
   std::string source;
@@ -29,7 +27,7 @@ std::vector<Counts> counts_given(const Config& config, std::size_t ranks) {
     given.push_back({fmt::format("roles ({} worker, {} ps)", config.roles.size() - servers, servers),
                      config.roles.size(), servers});
   }
-  if (has_host_lists(config)) {
+  if (!config.worker_nodes.empty() || !config.server_nodes.empty()) {
     const std::size_t workers = config.worker_nodes.size();
     const std::size_t servers = config.server_nodes.size();
     given.push_back({fmt::format("the host lists ({} worker_nodes, {} server_nodes)", workers, servers),
