@@ -66,6 +66,10 @@ class _Edges(torch.autograd.Function):
     def forward(ctx: Any, *parameters: torch.Tensor) -> list[Node]:
         return [node for node, _ in ctx.next_functions]
 
+    @staticmethod
+    def jvp(ctx: Any, *tangents: torch.Tensor) -> None:
+        """Autograd asks for this if a parameter has a tangent."""
+
 
 def accumulators_of(parameters: Iterable[torch.Tensor]) -> dict[int, Node]:
     """Those of the parameters that are not frozen, by identity. It is far quicker than `accumulator_of` for each."""

@@ -29,7 +29,7 @@ def put_mean(parameter: Tensor, mean: Tensor, graph: Tensor | None, includes_bas
         value = mean if base is None or includes_base else base + mean
         with torch.enable_grad():
             parameter.grad = _WithValue.apply(graph + base if base is not None and base.requires_grad else graph, value)
-    elif base is None or base.is_sparse:
+    elif base is None or base.is_sparse or (includes_base and mean.is_sparse):
         parameter.grad = mean
     elif includes_base:
         base.copy_(mean)

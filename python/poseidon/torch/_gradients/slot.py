@@ -87,7 +87,8 @@ class Slot(_replica.Slot):
 
         # What earlier steps have shown.
         self.updated_at = owner.backwards
-        self._last_arrivals = 1
+        self._last_arrivals = 0
+        """A gradient leaves with as many arrivals as the last one had. The first waits for the end of backward."""
         self._comes_whole = True
         """Whether the gradient has come in one part in every backward, so that it can leave with its first."""
         self.base_is_local = False
@@ -249,8 +250,7 @@ class Slot(_replica.Slot):
             pending.parts += 1
         self._comes_whole &= pending.parts <= 1
         pending.arrivals += 1
-        is_complete = pending.arrivals == self._last_arrivals and (self.scheme or pending.sparse is not None)
-        if is_complete and self._may_leave(pending):
+        if pending.arrivals == self._last_arrivals and self._may_leave(pending):
             self._send(self.base_is_local)
 
     def _recover(self, new: Tensor | None) -> None:
@@ -345,6 +345,10 @@ class Slot(_replica.Slot):
 
         like = torch.empty((), dtype=self.sums.dtype, device=self.sums.device).expand(self.sums.shape)
         pending.sparse_mean = plus(pending.sparse_mean, from_rows(like, sparse_dims, count, fill))
+
+    def drop_mean(self) -> None:
+        """The current stream may still be writing it, so no other stream may have its memory yet."""
+        self._enter()
 
     def deliver(self) -> Sequence[Callable[[], object]]:
         """Puts the mean in `.grad`. Returns the user's hooks that are now due."""

@@ -124,7 +124,10 @@ class Reducer:
         hooks: list[Callable[[], object]] = []
         with self.comm.all_or_nothing(_UNEVEN):
             for replica in replicas:
-                hooks += replica.deliver(trainers) if roll.refusal is None else []
+                if roll.refusal is None:
+                    hooks += replica.deliver(trainers)
+                else:
+                    replica.drop_means()
                 replica.end_step()
         self.comm.samples.end_step()
         for notify in self.on_uneven_step if len(trainers) < self.comm.size else ():

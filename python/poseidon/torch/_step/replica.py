@@ -66,6 +66,7 @@ class Replica(Owner):
         self._expects_sparse: set[int] = set()
         self._trains_in_eval_mode = False
         self._has_noted_ddp = False
+        self._planned_gpu: int | None = None
 
         # The running step.
         self._went_forward = False
@@ -201,12 +202,13 @@ class Replica(Owner):
         parameters = [slot.parameter for slot in self.slots.values()]
         # Learning rates that differ give notice of an update that will.
         rates = {_rate_of(group) for optimizer in self._optimizers for group in optimizer.param_groups}
+        gpu = next((cuda.index_of(each) for each in parameters if each.requires_grad), self._planned_gpu)
         return Summary(
             common=dict(zip(bases, checksums(list(bases.values())), strict=True)),
             starts_step=self._was_updated or not self._optimizers,
             sample=hash((sample_of(parameters, self.steps), *sorted(rates))),
             note=json.dumps(note),
-            stream=cuda.stream_handle(next((cuda.index_of(each) for each in parameters if each.requires_grad), None)),
+            stream=cuda.stream_handle(gpu),
         )
 
     def check(self, notes: Sequence[str], trainers: Sequence[int]) -> str | None:
@@ -229,7 +231,9 @@ class Replica(Owner):
 
     def gpu_of(self, keys: Sequence[int]) -> int | None:
         planned = set(keys)
-        return cuda.common_index({name: slot.parameter for name, slot in self.slots.items() if slot.key in planned})
+        parameters = {name: slot.parameter for name, slot in self.slots.items() if slot.key in planned}
+        self._planned_gpu = cuda.common_index(parameters)
+        return self._planned_gpu
 
     def deliver(self, trainers: Sequence[int]) -> list[Callable[[], object]]:
         """A collective, once the means are there. Returns the user's hooks that are now due."""
@@ -238,6 +242,10 @@ class Replica(Owner):
         self.buffers.keep(trainers[0], [note["buffers"] for note in self._notes])
         self._was_updated &= len(trainers) < self.comm.size
         return hooks
+
+    def drop_means(self) -> None:
+        for slot in self.slots.values():
+            slot.drop_mean()
 
     def forget_backward(self) -> None:
         self.rule.note_backward()

@@ -429,3 +429,12 @@ def test_torch_compile(inside):
         simple(compiled.get(model, model), rank, step)
 
     compare(mlp, backward)
+
+
+@pytest.mark.schemes("auto")
+def test_a_parameter_that_has_a_tangent():
+    model, dual = DataParallel(nn.Linear(2, 1)), torch.autograd.forward_ad
+    with dual.dual_level():
+        with torch.no_grad():
+            model.module.weight.copy_(dual.make_dual(torch.zeros(1, 2), torch.tensor([[2.0, 3.0]])))
+        assert dual.unpack_dual(model(torch.ones(2))).tangent.item() == 5

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,7 +21,9 @@ from reference import (
 )
 from torch import nn
 
+import poseidon
 from poseidon.torch import DataParallel
+from poseidon.torch._base import cuda
 
 IS_REAL = torch.cuda.is_available() and "CUDA_DOUBLES" not in os.environ
 DEVICE = "cuda" if IS_REAL else "cpu"
@@ -54,6 +57,24 @@ def test_accumulation_onto_an_old_gradient():
         simple(model, rank, step)
 
     compare(mlp, backward, clear=lambda model: model.zero_grad(set_to_none=False))
+
+
+def test_a_frozen_model_takes_the_others_means_on_the_current_stream():
+    model = compare(mlp, steps=1).requires_grad_(False)
+    assert model._replica.summarise(False).stream == (torch.cuda.current_stream().cuda_stream if IS_REAL else 0)
+
+
+@pytest.mark.skipif(IS_REAL, reason="its streams are stand-ins")
+def test_a_refused_means_memory_is_kept_for_the_stream_that_writes_it(session, monkeypatch):
+    model, recorded = compare(lambda: linear(bias=False), steps=1), []
+    model.zero_grad()
+    layers, last = (SimpleNamespace(name=name, cuda_stream=0, wait_stream=id) for name in ("layers", "last"))
+    monkeypatch.setattr(cuda, "current_stream", lambda gpu: layers if torch._C._current_autograd_node() else last)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: recorded.append((tensor.shape, stream)))
+    model.set_samples(session.rank or None)
+    with pytest.raises(poseidon.Error, match="has stated its count of samples"):
+        simple(model, session.rank, 1)
+    assert recorded == [((WIDTH, WIDTH), last)]
 
 
 def test_autocast():

@@ -47,6 +47,18 @@ def test_unequal_batches_give_the_combined_batchs_gradient(session, sparse, accu
         assert_equal_on_all_workers(each.grad for each in model.parameters())
 
 
+def test_a_dense_gradient_without_samples_gives_way_to_the_others_sparse_mean(session):
+    model = DataParallel(nn.Embedding(5, 1))
+    model.module.sparse = session.rank > 0
+    model.set_samples(int(session.rank > 0))
+    for _ in range(2):
+        model.zero_grad()
+        with model.no_sync():
+            model(torch.tensor([session.rank])).sum().backward()
+        model(torch.tensor([session.rank])).sum().backward()
+        assert_close(model.module.weight.grad, torch.tensor([[0.0], [1], [1], [0], [0]]).to_sparse(1))
+
+
 def test_a_step_without_any_samples_has_no_gradient():
     model = DataParallel(mlp())
     model.set_samples(0)

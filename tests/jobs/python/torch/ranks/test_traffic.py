@@ -7,6 +7,7 @@ import torch
 from reference import WIDTH, Net, assert_close, batch, bytes_sent, compare, linear, mlp, scheme_of
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from poseidon._communicator import Communicator
 from poseidon.torch import DataParallel
@@ -161,10 +162,29 @@ def test_sparse_rows_are_in_the_plan_and_leave_before_backward_ends(session):
     model(batch(0)).backward()
     before = bytes_sent(model, "table.weight")
     model(batch(0)).backward()
-    assert has_left == [True, True]
+    assert has_left == [False, True], "the first backward shows how many parts there are"
     # The second backward adds to a sparse `.grad` of 10 rows, which travels too.
     assert bytes_sent(model, "table.weight") - before == 2 * 10 * (8 + 16 * 4)
     assert table.scheme is None, "nothing of the table's size is planned"
+
+
+@pytest.mark.schemes("auto")
+def test_sparse_parts_round_in_the_first_step_as_in_later_ones(session):
+    """A resume's first step must repeat the saved run's."""
+
+    def forward(net, y):
+        for _ in range(3):
+            y = checkpoint(lambda y: (y + net.table(torch.arange(5))).sin(), y, use_reentrant=True)
+        return y
+
+    def gradient():
+        model.zero_grad()
+        model(x).sum().backward()
+        return model.module.table.weight.grad.to_dense()
+
+    model = DataParallel(Net(forward, table=nn.Embedding(5, WIDTH, sparse=True)))
+    x = torch.full((5, WIDTH), float(session.rank), requires_grad=True)
+    assert torch.equal(gradient(), gradient())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64])
