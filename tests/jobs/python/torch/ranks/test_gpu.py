@@ -125,8 +125,8 @@ def test_tf32_follows_pytorchs_setting(session):
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(setattr, torch.backends.cuda.matmul, "allow_tf32", False)
         torch.backends.cuda.matmul.allow_tf32 = True
-        # TF32 has no room for the 2**-13, but the real cuBLAS is free to be more precise.
-        assert gradient() == pytest.approx(1, abs=2**-12 if IS_REAL else 1e-6)
+        # TF32 has no room for the 2**-13, and rounds each worker's share of 1/3. The real cuBLAS may be more precise.
+        assert gradient() == pytest.approx(1 - 2**-12, abs=2**-11 if IS_REAL else 1e-6)
     assert gradient() == pytest.approx(1 + 2**-13, abs=1e-6)
 
 
