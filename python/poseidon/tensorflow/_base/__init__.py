@@ -1,1 +1,1 @@
-"""TensorFlow's variables and graphs, and the workers' meetings, as the rest of the adapter needs them."""
+"""TensorFlow's variables and graphs, and the workers' roll calls, as the rest of the adapter needs them."""
