@@ -59,7 +59,7 @@ std::string answer_as_text(const Profile& profile, int asked_hosts) {
   std::string text = "This is a prediction, not a measurement.\n\n";
   text += format_plan(asked.profile.layers, asked.choices, asked.costs);
   if (const double bytes = profile.gathered_bytes; bytes > 0) {
-    text += fmt::format("  Besides, {} of sparse rows go to every other worker.\n", format_bytes(bytes));
+    text += fmt::format("  Besides, {} of allgathers go to every other worker.\n", format_bytes(bytes));
   }
   text += "\n  hosts  predicted step  speed-up  by allreduce alone  speed-up\n";
   for (const Point& point : scaling_curve(profile, asked_hosts)) {

@@ -31,13 +31,13 @@ nanobind::dict copies_of(const NamedTensors& tensors) {
 
 std::optional<Checkpoint> resume(CheckpointFolder& folder, const NamedArrays& model,
                                  const std::set<std::string>& buffers) {
-  return without_gil([&] { return folder.resume(views_of(model), buffers); });
+  return folder.resume(views_of(model), buffers);
 }
 
 template <void (CheckpointFolder::*method)(const Checkpoint&)>
 void save(CheckpointFolder& folder, std::int64_t step, const NamedArrays& model, const NamedArrays& state,
           const Texts& notes) {
-  without_gil([&] { (folder.*method)({step, views_of(model), views_of(state), notes}); });
+  (folder.*method)({step, views_of(model), views_of(state), notes});
 }
 
 template <class Part>
@@ -60,10 +60,11 @@ void bind_checkpoints(nanobind::module_& module) {
       .def_ro("differences", &Checkpoint::differences);
   nanobind::class_<CheckpointFolder>(module, "CheckpointFolder")
       .def(nanobind::init<Session&, std::string, Texts, std::int64_t>(), "session"_a, "path"_a, "facts"_a, "keep"_a)
-      .def("resume", &resume, "model"_a.noconvert(), "buffers"_a)
-      .def("save", &save<&CheckpointFolder::save>, "step"_a, "model"_a.noconvert(), "state"_a.noconvert(), "notes"_a)
+      .def("resume", &resume, "model"_a.noconvert(), "buffers"_a, MayWait())
+      .def("save", &save<&CheckpointFolder::save>, "step"_a, "model"_a.noconvert(), "state"_a.noconvert(), "notes"_a,
+           MayWait())
       .def("save_together", &save<&CheckpointFolder::save_together>, "step"_a, "model"_a.noconvert(),
-           "state"_a.noconvert(), "notes"_a);
+           "state"_a.noconvert(), "notes"_a, MayWait());
 }
 
 }  // namespace poseidon::python

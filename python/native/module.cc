@@ -24,35 +24,29 @@ std::vector<std::uint64_t> gpu_checksums(Session& session, const std::vector<Con
                                          StreamHandle stream) {
   std::vector<ConstTensor> tensors;
   for (const ConstPlacedArray& array : arrays) tensors.push_back(view_of(array, stream));
-  return without_gil([&] { return Adapter::checksums(session, {.index = gpu, .stream = stream_at(stream)}, tensors); });
+  return Adapter::checksums(session, {.index = gpu, .stream = stream_at(stream)}, tensors);
+}
+
+std::vector<std::string> allgather_text(Session& session, const std::string& call, const std::string& text) {
+  std::vector<std::string> texts;
+  for (const ByteString& bytes : Adapter::allgather(session, call, bytes_of(text))) texts.emplace_back(text_of(bytes));
+  return texts;
 }
 
 void bind_collectives(nb::class_<Session>& session) {
-  const auto allreduce = [](Session& self, const Array& values, Reduction reduction) {
-    without_gil([&] { self.allreduce(view_of(values), reduction); });
+  const auto allreduce = [](Session& self, const Array& values, Reduction how) {
+    self.allreduce(view_of(values), how);
   };
-  const auto broadcast = [](Session& self, const Array& values, int root) {
-    without_gil([&] { self.broadcast(view_of(values), root); });
-  };
+  const auto broadcast = [](Session& self, const Array& values, int root) { self.broadcast(view_of(values), root); };
   const auto allgather = [](Session& self, const ConstArray& mine, const Array& all) {
-    without_gil([&] { self.allgather(view_of(mine), view_of(all)); });
+    self.allgather(view_of(mine), view_of(all));
   };
-  const auto allgather_text = [](Session& self, const std::string& call, const std::string& text) {
-    std::vector<std::string> texts;
-    for (const ByteString& bytes : without_gil([&] { return Adapter::allgather(self, call, bytes_of(text)); })) {
-      texts.emplace_back(text_of(bytes));
-    }
-    return texts;
-  };
-  const auto require_equal = [](Session& self, const std::string& subject, const NamedValues& mine) {
-    without_gil([&] { self.require_equal(subject, mine); });
-  };
-  session.def("allreduce", allreduce, "values"_a.noconvert(), "reduction"_a)
-      .def("broadcast", broadcast, "values"_a.noconvert(), "root"_a)
-      .def("allgather", allgather, "mine"_a.noconvert(), "everyones"_a.noconvert())
-      .def("require_equal", require_equal)
-      .def("allgather_text", allgather_text, "call"_a, "text"_a)
-      .def("barrier", [](Session& self) { without_gil([&] { self.barrier(); }); });
+  session.def("allreduce", allreduce, "values"_a.noconvert(), "reduction"_a, MayWait())
+      .def("broadcast", broadcast, "values"_a.noconvert(), "root"_a, MayWait())
+      .def("allgather", allgather, "mine"_a.noconvert(), "everyones"_a.noconvert(), MayWait())
+      .def("allgather_text", &allgather_text, MayWait())
+      .def("require_equal", &Session::require_equal, MayWait())
+      .def("barrier", &Session::barrier, MayWait());
 }
 
 void bind_session(nb::module_& module) {
@@ -61,7 +55,6 @@ void bind_session(nb::module_& module) {
       .value("mean", Reduction::mean)
       .value("min", Reduction::min)
       .value("max", Reduction::max);
-  const auto fail = [](Session& self, const std::string& cause) { without_gil([&] { Adapter::fail(self, cause); }); };
   nb::class_<Session> session(module, "Session");
   session.def_prop_ro("is_server", &Session::is_server)
       .def_prop_ro("rank", &Session::rank)
@@ -74,11 +67,12 @@ void bind_session(nb::module_& module) {
       .def_prop_ro("is_traced", &Adapter::is_traced)
       .def_prop_ro("forces_factors", &Adapter::forces_factors)
       .def("worker_name", &Adapter::worker_name, "worker"_a)
-      .def("gpu_checksums", &gpu_checksums, "arrays"_a.noconvert(), "gpu"_a, "stream"_a.none())
-      .def("fail", fail, "cause"_a)
+      .def("gpu_checksums", &gpu_checksums, "arrays"_a.noconvert(), "gpu"_a, "stream"_a.none(), MayWait())
+      .def("fail", &Adapter::fail, MayWait())
       .def("close", [](Session& self) {
         if (PyDict_GetItemString(PyImport_GetModuleDict(), "mpi4py.MPI") != nullptr) Adapter::share_mpi();
-        without_gil([&] { self.close(); });
+        const WithoutGil without_gil;
+        self.close();
       });
   bind_collectives(session);
   bind_replica(module, session);
@@ -89,10 +83,7 @@ void bind_session(nb::module_& module) {
   module.def("stop_answering_signals", &stop_answering_signals);
 }
 
-std::uint64_t checksum(const ConstArray& values) {
-  const nb::gil_scoped_release release;
-  return XXH3_64bits(values.data(), values.nbytes());
-}
+std::uint64_t checksum(const ConstArray& values) { return XXH3_64bits(values.data(), values.nbytes()); }
 
 }  // namespace
 }  // namespace poseidon::python
@@ -106,5 +97,6 @@ NB_MODULE(_native, module) {
   const nb::exception<poseidon::WorkerFinished> worker_finished(module, "WorkerFinished", job_failed);
   bind_session(module);
   bind_checkpoints(module);
-  module.def("checksum", &checksum, "values"_a.noconvert());
+  nb::register_exception_translator(raise_interrupt);  // The last one is asked first.
+  module.def("checksum", &checksum, "values"_a.noconvert(), nb::call_guard<nb::gil_scoped_release>());
 }

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <exception>
 #include <mutex>
+#include <optional>
 #include <utility>
 
 #include "runtime/step/adapter.h"
@@ -16,7 +17,7 @@ namespace {
 
 std::atomic<pid_t> owner = 0;
 std::atomic<bool> answers_signals = true;
-thread_local std::exception_ptr interrupt;
+thread_local std::optional<nanobind::python_error> interrupt;
 
 std::atomic<unsigned> ctrl_c_count = 0;
 thread_local unsigned ctrl_c_count_before_call = 0;
@@ -33,7 +34,7 @@ bool is_interrupted() {
   if (gettid() != getpid()) return ctrl_c_count != ctrl_c_count_before_call;
   const nanobind::gil_scoped_acquire acquire;
   if (PyErr_CheckSignals() == 0) return false;
-  interrupt = std::make_exception_ptr(nanobind::python_error());
+  interrupt.emplace();
   return true;
 }
 
@@ -76,15 +77,17 @@ void watch_ctrl_c() {
   Adapter::intercept_stop_signal(SIGINT);
 }
 
-void begin_call() {
+WithoutGil::WithoutGil() {
   if (!is_sessions_process()) throw Error("a forked process cannot use its parent's session");
   ctrl_c_count_before_call = ctrl_c_count;
 }
 
 void stop_answering_signals() { answers_signals = false; }
 
-void rethrow_interrupt() {
-  if (interrupt) std::rethrow_exception(std::exchange(interrupt, nullptr));
+void raise_interrupt(const std::exception_ptr& error, void* /*unused*/) {
+  if (!interrupt) std::rethrow_exception(error);
+  interrupt->restore();
+  interrupt.reset();
 }
 
 }  // namespace poseidon::python

@@ -24,23 +24,16 @@ void watch_ctrl_c();
 /// Waits no longer run Python's signal handlers. For when the interpreter is about to end.
 void stop_answering_signals();
 
-/// Throws what a signal handler has raised during this thread's last wait, if it has.
-void rethrow_interrupt();
+/// An exception translator. If a signal handler has raised during this thread's last wait, which fails the job, Python
+/// gets that exception in place of JobFailed.
+void raise_interrupt(const std::exception_ptr& error, void* unused);
 
-void begin_call();
-
-/// Runs a call that may wait.
-template <class Call>
-auto without_gil(Call call) {
-  begin_call();
-  try {
-    const nanobind::gil_scoped_release release;
-    return call();
-  } catch (const JobFailed&) {
-    rethrow_interrupt();
-    throw;
-  }
-}
+/// Surrounds a call that may wait.
+struct WithoutGil {
+  WithoutGil();
+  nanobind::gil_scoped_release release;
+};
+using MayWait = nanobind::call_guard<WithoutGil>;
 
 /// For what waits in its destructor. A forked child leaves it alone, since the wait would never end there.
 template <class T>

@@ -49,7 +49,7 @@ class BoundReplica final : public Replica {
   }
 
   void add_input(Key key, const ConstPlacedArray& input, StreamHandle stream) {
-    without_gil([&] { push_input(key, view_of(input, stream), stream_at(stream)); });
+    push_input(key, view_of(input, stream), stream_at(stream));
   }
 
   /// `tensor` lies at `address`, contiguous and in the declared form. It comes that way since DLPack would take longer
@@ -66,8 +66,7 @@ class BoundReplica final : public Replica {
   }
 
   void copy_rows(Key key, int sparse_dims, const PlacedArray& places, const PlacedArray& values, StreamHandle stream) {
-    without_gil(
-        [&] { read_rows(key, sparse_dims, view_of(places, stream), view_of(values, stream), stream_at(stream)); });
+    read_rows(key, sparse_dims, view_of(places, stream), view_of(values, stream), stream_at(stream));
   }
 
  private:
@@ -82,7 +81,11 @@ class BoundReplica final : public Replica {
       part.gradient.factors.push_back({view_of(x, stream), view_of(dy, stream)});
     const std::size_t ticket = part.ticket = in_use_.size();
     const Key key = in_use_.emplace_back(std::move(memory)).key;
-    if (without_gil([&] { return add(key, std::move(part), stream_at(stream)); })) in_use_[ticket].factors.clear();
+    const auto leaves = [&] {
+      const WithoutGil without_gil;
+      return add(key, std::move(part), stream_at(stream));
+    };
+    if (leaves()) in_use_[ticket].factors.clear();
   }
 
   template <class Result = void>
@@ -134,7 +137,7 @@ auto answer(Session& session, const std::string& call, int stage, const std::str
             const std::vector<int>& models, std::optional<std::int64_t> samples, bool has_raised, bool counts_when_idle,
             const std::function<BoundReplica*(int)>& find) {
   const Answer mine{stage, note, models, samples, has_raised, counts_when_idle};
-  const RollCall result = without_gil([&] { return answer_roll_call(session, call, mine, std::cref(find)); });
+  const RollCall result = answer_roll_call(session, call, mine, std::cref(find));
   return std::tuple(result.stages, result.notes, result.models, result.refusal);
 }
 
@@ -145,30 +148,28 @@ void bind_replica(nb::module_& module, nb::class_<Session>& session) {
       .value("none", FactorKind::none)
       .value("linear", FactorKind::linear)
       .value("embedding", FactorKind::embedding);
-  const auto note_update = [](BoundReplica& self, const nb::dict& updated) {
-    self.note_update(fingerprints_in(updated));
-  };
   const auto stream = "stream"_a.none();
   // `check_weights` counts a step, for a model whose Summary never says that one starts.
   nb::class_<BoundReplica>(module, "Replica")
       .def(nb::init<Session&>())
       .def("declare", &BoundReplica::declare)
-      .def("set_samples", [](BoundReplica& self, std::int64_t count) { without_gil([&] { self.set_samples(count); }); })
+      .def("set_samples", &BoundReplica::set_samples, MayWait())
       .def("count_rows", &BoundReplica::count_rows)
-      .def("add_input", &BoundReplica::add_input, "key"_a, "input"_a.noconvert(), stream)
+      .def("add_input", &BoundReplica::add_input, "key"_a, "input"_a.noconvert(), stream, MayWait())
       .def("add_dense", &BoundReplica::add_dense, "key"_a, "tensor"_a, "address"_a, "has_dense"_a,
            "factors"_a.noconvert(), "allow_tf32"_a, stream)
       .def("add_rows", &BoundReplica::add_rows, "key"_a, "sparse_dims"_a, "places"_a.noconvert(),
            "values"_a.noconvert(), stream)
       .def("copy_rows", &BoundReplica::copy_rows, "key"_a, "sparse_dims"_a, "places"_a.noconvert(),
-           "values"_a.noconvert(), stream)
+           "values"_a.noconvert(), stream, MayWait())
       .def("bytes_sent", &BoundReplica::bytes_sent)
       .def_prop_ro("steps", [](BoundReplica& self) { return self.replica_check().step(); })
       .def_prop_ro("checks_next", [](BoundReplica& self) { return self.replica_check().is_next(); })
-      .def("note_weights", note_update)
-      .def("check_weights", [](BoundReplica& self) { without_gil([&] { self.check_weights(false); }); });
+      .def("note_weights", [](BoundReplica& self, const nb::dict& each) { self.note_update(fingerprints_in(each)); })
+      .def(
+          "check_weights", [](BoundReplica& self) { self.check_weights(false); }, MayWait());
   session.def("answer_roll_call", &answer, "call"_a, "stage"_a, "note"_a, "models"_a, "samples"_a.none(),
-              "has_raised"_a, "counts_when_idle"_a, "find"_a);
+              "has_raised"_a, "counts_when_idle"_a, "find"_a, MayWait());
 }
 
 }  // namespace poseidon::python

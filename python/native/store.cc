@@ -16,23 +16,16 @@ namespace {
 class BoundStore {
  public:
   explicit BoundStore(Store store) : store_(std::make_unique<Store>(std::move(store))) {}
-  BoundStore(const BoundStore&) = delete;
-  BoundStore& operator=(const BoundStore&) = delete;
-
   ~BoundStore() { destroy_without_gil(std::move(store_)); }
 
   void exchange(const std::vector<ConstArray>& updated, const std::vector<Array>& fresh) {
-    without_gil([&] {
-      for (std::size_t index = 0; index < updated.size(); ++index) store_->push(index, view_of(updated[index]));
-      pull(fresh);
-    });
+    for (std::size_t index = 0; index < updated.size(); ++index) store_->push(index, view_of(updated[index]));
+    pull(fresh);
   }
 
   void finish(const std::vector<Array>& fresh) {
-    without_gil([&] {
-      store_->finish();
-      pull(fresh);
-    });
+    store_->finish();
+    pull(fresh);
   }
 
  private:
@@ -46,7 +39,7 @@ class BoundStore {
 BoundStore* add_store(Session& session, const std::vector<std::pair<std::string, Array>>& weights) {
   std::vector<Parameter> parameters;
   for (const auto& [name, array] : weights) parameters.push_back({name, view_of(array)});
-  return new BoundStore(without_gil([&] { return session.add_store(parameters); }));
+  return new BoundStore(session.add_store(parameters));
 }
 
 }  // namespace
@@ -54,13 +47,10 @@ BoundStore* add_store(Session& session, const std::vector<std::pair<std::string,
 void bind_store(nanobind::module_& module, nanobind::class_<Session>& session) {
   using namespace nanobind::literals;
   nanobind::class_<BoundStore>(module, "Store")
-      .def("exchange", &BoundStore::exchange, "updated"_a.noconvert(), "fresh"_a.noconvert())
-      .def("finish", &BoundStore::finish, "fresh"_a.noconvert());
-  session.def("add_store", &add_store, "weights"_a.noconvert());
-  const auto claim_step = [](Session& self, std::uint32_t counter, std::optional<std::int64_t> limit) {
-    return without_gil([&] { return Adapter::claim_step(self, counter, limit); });
-  };
-  session.def("claim_step", claim_step, "counter"_a, "limit"_a.none());
+      .def("exchange", &BoundStore::exchange, "updated"_a.noconvert(), "fresh"_a.noconvert(), MayWait())
+      .def("finish", &BoundStore::finish, "fresh"_a.noconvert(), MayWait());
+  session.def("add_store", &add_store, "weights"_a.noconvert(), MayWait());
+  session.def("claim_step", &Adapter::claim_step, "counter"_a, "limit"_a.none(), MayWait());
 }
 
 }  // namespace poseidon::python

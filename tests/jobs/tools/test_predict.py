@@ -53,7 +53,7 @@ def test_sparse_rows_go_to_every_other_worker(predict):
     text = profile(DENSE, gathered_bytes=1e6)
     answer = json.loads(predict(text, "--hosts", 4, "--gbit", 1, "--latency_ms", 0, "--json").stdout)
     assert answer["predicted_step_ms"] == pytest.approx(100 + 48 + 3 * 8, abs=0.05)
-    assert "1.0 MB of sparse rows" in predict(text, "--gbit", 1).stdout
+    assert "1.0 MB of allgathers" in predict(text, "--gbit", 1).stdout
 
 
 def test_traffic_takes_time_from_the_computing_only_where_they_share_the_cores(predict):

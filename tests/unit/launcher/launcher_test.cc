@@ -108,7 +108,7 @@ TEST(HostReport, ReadsOpenMpisVersionHoweverItIsSaid) {
 
 /// Workers 0 and 1, and a server, which have all opened their sessions.
 class Ending : public testing::Test {
- protected:
+ public:
   Ending() {
     for (int rank = 0; rank < 3; ++rank) note("started", rank, SessionState::open, {{"hostname", "h"}});
   }
