@@ -120,13 +120,15 @@ void Session::require_equal(const std::string& subject, const NamedValues& mine)
 }
 void Session::close() { state_->job->close(); }
 
+Job& Adapter::job_of(const Session& session) { return *session.state_->job; }
+
 std::vector<ByteString> Adapter::allgather(Session& session, const std::string& call, ConstBytes mine) {
-  return session.state_->job->collectives().allgather_bytes(call, mine);
+  return job_of(session).collectives().allgather_bytes(call, mine);
 }
 
 std::vector<std::uint64_t> Adapter::checksums(Session& session, const Gpu& gpu,
                                               const std::vector<ConstTensor>& tensors) {
-  Job& job = *session.state_->job;
+  Job& job = job_of(session);
   return job.guarded([&] {
     Device& device = job.gpu(gpu.index);
     std::vector<ConstBytes> runs;
@@ -145,31 +147,29 @@ std::vector<std::uint64_t> Adapter::checksums(Session& session, const Gpu& gpu,
 
 std::optional<std::int64_t> Adapter::claim_step(Session& session, std::uint32_t counter,
                                                 std::optional<std::int64_t> limit) {
-  WorkerClock* const clock = session.state_->job->clock();
+  WorkerClock* const clock = job_of(session).clock();
   if (clock == nullptr) throw Error("only an asynchronous job hands out its steps");
   return clock->claim(~std::uint64_t{counter}, limit);  // The stores name theirs by their channels.
 }
 
 void Adapter::fail(Session& session, const std::string& cause) {
-  session.state_->job->engine().fail(Liveness::Fault::error, cause);
+  job_of(session).engine().fail(Liveness::Fault::error, cause);
 }
 
 void Adapter::set_interrupt_check(Session& session, std::function<bool()> is_interrupted) {
-  session.state_->job->engine().set_interrupt_check(std::move(is_interrupted));
+  job_of(session).engine().set_interrupt_check(std::move(is_interrupted));
 }
 
 void Adapter::intercept_stop_signal(int signal) { poseidon::intercept_stop_signal(signal); }
 void Adapter::share_mpi() { share_mpi_with_program(); }
 
-bool Adapter::is_traced(const Session& session) { return !session.state_->job->config().trace.empty(); }
+bool Adapter::is_traced(const Session& session) { return !job_of(session).config().trace.empty(); }
 
 bool Adapter::forces_factors(const Session& session) {
-  const SchemeType* const scheme = find_scheme(session.state_->job->config().scheme);
+  const SchemeType* const scheme = find_scheme(job_of(session).config().scheme);
   return scheme != nullptr && scheme->sends_factors;
 }
 
-std::string Adapter::worker_name(const Session& session, int worker) {
-  return session.state_->job->worker_name(worker);
-}
+std::string Adapter::worker_name(const Session& session, int worker) { return job_of(session).worker_name(worker); }
 
 }  // namespace poseidon

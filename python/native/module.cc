@@ -11,7 +11,7 @@
 #include "python/native/arrays.h"
 #include "python/native/bindings.h"
 #include "python/native/process_session.h"
-#include "runtime/progress/worker_finished.h"
+#include "runtime/progress/liveness.h"
 #include "runtime/step/adapter.h"
 
 namespace poseidon::python {

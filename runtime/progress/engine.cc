@@ -10,7 +10,6 @@
 #include "core/keeper/status_page.h"
 #include "core/keeper/stop_signals.h"
 #include "core/settings/config.h"
-#include "runtime/progress/worker_finished.h"
 
 namespace poseidon {
 namespace {

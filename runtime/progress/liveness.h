@@ -16,6 +16,12 @@
 
 namespace poseidon {
 
+/// For `Fault::finished`, which an adapter has a remedy for: the workers' data is uneven.
+class POSEIDON_API WorkerFinished : public JobFailed {
+ public:
+  using JobFailed::JobFailed;
+};
+
 class Liveness {
  public:
   enum class Phase : std::uint8_t { running, failing, failed };

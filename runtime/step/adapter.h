@@ -12,7 +12,11 @@
 
 namespace poseidon {
 
+class Job;
+
 struct POSEIDON_API Adapter {
+  static Job& job_of(const Session& session);
+
   /// A collective: every worker's bytes, whatever their count. `call` says what it is for, and must be the same on all.
   static std::vector<ByteString> allgather(Session& session, const std::string& call, ConstBytes mine);
 

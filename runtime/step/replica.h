@@ -56,7 +56,7 @@ class POSEIDON_API Replica {
     std::vector<std::pair<std::string, int>> unplanned;  ///< Names and sparse dimensions.
     std::size_t later_rounds = 0;
     bool rows_have_changed = false;
-    std::map<std::string, std::uint64_t> common;
+    std::map<std::string, std::uint64_t> common;  ///< This and the rest are the Summary's.
     bool starts_step = true;
     std::int64_t sample = 0;
     std::string note;

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <map>
 
-#include "core/base/serialize.h"
+#include "runtime/job/job.h"
 #include "runtime/step/adapter.h"
 
 namespace poseidon {
@@ -27,8 +27,8 @@ struct Reply {
 
 class Step {
  public:
-  Step(Session& session, const std::string& call, const Answer& answer, const std::function<Replica*(int)>& find)
-      : session_(session),
+  Step(Job& job, const std::string& call, const Answer& answer, const std::function<Replica*(int)>& find)
+      : job_(job),
         call_(call),
         answer_(answer),
         find_(find),
@@ -60,10 +60,7 @@ class Step {
   void call_roll(std::int64_t samples) {
     Reply mine{answer_.stage, answer_.note, answer_.samples.has_value(), answer_.has_raised, {}};
     for (const auto& [number, replica] : models_) mine.reports[number] = replica->report(samples, takes_part_);
-    replies_.clear();
-    for (const ByteString& reply : Adapter::allgather(session_, call_, serialize(mine))) {
-      replies_.push_back(deserialize<Reply>(reply));
-    }
+    replies_ = job_.collectives().allgather_values(call_, mine);
   }
 
   /// A worker has not reported on a model that only others have reached. Only then is the roll called again.
@@ -85,17 +82,16 @@ class Step {
   }
 
   [[nodiscard]] std::optional<std::string> refusal() const {
-    const auto name = [&](int worker) { return Adapter::worker_name(session_, worker); };
     for (const int worker : trainers_) {
       if (replies_[worker].has_raised)
-        return fmt::format("backward raised on {}, so this one has no result", name(worker));
+        return fmt::format("backward raised on {}, so this one has no result", job_.worker_name(worker));
     }
     const std::optional<int> with_count = first_trainer(true);
     const std::optional<int> without_count = first_trainer(false);
     if (with_count && without_count) {
       return fmt::format(
           "{} has stated its count of samples, but {} has not. Call set_samples on every worker, or on none",
-          name(*with_count), name(*without_count));
+          job_.worker_name(*with_count), job_.worker_name(*without_count));
     }
     for (const auto& [number, replica] : models_) {
       std::vector<std::string> notes;
@@ -115,7 +111,7 @@ class Step {
     replica.check_weights(std::ranges::any_of(reports, differs));
   }
 
-  Session& session_;
+  Job& job_;
   const std::string& call_;
   const Answer& answer_;
   const std::function<Replica*(int)>& find_;
@@ -129,7 +125,7 @@ class Step {
 
 RollCall answer_roll_call(Session& session, const std::string& call, const Answer& answer,
                           const std::function<Replica*(int)>& find) {
-  return Step(session, call, answer, find).run();
+  return Step(Adapter::job_of(session), call, answer, find).run();
 }
 
 }  // namespace poseidon

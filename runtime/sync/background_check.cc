@@ -22,39 +22,40 @@ BackgroundCheck::BackgroundCheck(Job& job, Device& device, const std::vector<Par
 }
 
 void BackgroundCheck::start_if_due() {
-  if (!parameters_.empty() && job_.workers().size() > 1 && check_.begin_step()) job_.engine().start(check(true));
+  if (parameters_.empty() || job_.workers().size() == 1 || !check_.begin_step()) return;
+  ++id_.round;
+  travelling_ = true;
+  job_.engine().start(compare(take_checksums()));
 }
 
 void BackgroundCheck::mend() {
-  job_.engine().run(check(false), awaited());
-  std::vector<Bytes> weights;
-  for (const Parameter* parameter : parameters_) {
-    if (std::ranges::count(unequal_, parameter->name) > 0) weights.push_back(bytes_of(parameter->weights));
+  job_.engine().run(take_checksums(), awaited());
+  const auto everyones =
+      job_.collectives().allgather_values("mend_replicas()", std::vector(sums_.begin(), sums_.end()));
+  std::vector<Bytes> unequal;
+  for (std::size_t index = 0; index < sums_.size(); ++index) {
+    const auto differs = [&](const std::vector<std::uint64_t>& theirs) { return theirs.at(index) != sums_[index]; };
+    if (std::ranges::any_of(everyones, differs)) unequal.push_back(bytes_of(parameters_[index]->weights));
   }
-  job_.collectives().copy_from(0, device_, weights, "mend_replicas()");
+  job_.collectives().copy_from(0, device_, unequal, "mend_replicas()");
 }
 
-Task BackgroundCheck::check(bool warns) {
+Task BackgroundCheck::take_checksums() {
   std::vector<ConstBytes> runs;
   for (const Parameter* parameter : parameters_) runs.emplace_back(bytes_of(parameter->weights));
-  device_.checksum(runs, checksums_.resize_for<std::uint64_t>(runs.size()));
-  ++id_.round;
-  travelling_ = true;
-  return compare(device_.caught_up(), warns);
+  sums_ = {memory_.resize_for<std::uint64_t>(runs.size()), runs.size()};
+  device_.checksum(runs, sums_.data());
+  return device_.caught_up();
 }
 
-Task BackgroundCheck::compare(Task summed, bool warns) {
+Task BackgroundCheck::compare(Task summed) {
   co_await summed;
   std::vector<Fingerprint> weights;
-  ByteReader checksums(checksums_.bytes());
-  for (const Parameter* parameter : parameters_)
-    weights.push_back({parameter->name, "", checksums.read<std::uint64_t>()});
+  for (const std::uint64_t sum : sums_) weights.push_back({parameters_[weights.size()]->name, "", sum});
   Task gathered = job_.workers().allgather(id_, check_.describe(weights), descriptions_);
   co_await gathered;
-  // A check that the program asks for leaves the schedule and the one warning as they are.
-  const ReplicaCheck::Verdict verdict = warns ? check_.judge(descriptions_) : ReplicaCheck(check_).judge(descriptions_);
-  if (warns && verdict.warning && job_.workers().me() == 0) log_line("warning: " + *verdict.warning);
-  unequal_ = verdict.unequal;
+  const std::optional<std::string> warning = check_.judge(descriptions_).warning;
+  if (warning && job_.is_chief()) log_line("warning: " + *warning);
   travelling_ = false;
 }
 

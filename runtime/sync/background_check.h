@@ -26,9 +26,8 @@ class BackgroundCheck {
   void mend();
 
  private:
-  /// Takes the checksums. The task returned ends with the verdict.
-  Task check(bool warns);
-  Task compare(Task summed, bool warns);
+  Task take_checksums();
+  Task compare(Task summed);
 
   Job& job_;
   Device& device_;
@@ -36,9 +35,9 @@ class BackgroundCheck {
   ReplicaCheck check_;
   MessageId id_;
   std::atomic<bool> travelling_ = false;
-  Buffer checksums_{device_.pinned_memory()};
+  Buffer memory_{device_.pinned_memory()};
+  std::span<std::uint64_t> sums_;
   std::vector<ByteString> descriptions_;
-  std::vector<std::string> unequal_;
 };
 
 }  // namespace poseidon

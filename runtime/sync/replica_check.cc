@@ -69,13 +69,12 @@ ByteString ReplicaCheck::describe(const std::vector<Fingerprint>& weights, const
 ReplicaCheck::Verdict ReplicaCheck::judge(std::span<const ByteString> descriptions) {
   Verdict verdict;
   std::vector<std::string> left;
-  std::map<std::string, int> odd_workers;
+  std::map<std::string, int> odd_workers;  // For each weight that differs, the first worker on which it does.
   const std::vector<std::vector<WeightState>> weights = side_by_side(descriptions);
   for (const std::vector<WeightState>& states : weights) {
     const WeightState& chiefs = states.front();
     const auto odd = std::ranges::find_if(states, [&](const WeightState& state) { return state.now != chiefs.now; });
     if (states.size() < descriptions.size() || odd == states.end()) continue;
-    verdict.unequal.push_back(chiefs.name);
     odd_workers[chiefs.name] = static_cast<int>(odd - states.begin());
     const auto was_equal = [&](const WeightState& state) {
       return state.was_updated && state.after_update == chiefs.after_update;
@@ -86,7 +85,7 @@ ReplicaCheck::Verdict ReplicaCheck::judge(std::span<const ByteString> descriptio
       left.push_back(chiefs.name);
     }
   }
-  retry_steps_ = verdict.unequal.empty() ? 0 : std::clamp<std::uint64_t>(2 * retry_steps_, 1, check_period_steps);
+  retry_steps_ = odd_workers.empty() ? 0 : std::clamp<std::uint64_t>(2 * retry_steps_, 1, check_period_steps);
   next_step_ = step_ + (retry_steps_ == 0 ? check_period_steps : retry_steps_);
 
   const auto among = [&](const std::vector<std::string>& names) {

@@ -33,8 +33,7 @@ struct Fingerprint {
 class ReplicaCheck {
  public:
   struct Verdict {
-    std::vector<std::string> unequal;
-    std::vector<std::string> drifted;  ///< Those of `unequal` that should take the chief's values.
+    std::vector<std::string> drifted;  ///< These should take the chief's values.
     std::optional<std::string> warning;
   };
 

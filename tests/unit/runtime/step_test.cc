@@ -58,7 +58,6 @@ TEST(ReplicaCheck, OverwritesOnlyWhatAnUpdateLeftDifferent) {
   EXPECT_THAT(drift.warning, Optional(HasSubstr("diverged in 1 of 3 parameters, first in 'b' on worker 2")));
 
   const ReplicaCheck::Verdict noise = Replicas().first_check(0, 7);
-  EXPECT_THAT(noise.unequal, ElementsAre("b"));
   EXPECT_THAT(noise.drifted, IsEmpty());
   EXPECT_EQ(noise.warning, std::nullopt);
 
