@@ -16,17 +16,21 @@ using ConstArray = nanobind::ndarray<nanobind::c_contig, nanobind::device::cpu, 
 using PlacedArray = nanobind::ndarray<nanobind::c_contig>;
 using ConstPlacedArray = nanobind::ndarray<nanobind::c_contig, nanobind::ro>;
 
-Tensor view_of(const Array& array);
-ConstTensor view_of(const ConstArray& array);
 /// A `cudaStream_t` for work on a GPU, and nothing for work on the host.
 using StreamHandle = std::optional<std::uintptr_t>;
 inline Stream stream_at(StreamHandle handle) { return reinterpret_cast<Stream>(handle.value_or(0)); }
 
-/// Without a stream, they throw unless the array is in host memory. What should be on a GPU, the runtime checks.
-Tensor view_of(const PlacedArray& array, StreamHandle stream);
-ConstTensor view_of(const ConstPlacedArray& array, StreamHandle stream);
-
 /// From a name such as "float32".
 DType dtype_named(const std::string& name);
+DType dtype_from(const nanobind::dlpack::dtype& dtype);
+
+/// Without a stream, it throws unless the array is in host memory. What should be on a GPU, the runtime checks.
+template <class AnyArray>
+std::conditional_t<AnyArray::ReadOnly, ConstTensor, Tensor> view_of(const AnyArray& array, StreamHandle stream = {}) {
+  if (!stream && array.device_type() != nanobind::device::cpu::value) {
+    throw Error("a model in host memory was given a tensor that is not");
+  }
+  return {array.data(), dtype_from(array.dtype()), {array.shape_ptr(), array.shape_ptr() + array.ndim()}};
+}
 
 }  // namespace poseidon::python

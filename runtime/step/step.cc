@@ -9,7 +9,6 @@
 #include "runtime/step/adapter.h"
 
 namespace poseidon {
-
 namespace {
 
 /// An Answer as it travels.
