@@ -49,7 +49,7 @@ def test_the_step_is_the_one_worked_out_by_hand(predict, layers, hosts, schemes,
     assert answer["predicted_step_ms"] == pytest.approx(step_ms, abs=0.05)
 
 
-def test_sparse_rows_go_to_every_other_worker(predict):
+def test_allgathers_go_to_every_other_worker(predict):
     text = profile(DENSE, gathered_bytes=1e6)
     answer = json.loads(predict(text, "--hosts", 4, "--gbit", 1, "--latency_ms", 0, "--json").stdout)
     assert answer["predicted_step_ms"] == pytest.approx(100 + 48 + 3 * 8, abs=0.05)
