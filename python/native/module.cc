@@ -70,7 +70,7 @@ void bind_session(nb::module_& module) {
       .def("gpu_checksums", &gpu_checksums, "arrays"_a.noconvert(), "gpu"_a, "stream"_a.none(), MayWait())
       .def("fail", &Adapter::fail, MayWait())
       .def("close", [](Session& self) {
-        if (PyDict_GetItemString(PyImport_GetModuleDict(), "mpi4py.MPI") != nullptr) Adapter::share_mpi();
+        if (uses_mpi4py()) Adapter::share_mpi();
         const WithoutGil without_gil;
         self.close();
       });

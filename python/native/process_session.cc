@@ -53,13 +53,19 @@ void close_at_exit(int status, void* pointer) {
 
 }  // namespace
 
-Session& open_session(const Settings& settings) {
+bool uses_mpi4py() { return PyDict_GetItemString(PyImport_GetModuleDict(), "mpi4py.MPI") != nullptr; }
+
+Session& open_session(const Settings& settings) try {
   const nanobind::gil_scoped_release release;
   auto* const session = new Session(settings);  // A daemon thread may be using it until the very end.
   owner = getpid();
   Adapter::set_interrupt_check(*session, is_interrupted);
   on_exit(close_at_exit, session);
   return *session;
+} catch (const JobFailed&) {
+  // No session is left to stop mpi4py's MPI_Finalize, which would wait for ranks that have gone.
+  if (uses_mpi4py()) Py_AtExit([] { std::_Exit(EXIT_FAILURE); });
+  throw;
 }
 
 void close_before_cuda_ends(Session& session) {

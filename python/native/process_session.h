@@ -11,6 +11,8 @@ namespace poseidon::python {
 /// At exit it is closed, or with a status other than 0, its job is failed. Python's own handlers cannot see the status.
 Session& open_session(const Settings& settings);
 
+bool uses_mpi4py();
+
 /// Exit handlers run in reverse order, so call this once CUDA and NCCL have set theirs.
 void close_before_cuda_ends(Session& session);
 

@@ -165,7 +165,8 @@ void bind_replica(nb::module_& module, nb::class_<Session>& session) {
       .def("bytes_sent", &BoundReplica::bytes_sent)
       .def_prop_ro("steps", [](BoundReplica& self) { return self.replica_check().step(); })
       .def_prop_ro("checks_next", [](BoundReplica& self) { return self.replica_check().is_next(); })
-      .def("note_weights", [](BoundReplica& self, const nb::dict& each) { self.note_update(fingerprints_in(each)); })
+      .def("note_weights",
+           [](BoundReplica& self, const nb::dict& each) { self.replica_check().note_update(fingerprints_in(each)); })
       .def(
           "check_weights", [](BoundReplica& self) { self.check_weights(false); }, MayWait());
   session.def("answer_roll_call", &answer, "call"_a, "stage"_a, "note"_a, "models"_a, "samples"_a.none(),

@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <numeric>
 
 #include "runtime/plan/schemes.h"
 #include "runtime/step/adapter.h"
@@ -13,21 +12,18 @@ namespace {
 
 /// A sparse gradient as the plan takes it: a matrix with a row for each place along the sparse dimensions.
 Parameter as_rows(Parameter parameter, int sparse_dims, bool needs_own_name) {
-  const Shape& shape = parameter.weights.shape;
-  const auto product = [](auto first, auto last) {
-    return std::reduce(first, last, std::int64_t{1}, std::multiplies());
-  };
-  const auto middle = shape.begin() + std::min<std::ptrdiff_t>(sparse_dims, std::ssize(shape));
-  parameter.weights.shape = {product(shape.begin(), middle), product(middle, shape.end())};
+  Shape matrix{1, 1};
+  for (int dim = 0; const std::int64_t extent : parameter.weights.shape) matrix[dim++ < sparse_dims ? 0 : 1] *= extent;
+  parameter.weights.shape = matrix;
   parameter.factors = FactorKind::sparse;
   if (needs_own_name) parameter.name += fmt::format(" (sparse in {})", sparse_dims);
   return parameter;
 }
 
 /// The names whose common parts are not the same in all reports.
-std::set<std::string> unlike_common_parts(std::span<const Replica::Report* const> reports) {
+std::set<std::string> unlike_common_parts(std::span<const StepReport* const> reports) {
   std::set<std::string> names;
-  for (const Replica::Report* report : reports.subspan(1)) {
+  for (const StepReport* report : reports.subspan(1)) {
     std::vector<std::pair<std::string, std::uint64_t>> unlike;
     std::ranges::set_symmetric_difference(reports.front()->common, report->common, std::back_inserter(unlike));
     for (const auto& [name, number] : unlike) names.insert(name);
@@ -97,12 +93,12 @@ void Replica::read_rows(Key key, int sparse_dims, const Tensor& indices, const T
   model_->read_rows(entries_.at(key).routes.at(sparse_dims).index.value(), indices, values, stream);
 }
 
-const Replica::Report& Replica::report(std::int64_t samples, bool takes_part) {
+const StepReport& Replica::report(std::int64_t samples, bool takes_part) {
   if (report_) return *report_;
   set_samples(samples);
   Summary summary = summarise(takes_part);
   stream_ = summary.stream;
-  Report report{{}, 0, false, {}, summary.starts_step, summary.sample, std::move(summary.note)};
+  StepReport report{{}, 0, false, {}, summary.starts_step, summary.sample, std::move(summary.note)};
   for (const auto& [key, number] : summary.common) report.common[entries_.at(key).parameter.name] = number;
   for (const Key key : listed_) {
     Entry& entry = entries_.at(key);
@@ -153,10 +149,10 @@ bool Replica::is_planned(const std::string& name) const {
   return routes.contains(dense) && routes.at(dense).index;
 }
 
-void Replica::exchange(std::span<const Report* const> reports, bool takes_part) {
+void Replica::exchange(std::span<const StepReport* const> reports, bool takes_part) {
   std::set<std::pair<std::string, int>> unplanned;
   std::size_t later_rounds = 0;
-  for (const Report* report : reports) {
+  for (const StepReport* report : reports) {
     unplanned.insert(report->unplanned.begin(), report->unplanned.end());
     later_rounds = std::max(later_rounds, report->later_rounds);
   }
@@ -168,7 +164,7 @@ void Replica::exchange(std::span<const Report* const> reports, bool takes_part) 
   }
 
   finish_round();
-  if (!unplanned.empty() || std::ranges::any_of(reports, &Report::rows_have_changed)) plan(unplanned);
+  if (!unplanned.empty() || std::ranges::any_of(reports, &StepReport::rows_have_changed)) plan(unplanned);
   if (!own_unlike.empty()) add_parts(own_unlike, /*are_common=*/true);
   for (std::size_t round = 0; round < later_rounds + (unlike.empty() ? 0 : 1); ++round) {
     start_round();
@@ -230,8 +226,6 @@ void Replica::end_step(bool has_result) {
   if (!has_result) means_.clear();
   receive(std::exchange(means_, {}));
 }
-
-void Replica::note_update(const std::vector<Fingerprint>& updated) { replica_check_.note_update(updated); }
 
 void Replica::check_weights(bool samples_differ) {
   if (!replica_check_.begin_step(samples_differ)) return;

@@ -26,6 +26,22 @@
 
 namespace poseidon {
 
+/// What a worker tells the others of a model in the roll call.
+struct StepReport {
+  std::vector<std::pair<std::string, int>> unplanned;  ///< Names and sparse dimensions.
+  std::size_t later_rounds = 0;
+  bool rows_have_changed = false;
+  std::map<std::string, std::uint64_t> common;  ///< This and the rest are from `Replica::Summary`.
+  bool starts_step = true;
+  std::int64_t sample = 0;
+  std::string note;
+
+  static auto fields(auto& self) {
+    return std::tie(self.unplanned, self.later_rounds, self.rows_have_changed, self.common, self.starts_step,
+                    self.sample, self.note);
+  }
+};
+
 class POSEIDON_API Replica {
  public:
   /// The adapter's number for a parameter. It means nothing to other workers, who go by the names.
@@ -51,22 +67,6 @@ class POSEIDON_API Replica {
     Stream stream = nullptr;              ///< Where the rest of the step is queued.
   };
 
-  /// What a worker tells the others of this model in the roll call.
-  struct Report {
-    std::vector<std::pair<std::string, int>> unplanned;  ///< Names and sparse dimensions.
-    std::size_t later_rounds = 0;
-    bool rows_have_changed = false;
-    std::map<std::string, std::uint64_t> common;  ///< This and the rest are the Summary's.
-    bool starts_step = true;
-    std::int64_t sample = 0;
-    std::string note;
-
-    static auto fields(auto& self) {
-      return std::tie(self.unplanned, self.later_rounds, self.rows_have_changed, self.common, self.starts_step,
-                      self.sample, self.note);
-    }
-  };
-
   explicit Replica(Session& session);
   Replica(const Replica&) = delete;
   Replica& operator=(const Replica&) = delete;
@@ -84,17 +84,16 @@ class POSEIDON_API Replica {
   /// Returns whether the part has left. Its buffer, and the factors of one that is held, are in use until `receive`.
   bool add(Key key, Part part, Stream stream);
   [[nodiscard]] std::uint64_t bytes_sent(Key key) const;
-  [[nodiscard]] const ReplicaCheck& replica_check() const { return replica_check_; }
-  void note_update(const std::vector<Fingerprint>& updated);
+  ReplicaCheck& replica_check() { return replica_check_; }
   /// A collective that counts a step, and runs the replica check if one is due.
   void check_weights(bool samples_differ);
 
   // For the step.
 
   /// Completes this worker's side of the first round. It does so once in a step, however often it is called.
-  const Report& report(std::int64_t samples, bool takes_part);
+  const StepReport& report(std::int64_t samples, bool takes_part);
   /// A collective, with the reports of the workers that train. It takes as many rounds as any of them needs.
-  void exchange(std::span<const Report* const> reports, bool takes_part);
+  void exchange(std::span<const StepReport* const> reports, bool takes_part);
   /// Hands the means back, or drops them.
   void end_step(bool has_result);
   /// Returns why the mean would be wrong. Every worker takes the same notes, and must give the same answer.
@@ -165,7 +164,7 @@ class POSEIDON_API Replica {
   std::int64_t samples_ = 1;
 
   // From `report` until `end_step`:
-  std::optional<Report> report_;
+  std::optional<StepReport> report_;
   Stream stream_ = nullptr;
   std::vector<std::size_t> means_;
 };

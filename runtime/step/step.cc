@@ -17,7 +17,7 @@ struct Reply {
   std::string note;
   bool has_count = false;
   bool has_raised = false;
-  std::map<int, Replica::Report> reports;
+  std::map<int, StepReport> reports;
 
   static auto fields(auto& self) {
     return std::tie(self.stage, self.note, self.has_count, self.has_raised, self.reports);
@@ -101,12 +101,12 @@ class Step {
   }
 
   void average(int number, Replica& replica) const {
-    std::vector<const Replica::Report*> reports;
+    std::vector<const StepReport*> reports;
     for (const int worker : trainers_) reports.push_back(&replies_[worker].reports.at(number));
     replica.exchange(reports, takes_part_);
     // A worker without data has missed updates, so its weights are known to differ.
-    if (reports.size() < replies_.size() || std::ranges::none_of(reports, &Replica::Report::starts_step)) return;
-    const auto differs = [&](const Replica::Report* report) { return report->sample != reports.front()->sample; };
+    if (reports.size() < replies_.size() || std::ranges::none_of(reports, &StepReport::starts_step)) return;
+    const auto differs = [&](const StepReport* report) { return report->sample != reports.front()->sample; };
     replica.check_weights(std::ranges::any_of(reports, differs));
   }
 

@@ -30,7 +30,7 @@ struct Fingerprint {
   std::uint64_t checksum = 0;
 };
 
-class ReplicaCheck {
+class POSEIDON_API ReplicaCheck {
  public:
   struct Verdict {
     std::vector<std::string> drifted;  ///< These should take the chief's values.
