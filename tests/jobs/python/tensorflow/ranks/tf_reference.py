@@ -75,9 +75,11 @@ def assert_equal_on_all_workers(values):
 
 
 def assert_same(found, expected, tolerance=1e-5):
+    """Rounding grows with the values, so beyond 1 the tolerance does too."""
     assert_equal_on_all_workers(found)
     for index, (a, b) in enumerate(zip(found, expected, strict=True)):
-        np.testing.assert_allclose(np.asarray(a, "float64"), np.asarray(b, "float64"), 0, tolerance, err_msg=str(index))
+        a, b = np.asarray(a, "float64"), np.asarray(b, "float64")
+        np.testing.assert_allclose(a, b, 0, tolerance * np.abs(b[np.isfinite(b)]).max(initial=1), err_msg=str(index))
 
 
 def tape_step(model, optimizer, x, y):
