@@ -32,16 +32,37 @@ std::string dry_run(const JobSpec& job) {
   return fmt::format("{}{}\n\n# workers\n{}\n", text, shell_line(command.argv), work);
 }
 
+/// Among tasks without indices, the chief is the first that comes on the host of the meeting's address.
+void listen_if_first(std::optional<RendezvousServer>& server, const JobSpec& job, const RendezvousToken& token,
+                     const RunLog& log) try {
+  constexpr double lookup_s = 5;
+  const std::string& host = job.rendezvous->address->host;
+  Reminder reminder;
+  // A scheduler may publish the name only after it has started the task.
+  for (const auto start = Clock::now(); ipv4_addresses_of(host).empty() && host != own_hostname();) {
+    if (wait_readable(stop_descriptor(), 1) || seconds_since(start) > job.config.stall_timeout_s) return;
+    if (const std::string text = "waiting for the name " + host + " to resolve"; reminder.is_due(text)) log.say(text);
+  }
+  if (!own_names_among({host}, lookup_s).empty()) server.emplace(job, token, log);
+} catch (const Error& error) {
+  log.note(fmt::format("another task is the chief: {}", error.what()));
+}
+
 /// This process is one of several tasks.
 int take_part(const JobSpec& job, Environment environment, const RunLog& log) try {
   const RendezvousToken token = RendezvousToken::of(*job.rendezvous, environment);
   environment[token_variable] = token.secret;
   environment["PATH"] = own_folder() + ':' + job.workload.path;
-  if (job.rendezvous->me != job.rendezvous->chief()) return run_task(job, token, without_settings(environment), log);
-  check_no_other_chief(job, token, log);
-  RendezvousServer server(job, token, log);
-  const int status = run_attempts(job, environment, log, [&](JobSpec& attempt) { server.gather(attempt); });
-  server.end(status);
+  std::optional<RendezvousServer> server;
+  if (job.rendezvous->takes_any_index) {
+    listen_if_first(server, job, token, log);
+  } else if (job.rendezvous->me == job.rendezvous->chief()) {
+    check_no_other_chief(job, token, log);
+    server.emplace(job, token, log);
+  }
+  if (!server) return run_task(job, token, without_settings(environment), log);
+  const int status = run_attempts(job, environment, log, [&](JobSpec& attempt) { server->gather(attempt); });
+  server->end(status);
   return status;
 } catch (const std::exception& error) {
   end_descendants(0);

@@ -14,6 +14,8 @@ namespace poseidon {
 
 /// The variable that names the page's file.
 constexpr const char* status_page_variable = "POSEIDON_STATUS_PAGE";
+/// psd_run sets TORCHELASTIC_RUN_ID, as torchrun does. This copy of the value tells the two apart.
+constexpr const char* own_run_id_variable = "_POSEIDON_RUN_ID";
 
 /// As many as Linux passes at once.
 constexpr std::size_t sockets_per_message = 253;

@@ -6,6 +6,7 @@
 #include <CLI/CLI.hpp>
 
 #include <algorithm>
+#include <map>
 
 #include "core/settings/config_value.h"
 #include "launcher/job/cluster.h"
@@ -19,6 +20,7 @@ constexpr const char* description = R"(Starts a Poseidon job on a cluster, and s
   psd_run -c config.json -o logs -- python train.py   runs exactly as typed
   psd_run -c config.json                              runs the config's command, or psd_worker
   psd_run -n 2 -- python train.py                     two workers on this host
+  psd_run -n 2 --replace_ddp -- python train.py       for a script that uses PyTorch's DDP, unchanged
   psd_run -- python train.py                          inside Slurm, or with TF_CONFIG set
   psd_run --status                                    how the running job is doing
 )";
@@ -77,6 +79,15 @@ void add_flags(CLI::App& app, CommandLine& line) {
   add("--grace", "SECONDS",
       fmt::format("The workers' time to stop and save after a signal (default: {})", Recovery().grace_s),
       count("--grace", 0, 1'000'000, line.recovery.grace_s));
+  app.add_flag(flag_names("replace_ddp"), line.replaces_ddp,
+               "Average the gradients of every DistributedDataParallel that the command builds");
+  add("--show", "chief|host|all", "Whose output this terminal gets; `all` puts the rank before each line",
+      [&](const std::string& text) {
+        const std::map<std::string, Shown> choices{{"chief", Shown::chief}, {"host", Shown::host}, {"all", Shown::all}};
+        if (!choices.contains(text))
+          throw Error(fmt::format("--show is {}, but must be chief, host or all", excerpt(text)));
+        line.shown = choices.at(text);
+      });
   const auto text_of = [](std::string& target) { return [&target](const std::string& text) { target = text; }; };
   add("--hostfile", "FILE", "The hosts, as Open MPI lists them", text_of(line.hostfile));
   TaskFlags& task = line.task;
@@ -86,8 +97,13 @@ void add_flags(CLI::App& app, CommandLine& line) {
             text_of(task.worker_hosts)),
         add(flag_names("ps_hosts"), "HOST:PORT,...", "The servers", text_of(task.ps_hosts)),
         add(flag_names("job_name"), "worker|ps", "Which of these lists has this task", text_of(task.job_name)),
-        add(flag_names("task_index"), "INDEX", "This task's place, from 0",
-            count("--task_index", 0, max_ranks, task.task_index)),
+        add(flag_names("task_index"), "INDEX", "This task's place, from 0; or `any`, with --meet tcp://HOST:PORT",
+            [&task](const std::string& text) {
+              task.takes_any_index = text == "any";
+              task.task_index = task.takes_any_index ? 0 : whole_number("--task_index", text, 0, max_ranks);
+            }),
+        add(flag_names("task_workers"), "COUNT", "The workers of this task, if it is a whole node as under torchrun",
+            count("--task_workers", 1, max_ranks, task.workers)),
         add("--tasks", "COUNT", "In place of lists: how many tasks there are",
             count("--tasks", 1, max_ranks, task.tasks)),
         add("--meet", "DIR|tcp://HOST:PORT", "Where they find the chief: a shared folder, or its address",
@@ -132,8 +148,9 @@ CommandLine parse_command_line(Words arguments) {
   } catch (const CLI::CallForVersion& version) {
     line.answer = fmt::format("{}\n", version.what());
   } catch (const CLI::ExtrasError&) {
-    throw Error(fmt::format("unknown argument {}. Put the workers' command in quotes, or after --; -h lists the flags",
-                            excerpt(app.remaining().front())));
+    throw Error(fmt::format(
+        "unknown argument {}. Put the workers' command after --. -h lists the flags, and psd_torchrun takes torchrun's",
+        excerpt(app.remaining().front())));
   } catch (const CLI::Error& error) {
     throw Error(error.what());
   }

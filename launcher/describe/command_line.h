@@ -20,6 +20,8 @@ struct CommandLine {
   Words variables;
   Words mpirun_args;
   Recovery recovery;
+  bool replaces_ddp = false;
+  Shown shown = Shown::chief;
   std::string hostfile;
   TaskFlags task;
   bool dry_run = false;

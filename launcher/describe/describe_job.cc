@@ -45,7 +45,7 @@ void read_source(JobSpec& job, const CommandLine& line, const Environment& envir
     job.rendezvous = read_rendezvous(line.task, config, job.workload.role_hint(), environment);
     job.login.by = Login::By::tasks;
     job.cluster = job.rendezvous ? job.rendezvous->cluster() : cluster_of({this_host}, {Role::worker});
-    if (job.rendezvous) check_cluster(job.cluster, config);
+    if (job.rendezvous) check_cluster(cluster_of(job.rendezvous->tasks, job.rendezvous->roles), config);
   } else if (!hostfile.empty() || (sources == 0 && job.is_in_slurm)) {
     if (hostfile.empty()) job.login.by = Login::By::slurm;
     const Words hosts = hostfile.empty() ? slurm_hosts(environment) : read_hostfile(hostfile);
@@ -118,6 +118,10 @@ JobSpec describe_job(const CommandLine& line, const Environment& environment) {
   if (by == Login::By::tasks && line.recovery.min_workers)
     throw Error("--min_workers cannot leave out tasks that start separately");
   job.recovery = line.recovery;
+  job.shown = line.shown;
+  job.replaces_ddp = line.replaces_ddp;
+  if (job.replaces_ddp && config.staleness != 0)
+    throw Error("--replace_ddp gives DDP's results, so 'staleness' must be 0");
   job.has_shared_memory = has_shared_memory_for(static_cast<int>(job.cluster.ranks.size()));
   if (const int workers = job.cluster.count(Role::worker); line.recovery.min_workers > workers) {
     throw Error(fmt::format("--min_workers is {}, but the job has {}", *line.recovery.min_workers,

@@ -26,11 +26,13 @@ struct TaskFlags {
   std::string worker_hosts;
   std::string job_name;
   std::optional<int> task_index;
+  bool takes_any_index = false;
+  std::optional<int> workers;
   std::optional<int> tasks;
   std::string meet;
 
   [[nodiscard]] bool has_lists() const { return !ps_hosts.empty() || !worker_hosts.empty() || !job_name.empty(); }
-  [[nodiscard]] bool has_count() const { return tasks || !meet.empty(); }
+  [[nodiscard]] bool has_count() const { return tasks || !meet.empty() || takes_any_index || workers; }
   [[nodiscard]] bool any() const { return !tf_config.empty() || has_lists() || has_count() || task_index; }
 };
 

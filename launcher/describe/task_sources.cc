@@ -108,6 +108,11 @@ Rendezvous counted_rendezvous(const TaskFlags& flags, const Config& config, Role
     rendezvous.folder = std::filesystem::absolute(flags.meet);
     rendezvous.is_local = !environment.contains("_CONDOR_JOB_AD");
   }
+  if (flags.workers) rendezvous.node_workers = {{rendezvous.me, *flags.workers}};
+  rendezvous.takes_any_index = flags.takes_any_index;
+  if (flags.takes_any_index && !rendezvous.address) throw Error("--task_index any needs --meet tcp://HOST:PORT");
+  if (flags.takes_any_index && std::ranges::count(rendezvous.roles, Role::server) > 0)
+    throw Error("--task_index any is for a job without servers; give each task its index");
   return rendezvous;
 }
 

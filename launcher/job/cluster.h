@@ -22,6 +22,8 @@ struct Node {
   int index = 0;  ///< Among those of its role.
   std::string host;
   std::string machine = {};  ///< Where several hosts may share one, as tasks do.
+
+  [[nodiscard]] bool is_chief() const { return role == Role::worker && index == 0; }
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Node, role, index, host)
 

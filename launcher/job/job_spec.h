@@ -20,6 +20,9 @@ struct Recovery {
   std::optional<int> min_workers;
 };
 
+/// The workers whose output the launcher's terminal gets.
+enum class Shown : std::uint8_t { chief, host, all };
+
 struct JobSpec {
   Cluster cluster;
   Workload workload;
@@ -27,6 +30,9 @@ struct JobSpec {
   Login login;
   MpirunOptions options;
   Recovery recovery;
+  int restarts = 0;  ///< So far.
+  bool replaces_ddp = false;
+  Shown shown = Shown::chief;
   /// Where the tasks start separately. An evaluator has none.
   std::optional<Rendezvous> rendezvous;
   bool is_in_slurm = false;
@@ -53,6 +59,11 @@ struct JobSpec {
   Endpoint torch_store{"127.0.0.1", 29500};
   /// Where psd_run takes the keepers' events.
   Endpoint launcher{"127.0.0.1"};
+
+  [[nodiscard]] bool shows(const Node& node) const {
+    return node.role == Role::worker &&
+           (node.index == 0 || shown == Shown::all || (shown == Shown::host && node.host == this_host));
+  }
 
   [[nodiscard]] bool is_evaluator() const { return login.by == Login::By::tasks && !rendezvous; }
 

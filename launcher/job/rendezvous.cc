@@ -28,13 +28,21 @@ std::string Rendezvous::summary() const {
                      count_of(tasks.size(), "task"), tasks.front(), tasks.back(), letters);
 }
 
+std::string Rendezvous::host_of(std::size_t task) const {
+  std::string name = tasks.at(task);
+  std::ranges::replace(name, ' ', '-');
+  return task == chief() ? this_host : "poseidon-" + name;
+}
+
 Cluster Rendezvous::cluster() const {
   Words hosts;
-  for (std::string name : tasks) {
-    std::ranges::replace(name, ' ', '-');
-    hosts.push_back(hosts.size() == chief() ? this_host : "poseidon-" + name);
+  std::vector<Role> ranks_roles;
+  for (std::size_t task = 0; task < tasks.size(); ++task) {
+    const bool is_node = roles[task] == Role::worker && node_workers.contains(task);
+    hosts.insert(hosts.end(), is_node ? node_workers.at(task) : 1, host_of(task));
+    ranks_roles.resize(hosts.size(), roles[task]);
   }
-  return cluster_of(hosts, roles);
+  return cluster_of(hosts, ranks_roles);
 }
 
 std::string token_advice() {

@@ -1,7 +1,9 @@
-// How tasks that start separately find each other. Each runs psd_run, and has one rank. The chief's psd_run listens for
-// the others, and launches the job as ever, but with the other tasks in the place of sshd.
+// How tasks that start separately find each other. Each runs psd_run, and has one rank, or a node's
+// workers. The chief's psd_run listens for the others, and launches the job as ever, but with the other tasks in the
+// place of sshd.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 
@@ -24,6 +26,10 @@ struct Rendezvous {
   std::string folder = {};
   /// Whether the description puts every task on this machine.
   bool is_local = false;
+  /// Whether the task that can listen at the address is the chief, and the others are numbered as they come.
+  bool takes_any_index = false;
+  /// The workers of each task that is a whole node, as far as they are known.
+  std::map<std::size_t, int> node_workers = {};
 
   /// Whether the chief's address is known to be on every task's own machine.
   [[nodiscard]] bool meets_on_loopback() const { return is_local && address; }
@@ -31,6 +37,7 @@ struct Rendezvous {
   /// All tasks must have the same.
   [[nodiscard]] std::string summary() const;
   /// Each task but the chief is a host of its own, with a made-up name.
+  [[nodiscard]] std::string host_of(std::size_t task) const;
   [[nodiscard]] Cluster cluster() const;
 };
 

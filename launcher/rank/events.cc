@@ -144,6 +144,13 @@ void EventReceiver::order(const Json& message) {
   }
 }
 
+void EventReceiver::order_one(int rank, const Json& message) {
+  for (auto& [socket, caller] : callers_) {
+    if (!caller.is_lifeline && vouchers_.contains(caller.voucher) && caller.identity.at("rank") == rank)
+      send(caller, message);
+  }
+}
+
 void EventReceiver::dismiss() {
   has_dismissed_ = true;
   for (const auto& [socket, caller] : callers_) {

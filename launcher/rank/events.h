@@ -7,6 +7,7 @@
 //   started   With `hostname`, and the folder of `logs` there
 //   status    With a `report` for the master. It comes each second, and when the state changes
 //   print     `out` or `err` is for the terminal
+//   input     The chief has read all of its standard input so far
 //   cause     `text` is the error that the runtime printed, and `culprit` the rank at fault, if that is another
 //   saved     The job's checkpoint has the `step`. It is `stopping` if a request to stop came before it
 //   signal    One of the rank's processes has got that stop `signal`
@@ -21,6 +22,7 @@
 // The other way comes first the keeper's RankSpec, and then each message has an `order`:
 //   stop      Ask the program to stop
 //   signal    Give a worker's command that `signal`
+//   input     The next `piece` of the chief's standard input, which is empty at the end
 //   fail      The job has failed, for that `cause`
 // psd_run *dismisses* a keeper by closing the lifeline. The keeper then ends its rank at once.
 //
@@ -92,6 +94,7 @@ class EventReceiver {
   /// These two hold for the keepers that have yet to start too.
   void order(const Json& message);
   void dismiss();
+  void order_one(int rank, const Json& message);
 
  private:
   struct Caller {

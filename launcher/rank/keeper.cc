@@ -15,6 +15,7 @@
 #include "launcher/rank/held_descriptors.h"
 #include "launcher/rank/rank.h"
 #include "launcher/rank/rank_ending.h"
+#include "launcher/rank/rank_input.h"
 #include "launcher/rank/rank_output.h"
 #include "launcher/rank/rank_spec.h"
 
@@ -24,6 +25,7 @@ namespace {
 /// From SIGTERM to SIGKILL, for what is left when the rank's time is over.
 constexpr double last_chance_s = 0.8;
 constexpr double look_s = 0.25;
+constexpr double look_at_input_s = 0.002;
 /// For a `tee` that a script has put behind its own output.
 constexpr double straggling_output_s = 1;
 
@@ -53,12 +55,13 @@ class Keeper {
         ending_(command_, page, page_file, grace_s) {}
 
   int run() {
-    command_.input = {};
+    if (!spec_.node.is_chief()) input_.give("");
     const std::optional<Exit> exit = watch();
     const SessionState state = page_.state;
     const bool parted = state == SessionState::none || state == SessionState::closed ||
                         (state != SessionState::failed && spec_.ranks == 1);
     tell_news();
+    input_.tend();
     drain(0);
     if (exit) {
       events_.send("ended", {{"status", exit->status},
@@ -70,6 +73,7 @@ class Keeper {
     } else {
       events_.send("stopped");
     }
+    output_.end_lines();
     events_.send("tail", {{"tail", output_.last_lines()}});
     page_.signals_pass = true;
     end_descendants(last_chance_s);
@@ -93,10 +97,11 @@ class Keeper {
   std::optional<Exit> watch() {
     while (!ending_.has_ended()) {
       if (events_.is_dismissed() || !ending_.tend()) return std::nullopt;
+      const double patience_s = input_.tend() ? look_at_input_s : look_s;
       wait_readable(std::array{command_.descriptor(), command_.output.descriptor(), command_.errors.descriptor(), stop_,
                                has_told_of_signal_ ? -1 : stop_descriptor(), events_.orders(), events_.lifeline(),
                                connections_.descriptor()},
-                    look_s);
+                    patience_s);
       tell_news();
       pass_on();
       command_.reap_others();
@@ -112,6 +117,8 @@ class Keeper {
     if (kind == "stop") {
       page_.stop_is_requested = true;
       events_.send("asked");
+    } else if (kind == "input") {
+      input_.give(order.at("piece"));
     } else if (kind == "fail") {
       ending_.fail(order.at("cause"));
     } else if (kind == "signal" && spec_.node.role == Role::worker) {
@@ -178,8 +185,9 @@ class Keeper {
   Address address_ = address_on(own_addresses(), spec_.subnets).value_or(Address{"lo", "127.0.0.1"});
   HeldConnections connections_{page_};
   HeldOutput piped_;
-  RankOutput output_{spec_.workload.logs, spec_.node, events_};
+  RankOutput output_{spec_, events_};
   Child command_ = start_command(spec_, address_.interface, page_file_);
+  RankInput input_{std::move(command_.input), events_};
   RankEnding ending_;
   NodeReport last_report_{spec_.node.role, spec_.node.index, own_hostname(), address_.ip};
   Clock::time_point reported_at_;

@@ -1,17 +1,61 @@
 #include "launcher/rank/rank_spec.h"
 
+#include <fmt/core.h>
 #include <sched.h>
 
 #include <algorithm>
 #include <fstream>
+#include <map>
 #include <thread>
 
+#include "core/keeper/status_page.h"
 #include "launcher/job/daemon.h"
 #include "launcher/job/mpirun_command.h"
 #include "launcher/os/token.h"
 #include "launcher/os/variables.h"
 
 namespace poseidon::launcher {
+namespace {
+
+const std::string& machine_of(const Node& node) { return node.machine.empty() ? node.host : node.machine; }
+
+/// A *group* is what one torchrun would start: a machine's workers, or those of a task that is a whole node.
+Environment torchrun_variables(const JobSpec& job, const Node& me) {
+  const bool has_node_tasks = job.rendezvous && !job.rendezvous->node_workers.empty();
+  const auto group_of = [&](const Node& node) -> const std::string& {
+    return has_node_tasks ? node.host : machine_of(node);
+  };
+  std::map<std::string_view, int> group_ranks;
+  int local_rank = 0;
+  int local_size = 0;
+  for (const Node& node : job.cluster.ranks) {
+    if (node.role != Role::worker) continue;
+    group_ranks.try_emplace(group_of(node), static_cast<int>(group_ranks.size()));
+    local_size += int{group_of(node) == group_of(me)};
+    local_rank += int{group_of(node) == group_of(me) && node.index < me.index};
+  }
+  const std::string size = std::to_string(job.cluster.count(Role::worker));
+  const auto unless_named = [&](const char* name, const char* value) {
+    return job.forwarded.contains(name) ? job.forwarded.at(name) : value;
+  };
+  const std::string run_id = unless_named("TORCHELASTIC_RUN_ID", "poseidon");
+  return {{"RANK", std::to_string(me.index)},
+          {"WORLD_SIZE", size},
+          {"LOCAL_RANK", std::to_string(local_rank)},
+          {"LOCAL_WORLD_SIZE", std::to_string(local_size)},
+          {"GROUP_RANK", std::to_string(group_ranks.at(group_of(me)))},
+          {"GROUP_WORLD_SIZE", std::to_string(group_ranks.size())},
+          {"ROLE_NAME", unless_named("ROLE_NAME", "default")},
+          {"ROLE_RANK", std::to_string(me.index)},
+          {"ROLE_WORLD_SIZE", size},
+          {"TORCHELASTIC_RUN_ID", run_id},
+          {own_run_id_variable, run_id},
+          {"TORCHELASTIC_RESTART_COUNT", std::to_string(job.restarts)},
+          {"TORCHELASTIC_MAX_RESTARTS", std::to_string(job.recovery.max_restarts)},
+          {"TORCHELASTIC_USE_AGENT_STORE", "False"}};
+}
+
+}  // namespace
 
 Environment setting_variables(const JobSpec& job) {
   Settings settings = job.config.given;
@@ -39,18 +83,14 @@ RankSpec rank_spec(const JobSpec& job, std::size_t rank) {
   const std::vector<Node>& ranks = job.cluster.ranks;
   const Node& me = ranks.at(rank);
   const auto is_local_worker = [&](const Node& node) {
-    return node.role == Role::worker && (me.machine.empty() ? node.host == me.host : node.machine == me.machine);
+    return node.role == Role::worker && machine_of(node) == machine_of(me);
   };
   const auto local_workers = static_cast<int>(std::ranges::count_if(ranks, is_local_worker));
   Environment variables = listening_variables(job);
   variables[variable_of("client_id")] = std::to_string(me.role == Role::worker ? me.index : -1);
-  if (me.role == Role::worker) {
-    // As torchrun sets them.
-    variables["RANK"] = std::to_string(me.index);
-    variables["WORLD_SIZE"] = std::to_string(job.cluster.count(Role::worker));
-    variables["LOCAL_RANK"] = std::to_string(std::ranges::count_if(std::span(ranks).first(rank), is_local_worker));
-    variables["LOCAL_WORLD_SIZE"] = std::to_string(local_workers);
-  }
+  if (me.role == Role::worker) variables.merge(torchrun_variables(job, me));
+  // python/poseidon_startup.py reads it.
+  if (job.replaces_ddp) variables["_POSEIDON_REPLACE_DDP"] = std::to_string(job.cluster.count(Role::worker));
   variables.merge(setting_variables(job));
   variables.insert(job.forwarded.begin(), job.forwarded.end());
   if (me.host == this_host) variables.insert(job.withheld.begin(), job.withheld.end());
@@ -62,7 +102,8 @@ RankSpec rank_spec(const JobSpec& job, std::size_t rank) {
           static_cast<int>(ranks.size()),
           job.cluster.count(Role::server),
           local_workers,
-          job.step_saved_elsewhere};
+          job.step_saved_elsewhere,
+          job.shows(me)};
 }
 
 Environment rank_environment(const RankSpec& spec, Environment own, int cores, const std::string& interface) {
@@ -89,6 +130,10 @@ Environment rank_environment(const RankSpec& spec, Environment own, int cores, c
   };
   unless_set("OMP_NUM_THREADS", std::to_string(works ? std::max(cores / spec.local_workers, 1) : 1));
   unless_set("PYTHONUNBUFFERED", "1");
+  if (works) {
+    unless_set("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
+    given["TORCHELASTIC_ERROR_FILE"] = fmt::format("{}/worker{}.error.json", workload.logs, spec.node.index);
+  }
   if (!interface.empty()) {
     unless_set("NCCL_SOCKET_IFNAME", '=' + interface);  // Without "=", eth1 would match eth10 too.
     unless_set("GLOO_SOCKET_IFNAME", interface);

@@ -16,9 +16,10 @@ struct RankSpec {
   int servers = 0;
   int local_workers = 0;
   std::int64_t step_saved_elsewhere = 0;
+  bool is_shown = false;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankSpec, node, workload, variables, defaults, subnets, ranks, servers,
-                                   local_workers, step_saved_elsewhere)
+                                   local_workers, step_saved_elsewhere, is_shown)
 
 RankSpec rank_spec(const JobSpec& job, std::size_t rank);
 

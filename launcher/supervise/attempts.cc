@@ -143,6 +143,7 @@ int run_attempts(const JobSpec& job, const Environment& environment, const RunLo
   for (int restarts = 0;; ++restarts) {
     try {
       JobSpec gathered = job;
+      gathered.restarts = restarts;
       if (gather) gather(gathered);
       status = attempt(std::move(gathered), restarts > 0, environment, log, saved);
       pause_s = 0;

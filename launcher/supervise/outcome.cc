@@ -120,6 +120,12 @@ bool Outcome::workers_have_ended() const {
       ranks_, [](const Rank& rank) { return rank.is_over || rank.hostname.empty() || rank.node.role == Role::server; });
 }
 
+bool Outcome::workers_did_without_session() const {
+  return !any_opened() && std::ranges::all_of(ranks_, [](const Rank& rank) {
+    return rank.node.role == Role::server || (rank.exit && rank.exit->ok());
+  });
+}
+
 bool Outcome::ranks_have_ended() const {
   return std::ranges::all_of(ranks_, [](const Rank& rank) { return rank.is_over || rank.hostname.empty(); });
 }
@@ -157,7 +163,12 @@ std::optional<Failure> Outcome::absence() const {
 }
 
 Failure Outcome::explain(Sign sign, const Rank& rank) const {
-  if (sign == Sign::error) return blame(rank.culprit >= 0 ? ranks_.at(rank.culprit) : rank, rank.cause);
+  if (sign == Sign::error) {
+    const Rank& culprit = rank.culprit >= 0 ? ranks_.at(rank.culprit) : rank;
+    Failure failure = blame(culprit, rank.cause);
+    if (&culprit != &rank) failure.failed_rank = -1;  // It is late or has left. The others' tracebacks say for what.
+    return failure;
+  }
   if (sign == Sign::loss) return loss(rank);
   if (sign == Sign::vanishing) return blame(rank, "psd_run's process beside " + name(rank) + " was killed");
   if (sign != Sign::stop) return crash(rank);
@@ -189,9 +200,11 @@ Failure Outcome::loss(const Rank& first) const {
   return {fmt::format("{} are out of reach; this host may be the one that is cut off", join(hosts, ", ")), ""};
 }
 
-Failure Outcome::blame(const Rank& rank, std::string cause) {
+Failure Outcome::blame(const Rank& rank, std::string cause) const {
   Failure failure{std::move(cause), ""};
-  const std::string log = fmt::format("{} on {}", shell_quote(rank.logs + '/' + log_name(rank.node)), rank.hostname);
+  failure.failed_rank = static_cast<int>(&rank - ranks_.data());
+  const std::string& log = failure.log =
+      fmt::format("{} on {}", shell_quote(rank.logs + '/' + log_name(rank.node)), rank.hostname);
   failure.last_lines = rank.tail.empty()
                            ? "the log is " + log
                            : fmt::format("the last lines of {}:\n  | {}", log, join(split(rank.tail, '\n'), "\n  | "));

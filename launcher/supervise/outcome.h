@@ -18,6 +18,8 @@ struct Failure {
   std::string last_lines;
   int status = 1;
   bool concerns_mpirun = false;  ///< Then what mpirun said tells more than a log.
+  int failed_rank = -1;          ///< The one whose own error or death this is, if any.
+  std::string log = {};          ///< Where the log of the rank at fault is.
 };
 
 /// A stop signal that has come to a rank.
@@ -49,6 +51,8 @@ class Outcome {
   /// Whether no keeper that has started will say more.
   [[nodiscard]] bool all_closed() const { return talking_ == 0; }
   [[nodiscard]] bool any_opened() const { return opener_ != nullptr; }
+  /// Whether every worker has ended well, and none has opened a session.
+  [[nodiscard]] bool workers_did_without_session() const;
   /// Of a request to stop: whether every running worker's keeper has answered, and what any has said.
   [[nodiscard]] bool all_answered() const;
   [[nodiscard]] bool heeds_stop() const { return heeds_stop_; }
@@ -87,7 +91,7 @@ class Outcome {
   [[nodiscard]] Failure explain(Sign sign, const Rank& rank) const;
   [[nodiscard]] Failure crash(const Rank& rank) const;
   [[nodiscard]] Failure loss(const Rank& first) const;
-  static Failure blame(const Rank& rank, std::string cause);
+  [[nodiscard]] Failure blame(const Rank& rank, std::string cause) const;
   static std::string name(const Rank& rank);
 
   std::vector<Rank> ranks_;

@@ -16,7 +16,9 @@
 #include "launcher/os/variables.h"
 #include "launcher/rank/rank_ending.h"
 #include "launcher/supervise/outcome.h"
+#include "launcher/supervise/standard_input.h"
 #include "launcher/supervise/stop_request.h"
+#include "launcher/supervise/terminal.h"
 
 namespace poseidon::launcher {
 namespace {
@@ -58,9 +60,12 @@ class Supervisor {
   Ending run() {
     while (!mpirun_.exit() && seconds_since(start_) < kill_at_s_) {
       wait_readable(std::array{mpirun_.descriptor(), mpirun_.output.descriptor(), mpirun_.errors.descriptor(),
-                               events_.descriptor(), stop_signal() == 0 ? stop_descriptor() : -1},
+                               events_.descriptor(), input_.descriptor(), stop_signal() == 0 ? stop_descriptor() : -1},
                     tick_s);
       relay();
+      if (const std::optional<std::string> piece = input_.next())
+        events_.order_one(reader_, {{"order", "input"}, {"piece", *piece}});
+      if (terminal_.holds_any()) terminal_.release(culprit(), /*has_ended=*/false);
       if (kill_at_s_ == never_s) steer();
     }
     mpirun_.signal(SIGKILL);
@@ -86,9 +91,11 @@ class Supervisor {
   }
 
   void note(const Json& event) {
-    if (event.at("event") == "print") {
-      show(STDOUT_FILENO, event.value("out", ""));
-      return show(STDERR_FILENO, event.value("err", ""));
+    if (event.at("event") == "print")
+      return terminal_.print(event.at("rank"), event.value("out", ""), event.value("err", ""));
+    if (event.at("event") == "input") {
+      reader_ = event.at("rank");
+      return input_.ask();
     }
     if (event.contains("report")) master_.send(event.at("report"));
     outcome_.note(event);
@@ -103,7 +110,7 @@ class Supervisor {
     if (ours.contains("voucher")) return events_.vouch(ours.at("voucher"));
     if (ours.contains("failed_login")) return note_failed_login(ours.at("failed_login"));
     log_.note("mpirun: " + line);
-    if (!job_.options.words.empty()) show(STDERR_FILENO, line + '\n');
+    if (!job_.options.words.empty()) terminal_.show(STDERR_FILENO, Terminal::no_rank, line + '\n');
     constexpr std::size_t kept_lines = 30;
     mpirun_lines_.push_back(line);
     if (mpirun_lines_.size() > kept_lines) mpirun_lines_.pop_front();
@@ -116,11 +123,9 @@ class Supervisor {
     own_failure_ = {"mpirun could not start its daemon on " + host, mpirun_said()};
   }
 
-  /// If nobody reads, as after `| head`, the job goes on: the log has it all.
-  void show(int stream, const std::string& text) {
-    if (text.empty()) return;
-    write_until_stopped(stream, text);
-    if (stream == STDERR_FILENO || isatty(stream) != 0) mid_line_ = text.back() != '\n';
+  [[nodiscard]] int culprit() const {
+    const std::optional<Failure> failure = outcome_.failure();
+    return failure && stop_.signal() == 0 ? failure->failed_rank : Terminal::no_rank;
   }
 
   /// How much longer the job may go on. After a failure, the ranks are told, and have their time to save.
@@ -164,14 +169,24 @@ class Supervisor {
 
   int report(const std::optional<Exit>& exit) {
     stop_.pursue();  // The ranks may have ended before psd_run has had a look at the signal.
+    terminal_.release(culprit(), /*has_ended=*/true);
     const bool is_stopped = stop_.has_stopped_job() && !own_failure_;
+    if (job_.replaces_ddp && !is_stopped && outcome_.workers_did_without_session()) {
+      log_.say(
+          "warning: --replace_ddp met no DistributedDataParallel that it could take, so Poseidon has stepped aside, as "
+          "it does under FSDP or DeepSpeed. If the script uses neither, see whether each worker has trained alone");
+      return EXIT_SUCCESS;
+    }
     std::optional<Failure> failure = is_stopped ? stop_.failure() : own_failure_ ? own_failure_ : outcome_.failure();
     if (!failure && !is_stopped && !outcome_.all_ended()) {
       failure = {fmt::format("mpirun {} before the ranks had run", exit ? exit->describe() : "was ended"),
                  mpirun_said()};
     }
     if (failure && failure->concerns_mpirun) failure->last_lines = mpirun_said();
-    if (mid_line_) show(STDERR_FILENO, "\n");
+    if (failure && failure->failed_rank >= 0 && job_.shows(job_.cluster.ranks.at(failure->failed_rank)) &&
+        first_traceback(failure->last_lines) != std::string::npos) {
+      failure->last_lines = "the log is " + failure->log;  // The terminal has had the traceback.
+    }
     if (failure && !failure->last_lines.empty()) log_.say(failure->last_lines);
     if (is_stopped) {
       log_.say(stop_.last_line());
@@ -194,6 +209,9 @@ class Supervisor {
   const RunLog& log_;
   Outcome outcome_;
   StopRequest stop_{job_.recovery.grace_s, events_, outcome_, log_};
+  Terminal terminal_{job_};
+  StandardInput input_;
+  int reader_ = 0;  ///< The chief's rank.
   Child mpirun_;
   Clock::time_point start_ = Clock::now();
   // In seconds from the start.
@@ -204,7 +222,6 @@ class Supervisor {
   bool news_ = false;
   bool has_told_of_failure_ = false;
   bool has_lost_master_ = false;
-  bool mid_line_ = false;
   std::optional<Failure> own_failure_;  ///< Why psd_run ended a job in which no rank had failed.
   std::deque<std::string> mpirun_lines_;
 };

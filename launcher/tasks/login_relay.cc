@@ -22,12 +22,8 @@ class LoginServer {
  public:
   LoginServer(const JobSpec& job, TlsConnection chief, Environment environment, const RunLog& log)
       : chief_(std::move(chief)), environment_(std::move(environment)), log_(log) {
-    const std::string name = log_name(job.cluster.ranks[job.rendezvous->me]);
     Workload workload = job.workload;
-    workload.logs = make_new_log_folder(job.out);
-    open_log(workload.logs, name);
-    log.say("this task's log is " + shell_quote(workload.logs + '/' + name));
-    ranks_log_ = Descriptor(open((workload.logs + '/' + name).c_str(), O_RDONLY | O_CLOEXEC), "cannot read " + name);
+    log_folder_ = workload.logs = make_new_log_folder(job.out);
 
     const SocketEnds ends = ends_of(chief_.descriptor());
     environment_[task_variable] = to_line({{"workload", workload},
@@ -64,6 +60,7 @@ class LoginServer {
  private:
   void obey(const Json& order) {
     if (order.contains("say")) log_.say(order.value("say", ""));
+    for (const std::string& name : order.value("logs", Words())) follow_log(name);
     if (order.contains("run")) {
       has_started_ = true;
       logins_.try_emplace(order.at("id").get<int>(), Words{"/bin/sh", "-c", order.at("run")}, environment_);
@@ -74,6 +71,14 @@ class LoginServer {
     write_all(child.input.get(), order.value("in", ""));
     if (order.contains("eof") || order.contains("hangup")) child.input = {};
     if (order.contains("hangup")) child.signal(SIGTERM);
+  }
+
+  void follow_log(const std::string& name) {
+    if (ranks_logs_.contains(name)) return;
+    const std::string path = log_folder_ + '/' + name;
+    open_log(log_folder_, name);
+    log_.say("this task's log is " + shell_quote(path));
+    ranks_logs_[name] = Descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC), "cannot read " + name);
   }
 
   /// Returns whether it still runs.
@@ -100,9 +105,13 @@ class LoginServer {
   /// Returns whether there may be more.
   [[nodiscard]] bool show_output() const {
     std::array<char, 65536> chunk;
-    const ssize_t size = read(ranks_log_.get(), chunk.data(), chunk.size());
-    if (size > 0) write_until_stopped(STDOUT_FILENO, {chunk.data(), static_cast<std::size_t>(size)});
-    return size == std::ssize(chunk);
+    bool is_behind = false;
+    for (const auto& [name, file] : ranks_logs_) {
+      const ssize_t size = read(file.get(), chunk.data(), chunk.size());
+      if (size > 0) write_until_stopped(STDOUT_FILENO, {chunk.data(), static_cast<std::size_t>(size)});
+      is_behind |= size == std::ssize(chunk);
+    }
+    return is_behind;
   }
 
   int end(int status, const std::string& why) {
@@ -118,7 +127,8 @@ class LoginServer {
   Environment environment_;
   const RunLog& log_;
   JobFolder temporary_;
-  Descriptor ranks_log_;
+  std::string log_folder_;
+  std::map<std::string, Descriptor> ranks_logs_;
   std::map<int, Child> logins_;
   bool has_started_ = false;
   bool has_told_of_signal_ = false;

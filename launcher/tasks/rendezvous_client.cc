@@ -46,7 +46,10 @@ std::optional<TlsConnection> try_to_join(const JobSpec& job, const RendezvousTok
     if (!socket) continue;
     keep_alive(socket.get(), job.config.timeout_s);
     TlsConnection chief(std::move(socket), token.secret, rendezvous_purpose, /*is_caller=*/true);
-    chief.send({{"rank", rendezvous.me}, {"summary", rendezvous.summary()}, {"hostname", own_hostname()}});
+    Json hello{{"summary", rendezvous.summary()}, {"hostname", own_hostname()}};
+    if (!rendezvous.takes_any_index) hello["rank"] = rendezvous.me;
+    if (rendezvous.node_workers.contains(rendezvous.me)) hello["workers"] = rendezvous.node_workers.at(rendezvous.me);
+    chief.send(hello);
     if (const Json answer = chief.await(answer_s); !answer.empty()) {
       if (answer.contains("refused")) throw Error(answer.value("refused", ""));
       log.say(answer.value("say", ""));

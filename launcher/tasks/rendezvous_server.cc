@@ -86,11 +86,22 @@ void RendezvousServer::gather(JobSpec& job) {
   has_started_ = true;
   lost_task_.clear();
   tell_tasks({{"say", "all tasks have come"}});
+  for (const Caller& caller : callers_) {
+    if (caller.rank && caller.workers > 0) job.rendezvous->node_workers[*caller.rank] = caller.workers;
+  }
+  job.cluster = job.rendezvous->cluster();
+  if (job.cluster.ranks.size() > max_ranks) throw Error(fmt::format("the tasks have over {} ranks", max_ranks));
   for (Node& node : job.cluster.ranks) node.machine = own_hostname();
   std::set<std::string> called{loopback_ip};
-  for (const Caller& caller : callers_) {
+  for (Caller& caller : callers_) {
     if (!caller.rank) continue;
-    job.cluster.ranks[*caller.rank].machine = caller.hostname;
+    Words logs;
+    for (Node& node : job.cluster.ranks) {
+      if (node.host != rendezvous_.host_of(*caller.rank)) continue;
+      node.machine = caller.hostname;
+      logs.push_back(log_name(node));
+    }
+    caller.connection.send({{"logs", logs}});
     const std::string ip = ends_of(caller.connection.descriptor()).mine;
     if (caller.hostname != own_hostname() && is_outer_ipv4(ip)) called.insert(ip);
   }
@@ -154,7 +165,10 @@ void RendezvousServer::hear(Caller& caller, const Json& message) {
 }
 
 void RendezvousServer::admit_task(Caller& caller, const Json& hello) {
-  const auto rank = hello.value("rank", rendezvous_.tasks.size());
+  std::size_t first_free = 0;
+  while (first_free + 1 < rendezvous_.tasks.size() && (first_free == rendezvous_.me || task_of(first_free) != nullptr))
+    ++first_free;
+  const auto rank = hello.value("rank", first_free);
   std::string refusal;
   if (hello.value("summary", "") != rendezvous_.summary() || rank >= rendezvous_.tasks.size()) {
     refusal = fmt::format("the chief's job has {}, but that of the task on {} has {}", rendezvous_.summary(),
@@ -169,15 +183,17 @@ void RendezvousServer::admit_task(Caller& caller, const Json& hello) {
   }
   caller.rank = rank;
   caller.hostname = hello.value("hostname", "");
+  caller.workers = hello.value("workers", 0);
   const Words missing = missing_tasks();
   caller.connection.send(
       {{"say", missing.empty() ? "this task is the last to come" : "waiting for " + some_of(missing)}});
 }
 
 void RendezvousServer::admit_login(Caller& caller, const Json& hello) {
-  const std::vector<Node> nodes = rendezvous_.cluster().ranks;
-  Caller* const task = task_of(std::ranges::find(nodes, hello.value("host", ""), &Node::host) - nodes.begin());
-  if (task == nullptr) return caller.connection.close();
+  const auto task = std::ranges::find_if(callers_, [&](const Caller& each) {
+    return each.rank && rendezvous_.host_of(*each.rank) == hello.value("host", "");
+  });
+  if (task == callers_.end()) return caller.connection.close();
   caller.task_id = task->id;
   task->connection.send({{"id", caller.id}, {"run", hello.at("run")}});
 }

@@ -1,6 +1,8 @@
 // The chief's side of the rendezvous. A caller's first message says what the caller is:
-//   task    With its `rank`, the rendezvous's `summary` and its `hostname`. It gets `refused`, or `say` messages while
-//           it waits, and at last `end` with the job's status. It may send a `signal`, and then `urgent`
+//   task    With the rendezvous's `summary`, its `hostname`, and perhaps its `rank` and its `workers`. It gets
+//   `refused`, or `say` messages while
+//           it waits, the names of its `logs` before each attempt, and at last `end` with the job's status. It may send
+//           a `signal`, and then `urgent`
 //   login   With a `host` and a `run` line for the shell. It stands in for ssh: see launcher/tasks/login_relay.cc
 // The messages of a login carry its `id` between the chief and the task.
 #pragma once
@@ -42,6 +44,7 @@ class RendezvousServer {
     Clock::time_point since = Clock::now();
     std::optional<std::size_t> rank = {};  ///< Of a task.
     std::string hostname = {};
+    int workers = 0;            ///< If the task is a whole node.
     std::uint64_t task_id = 0;  ///< Of the task that a login goes to. Ids start at 1.
   };
 

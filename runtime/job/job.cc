@@ -23,8 +23,10 @@ struct Launch {
 
 std::optional<Launch> find_launch(const Environment& environment) {
   // The innermost launcher comes first: mpirun's ranks inherit Slurm's variables, which are wrong for them.
-  if (const auto size = environment.find("WORLD_SIZE");
-      size != environment.end() && environment.contains("TORCHELASTIC_RUN_ID")) {
+  const auto id = environment.find("TORCHELASTIC_RUN_ID");
+  const auto own_id = environment.find(own_run_id_variable);
+  const bool is_torchruns = id != environment.end() && (own_id == environment.end() || own_id->second != id->second);
+  if (const auto size = environment.find("WORLD_SIZE"); size != environment.end() && is_torchruns) {
     return Launch{"WORLD_SIZE, from torchrun", size->second};
   }
   for (const char* variable : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "WORLD_SIZE"}) {

@@ -63,7 +63,7 @@ def test_a_bad_config(here, text, error):
         ([], "Give the hosts in a file with -c, or run on this one with -n COUNT"),
         (["-c", "none.json"], "none.json"),
         (["-n", "0"], "must be a whole number from 1 to 16384"),
-        (["-n", "2", "python", "train.py"], 'unknown argument "train.py". Put the workers\' command in quotes'),
+        (["-n", "2", "python", "train.py"], 'unknown argument "train.py". Put the workers\' command after --'),
         (["-n", "2", "--"], "there is no command after --"),
         (["-n", "2", "true", "--", "true"], "there are two commands"),
         (["-n", "2", "--", "./none.py"], "the program ./none.py is missing, or may not be run"),
