@@ -87,12 +87,13 @@ class Members {
 
 void add_layer(Profile& profile, const json& entry) {
   constexpr std::array types{DType::float32, DType::float64, DType::float16, DType::bfloat16};
-  constexpr std::array kinds{FactorKind::none, FactorKind::linear, FactorKind::embedding, FactorKind::sparse};
+  constexpr std::array kinds{FactorKind::none, FactorKind::linear, FactorKind::embedding, FactorKind::sparse,
+                             FactorKind::tied};
   const Members members(entry, {"name", "shape", "dtype", "factors", "rows", "input_ms", "ready_ms", "product_ms"});
   const DType dtype = types.at(members.choice("dtype", {"float32", "float64", "float16", "bfloat16"}));
   Layer layer{members.at("name", &json::is_string, "text"),
               {nullptr, dtype, members.shape("shape")},
-              kinds.at(members.choice("factors", {"none", "linear", "embedding", "sparse"}))};
+              kinds.at(members.choice("factors", {"none", "linear", "embedding", "sparse", "tied"}))};
   check_shape(layer.weights, "it");
   if (layer.factors != FactorKind::none) {
     if (layer.weights.shape.size() != 2) throw Error("only a matrix has factors, so \"shape\" must have two numbers");

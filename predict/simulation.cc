@@ -97,7 +97,7 @@ double predict_step_s(const Profile& profile, const CostModel& costs, std::span<
       handovers.push_back({times.ready_s, cost.product_s, transfer});
       continue;
     }
-    if (times.input_s && layer.factors == FactorKind::linear) {
+    if (times.input_s && has_product(layer.factors)) {
       const Shape& shape = layer.weights.shape;
       const double input_s = transfer.link_s * static_cast<double>(shape[1]) / static_cast<double>(shape[0] + shape[1]);
       handovers.push_back({*times.input_s, 0, {index, input_s, transfer.processor_share}});

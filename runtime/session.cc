@@ -161,6 +161,8 @@ void Adapter::set_interrupt_check(Session& session, std::function<bool()> is_int
 }
 
 void Adapter::intercept_stop_signal(int signal) { poseidon::intercept_stop_signal(signal); }
+void Adapter::allow_late_finish(Session& session) { job_of(session).engine().allow_late_finish(); }
+
 void Adapter::share_mpi() { share_mpi_with_program(); }
 
 bool Adapter::is_traced(const Session& session) { return !job_of(session).config().trace.empty(); }

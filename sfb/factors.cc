@@ -142,7 +142,7 @@ class FactorScheme final : public Scheme {
     std::size_t size_bytes = 0;
     for (const auto& [x, dy] : gradient.factors) {
       size_bytes += x.size_bytes() + dy.size_bytes();
-      output_row_bytes_ = dy.shape.back() * size_of(dy.dtype);
+      if (kind_ != FactorKind::tied || is_floating(x.dtype)) output_row_bytes_ = dy.shape.back() * size_of(dy.dtype);
     }
     if (!exceeds_limit(size_bytes) && !(most_bytes_ && gradient.has_dense)) return gradient;
     make_dense(device_, kind_, gradient);
@@ -224,7 +224,7 @@ class FactorScheme final : public Scheme {
   bool is_dense_step_ = false;
   bool early_has_left_ = false;
   int early_pause_steps_ = 0;
-  std::size_t output_row_bytes_ = 0;  ///< Of the last dy.
+  std::size_t output_row_bytes_ = 0;  ///< Of the last dy; for a tied weight, of its head's.
   Tensor buffer_;
   bool has_dense_ = false;
   bool forbids_tf32_ = false;

@@ -8,8 +8,8 @@ namespace {
 double factor_bytes(const Layer& layer, std::int64_t rows) {
   const Shape& shape = layer.weights.shape;
   const std::size_t value_bytes = size_of(layer.weights.dtype);
-  const std::size_t row_bytes = layer.factors == FactorKind::linear ? (shape[0] + shape[1]) * value_bytes
-                                                                    : sizeof(std::int64_t) + shape[1] * value_bytes;
+  const std::size_t row_bytes =
+      has_product(layer.factors) ? (shape[0] + shape[1]) * value_bytes : sizeof(std::int64_t) + shape[1] * value_bytes;
   return static_cast<double>(rows) * static_cast<double>(row_bytes);
 }
 
@@ -24,11 +24,13 @@ Cost estimate_sfb(const Layer& layer, const CostModel& costs) {
 }
 
 std::string_view obstacle_to_sfb(const Layer& layer, const CostModel& costs, const Config& config, Budget budget) {
+  const bool has_none = layer.factors == FactorKind::none || layer.total_rows == 0;
+  if (has_none && !layer.why_no_factors.empty()) return layer.why_no_factors;
   if (layer.factors == FactorKind::none) return "no factors";
   if (!config.use_sfb) return "'use_sfb' is off";
   if (!costs.rebuilds_alike(layer)) return "the workers round products differently";
   if (layer.total_rows == 0) return "no factor rows expected";
-  if (layer.factors == FactorKind::linear && layer.weights.dtype == DType::float64) return "no fast float64 GEMM";
+  if (has_product(layer.factors) && layer.weights.dtype == DType::float64) return "no fast float64 GEMM";
   if (factor_bytes(layer, layer.most_rows) > budget.factor_bytes) return "factors larger than dense";
   if (factor_bytes(layer, layer.total_rows) > budget.memory_bytes) return "factors too large to keep";
   return {};

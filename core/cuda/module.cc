@@ -146,8 +146,10 @@ class CudaDriver final : public Driver {
     if (gradient.count() == 0) return;
     make_current();
     const std::lock_guard lock(scratch_mutex_);
-    if (kind == FactorKind::linear) return products_->linear(pairs, gradient, add, allow_tf32);
-    products_->embedding(pairs, gradient, add);
+    kind_by_kind(kind, pairs, add, [&](FactorKind one_kind, std::span<const ScaledFactors> some, bool adds) {
+      if (one_kind == FactorKind::linear) return products_->linear(some, gradient, adds, allow_tf32);
+      products_->embedding(some, gradient, adds);
+    });
   }
 
   ByteString new_nccl_id() override {

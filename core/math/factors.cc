@@ -210,7 +210,7 @@ void check_input(FactorKind kind, const Shape& weight, const ConstTensor& input,
     throw Error(fmt::format("the input factor of '{}' is {}, but a weight of {} needs {}", name, describe(input),
                             describe(weight), wanted));
   };
-  if (kind == FactorKind::linear) {
+  if (kind_of_pair(kind, input) == FactorKind::linear) {
     if (!is_floating(input.dtype) || input.shape.size() != 2 || input.shape[1] != weight[1]) {
       refuse(fmt::format("floating-point [rows, {}]", weight[1]));
     }
@@ -235,7 +235,7 @@ void check_factors(FactorKind kind, const Shape& weight, const Factors& factors,
   const auto& [x, dy] = factors;
   check_input(kind, weight, x, name);
   check_tensor(dy, fmt::format("the output gradient of '{}'", name));
-  const Shape wanted{x.shape[0], weight[kind == FactorKind::linear ? 0 : 1]};
+  const Shape wanted{x.shape[0], weight[kind_of_pair(kind, x) == FactorKind::linear ? 0 : 1]};
   if (!is_floating(dy.dtype) || dy.shape != wanted) {
     throw Error(fmt::format("the output gradient of '{}' is {}, but its weight and input need floating-point {}", name,
                             describe(dy), describe(wanted)));
@@ -244,8 +244,10 @@ void check_factors(FactorKind kind, const Shape& weight, const Factors& factors,
 
 void rebuild(FactorKind kind, std::span<const ScaledFactors> pairs, const Tensor& gradient, bool add) {
   if (gradient.count() == 0) return;
-  if (kind == FactorKind::linear) return rebuild_linear(pairs, gradient, add);
-  rebuild_embedding(pairs, gradient, add);
+  kind_by_kind(kind, pairs, add, [&](FactorKind one_kind, std::span<const ScaledFactors> some, bool adds) {
+    if (one_kind == FactorKind::linear) return rebuild_linear(some, gradient, adds);
+    rebuild_embedding(some, gradient, adds);
+  });
 }
 
 }  // namespace poseidon

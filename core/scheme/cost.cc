@@ -35,7 +35,7 @@ CostModel::CostModel(const Placement& placement, const Rates& host_rates, const 
 double CostModel::rebuild_s(const Layer& layer, std::int64_t rows) const {
   if (layer.factors == FactorKind::none) return 0;
   const auto count = static_cast<double>(rows);
-  if (layer.factors == FactorKind::linear) {
+  if (has_product(layer.factors)) {
     return 2 * count * static_cast<double>(layer.weights.count()) / rates.gemm_flops_per_s;
   }
   const auto row_bytes = static_cast<double>(layer.weights.shape[1] * size_of(layer.weights.dtype));

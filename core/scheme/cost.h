@@ -43,6 +43,7 @@ struct Layer {
   FactorKind factors = FactorKind::none;
   std::int64_t most_rows = 0;   ///< On one worker.
   std::int64_t total_rows = 0;  ///< On all.
+  std::string why_no_factors = {};
 
   [[nodiscard]] double size_bytes() const { return static_cast<double>(weights.size_bytes()); }
   /// If the layer goes dense: the room that it takes in a shared bucket, and its part of the bucket's latency.
@@ -71,7 +72,7 @@ struct CostModel {
   [[nodiscard]] double rebuild_s(const Layer& layer, std::int64_t rows) const;
   /// Whether every worker would rebuild the same bits from the layer's factors.
   [[nodiscard]] bool rebuilds_alike(const Layer& layer) const {
-    return layer.factors != FactorKind::linear || rates.unlike_rounding.empty();
+    return !has_product(layer.factors) || rates.unlike_rounding.empty();
   }
   [[nodiscard]] bool uses_nccl() const { return gpu && gpu->uses_nccl; }
 

@@ -68,6 +68,7 @@ void bind_session(nb::module_& module) {
       .def_prop_ro("forces_factors", &Adapter::forces_factors)
       .def("worker_name", &Adapter::worker_name, "worker"_a)
       .def("gpu_checksums", &gpu_checksums, "arrays"_a.noconvert(), "gpu"_a, "stream"_a.none(), MayWait())
+      .def("allow_late_finish", &Adapter::allow_late_finish)
       .def("fail", &Adapter::fail, MayWait())
       .def("close", [](Session& self) {
         if (uses_mpi4py()) Adapter::share_mpi();

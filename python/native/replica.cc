@@ -33,8 +33,8 @@ std::vector<Fingerprint> fingerprints_in(const nb::dict& fingerprints) {
 /// Keeps each part's memory alive for as long as the runtime uses it.
 class BoundReplica final : public Replica {
  public:
-  /// A parameter's key, name, type, shape and kind of factors.
-  using Declaration = std::tuple<Key, std::string, std::string, Shape, FactorKind>;
+  /// A parameter's key, name, type, shape, kind of factors, and why it may have none.
+  using Declaration = std::tuple<Key, std::string, std::string, Shape, FactorKind, std::string>;
   using FactorArrays = std::vector<std::pair<ConstPlacedArray, ConstPlacedArray>>;
 
   explicit BoundReplica(Session& session) : Replica(session), session_(session) {}
@@ -42,8 +42,8 @@ class BoundReplica final : public Replica {
 
   void declare(const std::vector<Declaration>& declarations) {
     std::vector<std::pair<Key, Parameter>> parameters;
-    for (const auto& [key, name, dtype, shape, factors] : declarations) {
-      parameters.push_back({key, {name, {nullptr, dtype_named(dtype), shape}, factors}});
+    for (const auto& [key, name, dtype, shape, factors, why_no_factors] : declarations) {
+      parameters.push_back({key, {name, {nullptr, dtype_named(dtype), shape}, factors, 0, why_no_factors}});
     }
     set_parameters(parameters);
   }
@@ -147,7 +147,8 @@ void bind_replica(nb::module_& module, nb::class_<Session>& session) {
   nb::enum_<FactorKind>(module, "FactorKind")
       .value("none", FactorKind::none)
       .value("linear", FactorKind::linear)
-      .value("embedding", FactorKind::embedding);
+      .value("embedding", FactorKind::embedding)
+      .value("tied", FactorKind::tied);
   const auto stream = "stream"_a.none();
   // `check_weights` counts a step, for a model whose Summary never says that one starts.
   nb::class_<BoundReplica>(module, "Replica")

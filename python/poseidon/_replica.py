@@ -29,6 +29,9 @@ replicas: "weakref.WeakValueDictionary[int, Replica]" = weakref.WeakValueDiction
 class Slot(abc.ABC):
     """One parameter's gradient."""
 
+    why_no_factors = ""
+    """What the plan says if there are none."""
+
     def __init__(self) -> None:
         self.key = next(_keys)
         self.scheme: str | None = None
@@ -88,7 +91,7 @@ class Replica(_native.Replica):
         """In the order of forward, and by names that are the same on every worker."""
         self._declared = {slot.key: slot for slot in slots.values()}
         self.slots_by_key = {key: slot for key, slot in self.slots_by_key.items() if slot.scheme} | self._declared
-        self.declare([(slot.key, name, *slot.describe()) for name, slot in slots.items()])
+        self.declare([(slot.key, name, *slot.describe(), slot.why_no_factors) for name, slot in slots.items()])
 
     # The runtime calls these. runtime/step/replica.h says when.
 

@@ -34,6 +34,7 @@ std::string signature(const Parameter& parameter) {
   std::string text = fmt::format("'{}' {}", parameter.name, describe(parameter.weights));
   if (parameter.factors == FactorKind::linear) text += " with a linear layer's factors";
   if (parameter.factors == FactorKind::embedding) text += " with an embedding's factors";
+  if (parameter.factors == FactorKind::tied) text += " with a tied weight's factors";
   if (parameter.factors == FactorKind::sparse) text += " with a sparse gradient";
   if (parameter.weights.data == nullptr && parameter.weights.count() > 0) text += " without weights";
   return text;
@@ -71,7 +72,7 @@ std::vector<Layer> agree_on_model(Job& job, Device& device, const std::vector<Pa
   std::vector<std::int64_t> rows;
   for (const Parameter& parameter : parameters) {
     signatures.emplace_back(fmt::format("parameter {}", layers.size()), signature(parameter));
-    layers.push_back({parameter.name, parameter.weights, parameter.factors});
+    layers.push_back({parameter.name, parameter.weights, parameter.factors, 0, 0, parameter.why_no_factors});
     rows.push_back(parameter.rows);
   }
   const auto everyones_rows = job.collectives().allgather_values("add_model()", rows);

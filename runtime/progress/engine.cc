@@ -334,7 +334,7 @@ void Engine::close(bool patient, const std::function<void()>& send_last) {
   poll_until(poll_lock, [&] {
     if (liveness_.phase() != Phase::running) return liveness_.phase() == Phase::failed;
     if (liveness_.unfinished_peers().empty()) return true;
-    if (!patient) check_stall(stall, the_end);
+    if (!patient && !allows_late_finish_) check_stall(stall, the_end);
     return false;
   });
 

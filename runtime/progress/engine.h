@@ -87,6 +87,8 @@ class Engine {
   /// Waits for all ranks to finish, for as long as it takes if `patient`, and closes the wire. Throws if the job
   /// failed. If not, the control messages that `send_last` sends reach their ranks before this call returns there.
   void close(bool patient, const std::function<void()>& send_last);
+  /// A rank that goes on working after this one has finished is then no stall.
+  void allow_late_finish() { allows_late_finish_ = true; }
 
  private:
   class PollLock;
@@ -115,6 +117,7 @@ class Engine {
   Liveness liveness_;
   double timeout_s_;
   double stall_timeout_s_;
+  std::atomic<bool> allows_late_finish_ = false;
   Clock::time_point last_activity_ = Clock::now();
   Clock::time_point last_excuse_;
   std::vector<Wait*> waits_;

@@ -37,6 +37,9 @@ struct POSEIDON_API Adapter {
   /// Under psd_run, a stop signal from outside becomes a request before it reaches the handler that it has now.
   static void intercept_stop_signal(int signal);
 
+  /// At the end, this worker waits for the others for as long as they live, as one of torchrun's would.
+  static void allow_late_finish(Session& session);
+
   /// The program uses MPI too, so closing the session must not end that.
   static void share_mpi();
 

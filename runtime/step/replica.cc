@@ -36,7 +36,7 @@ std::set<std::string> unlike_common_parts(std::span<const StepReport* const> rep
 Replica::Replica(Session& session)
     : session_(session),
       replica_check_([&session](int worker) { return Adapter::worker_name(session, worker); },
-                     "They are left as they are, since the script changes them outside an optimizer's step") {}
+                     "They are left as they are, as DDP would leave them") {}
 
 Replica::~Replica() = default;
 

@@ -21,7 +21,7 @@ namespace {
 /// A GPU checks the indices itself, if and when it uses them.
 void check_input_values(Device& device, const Parameter& parameter, const ConstTensor& input) {
   device.check_holds(input, fmt::format("the input factor of '{}'", parameter.name));
-  if (parameter.factors != FactorKind::linear && !device.is_gpu()) {
+  if (kind_of_pair(parameter.factors, input) != FactorKind::linear && !device.is_gpu()) {
     check_indices(parameter.weights.shape, input, parameter.name);
   }
 }

@@ -73,7 +73,7 @@ std::optional<Profile> profile_of(std::span<const Span> spans, const TracedModel
 }
 
 nlohmann::ordered_json profile_json(const Profile& profile) {
-  constexpr std::array factor_names{"none", "linear", "embedding", "sparse"};
+  constexpr std::array factor_names{"none", "linear", "embedding", "sparse", "tied"};
   const auto ms = [](double seconds) { return std::round(seconds * 1e6) / 1e3; };
   auto layers = nlohmann::ordered_json::array();
   for (std::size_t index = 0; index < profile.layers.size(); ++index) {

@@ -14,7 +14,11 @@ enum class FactorKind : std::uint8_t {
   linear,     ///< Weight [M, N], x [K, N], dy [K, M]. The gradient is dyᵀx.
   embedding,  ///< Weight [M, N], x [K] of int32 or int64, dy [K, N]. Row k of dy is added to row x[k].
   sparse,     ///< As `embedding`, but the mean stays rows, which `Model::read_rows` gives. Nothing dense is made.
+  tied,       ///< Both `linear` and `embedding`, as a head and its table share a weight. The type of x says which.
 };
+
+/// Whether rebuilding such a gradient takes a matrix product.
+constexpr bool has_product(FactorKind kind) { return kind == FactorKind::linear || kind == FactorKind::tied; }
 
 /// One pair of sufficient factors. K may be anything, zero too, and the types need not be the weight's.
 struct Factors {

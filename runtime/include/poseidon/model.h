@@ -23,7 +23,10 @@ struct Parameter {
   Tensor weights;
   FactorKind factors = FactorKind::none;
   /// The factor rows that this worker expects in a step (batch × tokens). Only the planner reads it.
+  /// For a `tied` weight [M, N], a lookup counts as N / (M + N) of a row.
   std::int64_t rows = 0;
+  /// What the plan says if the parameter has no factors, or no rows.
+  std::string why_no_factors = {};
 };
 
 /// How one parameter's gradient travels.
