@@ -1,39 +1,64 @@
 """The wrapper that users see."""
 
 import contextlib
+import inspect
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import distributed, nn
+from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+from torch.nn.parallel import DistributedDataParallel
 
 from poseidon._fingerprints import differing
 from poseidon._native import Error
 from poseidon._samples import SampleCount
-from poseidon.torch import _batch_norm, _join
+from poseidon.torch import _join
 from poseidon.torch._base import cuda, ddp, engine
 from poseidon.torch._base.copies import copy_from, fingerprints_of
 from poseidon.torch._base.members import buffers_of, parameters_of, weights_of
 from poseidon.torch._base.parts import numbers_of
+from poseidon.torch._gradients.syncing import SyncRule
 from poseidon.torch._staleness import StoredModule, step_counter
-from poseidon.torch._step import updates
 from poseidon.torch._step.reducer import reducer
 from poseidon.torch._step.replica import Replica
+from poseidon.torch._step.stand_in import ReducerStandIn, say_stepping_aside
+from poseidon.torch._wrapping import attach
+
+_DDPS_PARAMETERS = inspect.signature(DistributedDataParallel.__init__).parameters
+_LATER_ARGUMENTS = list(_DDPS_PARAMETERS)[list(_DDPS_PARAMETERS).index("static_graph") + 1 :]
+"""They differ between PyTorch's versions."""
 
 
-class DataParallel(nn.Module):
+class _Reducer(ReducerStandIn):
+    def __init__(self, wrapper: "DataParallel") -> None:
+        self._wrapper = weakref.proxy(wrapper)
+
+    @engine.uncompiled
+    def prepare_for_backward(self, outputs: object) -> None:
+        self._wrapper._rule.prepare_for_backward()
+
+    def step_aside(self, reason: str) -> Any:
+        self._wrapper._step_aside(reason, init_sync=False)
+        return self._wrapper
+
+
+class DataParallel(DistributedDataParallel):
     """When `backward()` returns, every `.grad` of `module` holds the mean over the workers.
 
     Every worker wraps the same models in the same order, and starts from the chief's weights. The session starts here
-    if `poseidon.init` has not been called.
+    if `poseidon.init` has not been called. No process group is needed.
 
     The arguments are DistributedDataParallel's. With `broadcast_buffers`, a forward starts from the chief's buffers.
-    With `device_ids`, the inputs of a model on a GPU are moved there. `process_group` can only be the default one. The
-    others are accepted, and not needed.
+    With `device_ids`, the inputs of a model on a GPU are moved there. Those that tune DDP's buckets are not needed.
+    With a group of only some workers, `mixed_precision` or a communication hook, DDP itself does the work.
 
     Under staleness, `.grad` is this worker's own, and each `optimizer.step()` ends with fresh weights from the servers.
     """
+
+    _replica: Replica | None
+    _stored: StoredModule | None
 
     def __init__(
         self,
@@ -41,36 +66,102 @@ class DataParallel(nn.Module):
         device_ids: Sequence[int | torch.device] | None = None,
         output_device: int | torch.device | None = None,
         dim: int = 0,
-        broadcast_buffers: bool = True,
+        broadcast_buffers: bool | None = True,
         init_sync: bool = True,
-        process_group: object = None,
+        process_group: Any = None,
         bucket_cap_mb: float | None = None,
         find_unused_parameters: bool = False,
         check_reduction: bool = False,
         gradient_as_bucket_view: bool = False,
         static_graph: bool = False,
+        *later_values: Any,
+        **later: Any,
     ) -> None:
-        super().__init__()
+        later |= dict(zip(_LATER_ARGUMENTS, later_values, strict=False))
+        if unknown := later.keys() - _LATER_ARGUMENTS:
+            raise TypeError(f"DataParallel got an unexpected keyword argument '{min(unknown)}'")
+        nn.Module.__init__(self)
+        self._start_afresh()
         self.module = module
-        self.device_ids = device_ids
-        self.broadcast_buffers = broadcast_buffers
-        self._syncs = True
-        self._replica: Replica | None = None
-        self._stored: StoredModule | None = None
+        self.device_ids, self.output_device, self.dim = device_ids, output_device, dim  # type: ignore[assignment]
+        self.find_unused_parameters, self.static_graph = find_unused_parameters, static_graph
+        self.gradient_as_bucket_view = gradient_as_bucket_view
+        starts_with_buffers = broadcast_buffers is not False or later.get("forward_sync_buffers") is not None
+        self.broadcast_buffers = starts_with_buffers and later.get("forward_sync_buffers") is not False
+        self._ddps_arguments = {"bucket_cap_mb": bucket_cap_mb, "process_group": process_group, **later}
+        if obstacle := _obstacle(self._ddps_arguments):
+            self._step_aside(obstacle, init_sync)
+            return
+        self._ddps_arguments |= {"process_group": None, "device_mesh": None}  # They are the whole job.
         comm = reducer().comm
-        _check_process_group(process_group, comm.size)
+        _check_default_group(comm.size)
         if comm.is_asynchronous:
-            self._stored = StoredModule(module, comm, broadcast_buffers)
-            self._start_from_chief(init_sync)
+            self._stored = StoredModule(module, comm, self.broadcast_buffers)
+            self._start_from_chief(init_sync, starts_with_buffers)
             return
         step_counter(comm)
         if comm.exchanges and comm.can_talk:
             comm.settled()
             replica = self._attach()
-            self._start_from_chief(init_sync)
+            self._start_from_chief(init_sync, starts_with_buffers)
             replica.enrol()
 
+    def _start_afresh(self) -> None:
+        """Sets what a copy does not take over, and DDP's attributes that libraries read."""
+        Joinable.__init__(self)
+        self._replica = self._stored = None
+        self._rule = SyncRule()
+        self.reducer = self.logger = _Reducer(self)  # type: ignore[assignment]
+        self.require_forward_param_sync = True
+        self._comm_hooks = []
+        defaults = {"static_graph": False, "find_unused_parameters": False, "gradient_as_bucket_view": False}
+        self.__dict__ = defaults | {"output_device": None, "dim": 0, "_ddps_arguments": {}} | vars(self)
+
+    @property
+    def _has_stepped_aside(self) -> bool:
+        return not isinstance(self.reducer, _Reducer)
+
+    def _step_aside(self, reason: str, init_sync: bool) -> None:
+        """From now on, this is an ordinary DistributedDataParallel."""
+        if not distributed.is_initialized() or self._stored is not None:
+            raise Error(f"only DDP can train this model, since {reason}. That needs a process group, and no staleness")
+        if self._replica is not None:
+            self._replica.detach()
+            self._replica = None
+        names = (
+            "device_ids",
+            "output_device",
+            "dim",
+            "find_unused_parameters",
+            "gradient_as_bucket_view",
+            "static_graph",
+        )
+        arguments = {name: getattr(self, name) for name in names} | self._ddps_arguments
+        arguments |= {"init_sync": init_sync} if "init_sync" in _DDPS_PARAMETERS else {}
+        arguments |= (
+            {} if self.broadcast_buffers or "forward_sync_buffers" in arguments else {"broadcast_buffers": False}
+        )
+        modules_own = {name: vars(self)[name] for name in vars(nn.Module())}  # Its hooks, and whether it trains.
+        self._ddps_arguments = {}
+        DistributedDataParallel.__init__(self, self.module, **arguments)
+        vars(self).update(modules_own)
+        ddp.notice([self])
+        say_stepping_aside(reason, self.process_group)
+
+    def __getattr__(self, name: str) -> Any:
+        """DDP fixes these three at the start. Here the model may move, and the process group may come later."""
+        if name == "process_group":
+            return distributed.group.WORLD
+        if name in ("device", "device_type"):
+            device = next(self.parameters()).device
+            return device if name == "device" else device.type
+        return super().__getattr__(name)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._has_stepped_aside:
+            return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
+        if self._join_config.enable:
+            self._notify_join()
         if torch.is_grad_enabled():
             self._prepare()
         elif self._replica is not None and self._replica.buffers.has_kept:
@@ -80,18 +171,18 @@ class DataParallel(nn.Module):
         output = self.module(*args, **kwargs)
         if self._replica is not None and torch.is_grad_enabled():
             self._hold_until_backward(output)
+        if self._join_config.enable:
+            self._end_forward_in_join()
         return output
 
     @property
     def require_backward_grad_sync(self) -> bool:
         """False under `no_sync`. Some loops set it themselves."""
-        return self._syncs
+        return self._rule.is_enabled
 
     @require_backward_grad_sync.setter
     def require_backward_grad_sync(self, syncs: bool) -> None:
-        self._syncs = syncs
-        if self._replica is not None:
-            self._replica.rule.is_enabled = syncs
+        self._rule.is_enabled = syncs
         for each in ddp.notice(self.module.modules()) if ddp.is_in_use() else ():
             each.require_backward_grad_sync = syncs
 
@@ -112,6 +203,8 @@ class DataParallel(nn.Module):
         of the worker's models until it is stated again. With 0, this worker's gradients are ignored, even if they are
         NaN. With None, as at the start, all workers weigh the same.
         """
+        if self._has_stepped_aside:
+            raise Error("DDP itself averages this model's gradients, and would ignore set_samples")
         comm = reducer().comm
         reducer().settle()
         slots = (slot for replica in reducer().replicas() for slot in replica.slots.values())
@@ -121,7 +214,7 @@ class DataParallel(nn.Module):
         if comm.is_asynchronous or not comm.exchanges:
             comm.samples = SampleCount()  # No mean is taken.
 
-    def join(
+    def join(  # type: ignore[override]
         self,
         *states: _join.Stateful,
         divide_by_initial_world_size: bool = True,
@@ -137,6 +230,8 @@ class DataParallel(nn.Module):
         """
         if not all(hasattr(each, "load_state_dict") for each in states):
             raise TypeError("join takes objects that have a state_dict; give its options by name")
+        if self._has_stepped_aside:
+            return super().join(divide_by_initial_world_size, enable, throw_on_early_termination)  # type: ignore[no-any-return]
         if not enable or reducer().comm.size == 1:
             return contextlib.nullcontext()
         if self._stored is not None:
@@ -145,13 +240,53 @@ class DataParallel(nn.Module):
             raise Error(ddp.CANNOT_JOIN)
         return _join.join(reducer(), states, divide_by_initial_world_size, throw_on_early_termination)
 
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        """For `torch.distributed.algorithms.Join`."""
+        if self._has_stepped_aside:
+            return super().join_hook(**kwargs)  # type: ignore[no-any-return, no-untyped-call]
+        comm = reducer().comm
+        if comm.is_asynchronous:
+            raise Error("PyTorch's Join makes the workers meet in every step; under staleness, use `model.join()`")
+        if not comm.exchanges:
+            return JoinHook()
+        replica = self._replica or self._attach()
+        if replica.is_under_ddp:
+            raise Error(ddp.CANNOT_JOIN)
+        replica.enrol()
+        return _join.ShadowHook(reducer(), replica, kwargs.get("divide_by_initial_world_size", True))
+
+    def _register_buffer_comm_hook(self, *args: Any, **kwargs: Any) -> None:
+        if not self._has_stepped_aside:
+            self._step_aside("it has a hook for its buffers", init_sync=False)
+        super()._register_buffer_comm_hook(*args, **kwargs)
+
+    @engine.uncompiled
+    def _notify_join(self) -> None:
+        Join.notify_join_context(self)
+
+    @engine.uncompiled
+    def _end_forward_in_join(self) -> None:
+        if self._replica is not None and not (torch.is_grad_enabled() and self._rule.is_enabled):
+            reducer().end_lone_forward()
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy is a model of its own, which attaches itself if it is ever trained."""
-        return super().__getstate__() | {"_replica": None, "_stored": None, "_syncs": True}  # type: ignore[no-any-return, no-untyped-call]
+        if self._has_stepped_aside:
+            return super().__getstate__() | {"reducer": None}  # type: ignore[no-any-return, no-untyped-call]
+        state: dict[str, Any] = nn.Module.__getstate__(self)  # type: ignore[no-untyped-call]
+        return {name: each for name, each in state.items() if name not in ("_replica", "_stored", "reducer", "logger")}
 
-    def _start_from_chief(self, copies: bool) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "reducer" in state:  # It has stepped aside.
+            return super().__setstate__(state | {"reducer": _Reducer(self)})  # type: ignore[no-any-return, no-untyped-call]
+        nn.Module.__setstate__(self, state)  # type: ignore[no-untyped-call]
+        if "broadcast_buffers" in state:
+            self.broadcast_buffers = state["broadcast_buffers"]  # In later versions of PyTorch, it is a property.
+        return self._start_afresh()
+
+    def _start_from_chief(self, copies: bool, with_buffers: bool) -> None:
         comm = reducer().comm
-        parameters, buffers = weights_of(self.module), buffers_of(self.module) if self.broadcast_buffers else {}
+        parameters, buffers = weights_of(self.module), buffers_of(self.module) if with_buffers else {}
         fingerprints = fingerprints_of(parameters)
         forms = [f"'{name}' {form}" for name, (form, _) in fingerprints.items()]
         forms += [f"'{name}' {each}" for name, each in numbers_of(parameters_of(self.module)).items()]
@@ -162,13 +297,7 @@ class DataParallel(nn.Module):
             copy_from(comm, 0, [tensors[name] for name in differing(everyones)])
 
     def _attach(self) -> Replica:
-        ddp.notice(self.module.modules())
-        if reducer().comm.size > 1:
-            _batch_norm.take_over()
-            updates.watch()
-        self._replica = Replica(self.module, reducer().comm, reducer().on_backward, self.broadcast_buffers)
-        self._replica.rule.is_enabled = self._syncs
-        weakref.finalize(self, self._replica.detach).atexit = False
+        self._replica = attach(self, self.module, self._rule, self.broadcast_buffers)
         return self._replica
 
     @engine.uncompiled
@@ -199,11 +328,23 @@ class DataParallel(nn.Module):
             self._replica.buffers.take_kept()
 
 
-def _check_process_group(group: object, workers: int) -> None:
-    if not (distributed.is_available() and distributed.is_initialized()):
+def _obstacle(arguments: dict[str, Any]) -> str | None:
+    """Why DDP itself must do the work, if it must."""
+    group, mesh = arguments["process_group"], arguments.get("device_mesh")
+    group = group if mesh is None else mesh.get_group(0)
+    if (
+        group is not None
+        and distributed.is_initialized()
+        and distributed.get_world_size(group) != distributed.get_world_size()
+    ):
+        return "its process group has only some of the workers"
+    names = [name for name in ("mixed_precision", "delay_all_reduce_named_params") if arguments.get(name) is not None]
+    return f"it has `{names[0]}`" if names else None
+
+
+def _check_default_group(workers: int) -> None:
+    if not distributed.is_initialized():
         return
-    if group is not None and group is not distributed.group.WORLD:
-        raise Error("DataParallel averages over all workers, so it takes no process_group but the default one")
     if distributed.get_world_size() != workers:
         raise Error(
             f"torch.distributed has {distributed.get_world_size()} processes, but Poseidon has {workers} "

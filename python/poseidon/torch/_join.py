@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
+from torch.distributed.algorithms.join import JoinHook
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from poseidon._communicator import Communicator
@@ -53,6 +54,23 @@ def join(reducer: Reducer, named: Sequence[Stateful], counts: bool, refuses_unev
         _copy_gradients(reducer.comm, leader, replica)
     found = [each for each in optimizers if each not in named and _first_shared(each) is not None]
     _copy_states(reducer.comm, leader, [*named, *sorted(found, key=lambda each: _first_shared(each) or ())])
+
+
+class ShadowHook(JoinHook):
+    """For PyTorch's `Join`. As under DDP, it hands on the weights and the buffers, and no optimizer's state."""
+
+    def __init__(self, reducer: Reducer, replica: Replica, counts: bool) -> None:
+        self._reducer, self._replica, self._counts = reducer, replica, counts
+
+    def main_hook(self) -> None:
+        self._reducer.shadow_iteration_of(self._replica, self._counts)
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        comm, replica = self._reducer.comm, self._replica
+        everyones = comm.allgather("the end of Join", (is_last_joiner, comm.global_step))
+        leader = max(worker for worker, (is_last, _) in enumerate(everyones) if is_last)
+        comm.global_step = everyones[leader][1]
+        make_equal(comm, leader, replica.weights() | replica.buffers.tensors(), "the weights at the end of Join")
 
 
 def _copy_gradients(comm: Communicator, leader: int, replica: Replica) -> None:

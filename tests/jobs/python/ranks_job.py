@@ -23,6 +23,7 @@ def run_in_job(mpirun, folder, scheme, files, workers=3, **variables):
     """Every worker must pass the same tests, and some of each file. Returns the job's output."""
     tests = [sys.executable, "-c", PYTEST, "-x", "-q", "-s", "-p", "no:cacheprovider", "--confcutdir", files[0].parent]
     env = {"POSEIDON_SCHEME": scheme, "POSEIDON_SERVERS": 1, "POSEIDON_TIMEOUT": 600} | variables
+    env["TORCHINDUCTOR_CACHE_DIR"] = Path(sys.prefix, "inductor")  # Its first compilation takes half a minute.
     server = Path(sys.executable).with_name("ps_server")
     result = mpirun(workers + 1, "sh", "-c", PICK, server, workers, *tests, *files, env=env, timeout=1200, cwd=folder)
     assert result.returncode == 0, result.stdout[-20000:] + result.stderr

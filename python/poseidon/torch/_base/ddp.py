@@ -14,6 +14,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 CANNOT_JOIN = "a model that DistributedDataParallel and DataParallel both wrap cannot join; drop one of the wrappers"
 
+
+class StandIn:
+    """Takes the place of PyTorch's reducer in a wrapper whose gradients Poseidon averages."""
+
+
+def _is_pytorchs(module: nn.Module | None) -> bool:
+    return isinstance(module, DistributedDataParallel) and not isinstance(vars(module).get("reducer"), StandIn)
+
+
 _known: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 wrappers: dict[int, weakref.WeakSet[DistributedDataParallel]] = {}
 """By a parameter's identity."""
@@ -28,7 +37,7 @@ def _forget(identities: Iterable[int]) -> None:
 def _on_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if torch.compiler.is_compiling():  # Dynamo cannot look at a module that is half made.
         return
-    if isinstance(parent, DistributedDataParallel) and name == "module" and child is not None:
+    if isinstance(parent, DistributedDataParallel) and _is_pytorchs(parent) and name == "module" and child is not None:
         _known.add(parent)
         identities = list(map(id, child.parameters()))
         for identity in identities:
@@ -41,11 +50,20 @@ register_module_module_registration_hook(_on_child)
 
 def notice(modules: Iterable[nn.Module | None]) -> list[DistributedDataParallel]:
     """For those that were copied, or made before this module was imported. Returns the ones among `modules`."""
-    found = [each for each in modules if isinstance(each, DistributedDataParallel)]
+    found = [each for each in modules if isinstance(each, DistributedDataParallel) and _is_pytorchs(each)]
     for each in found:
         if each not in _known:
             _on_child(each, "module", each.module)
     return found
+
+
+def overlook(wrapper: DistributedDataParallel) -> None:
+    """For one that has turned out to get a stand-in."""
+    _known.discard(wrapper)
+    identities = list(map(id, wrapper.parameters()))
+    for identity in identities:
+        wrappers.get(identity, weakref.WeakSet()).discard(wrapper)
+    _forget(identities)
 
 
 def notice_caller() -> None:

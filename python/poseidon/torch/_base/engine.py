@@ -103,10 +103,13 @@ def is_recording() -> bool:
     return modes != (None, None) or torch._ops._get_dispatch_mode_pre_dispatch(keys.PROXY) is not None  # type: ignore[no-untyped-call]
 
 
+def is_in_torch_func() -> bool:
+    """Or in forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
 def is_transforming() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is watching, or a graph is recorded."""
-    functorch = torch._C._are_functorch_transforms_active()
-    return functorch or torch.autograd.forward_ad._current_level >= 0 or is_recording()
+    return is_in_torch_func() or is_recording()
 
 
 def is_plain_forward() -> bool:
@@ -127,10 +130,25 @@ def is_real_leaf(tensor: torch.Tensor) -> bool:
     return tensor.is_leaf and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
-def has_function_mode() -> bool:
+def has_function_mode(harmless: type) -> bool:
     """Whether a `TorchFunctionMode` may change what a function computes. That of the default device does not."""
     modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
-    return not all(isinstance(each, DeviceContext) for each in modes)
+    return not all(isinstance(each, DeviceContext | harmless) for each in modes)
+
+
+def transposed_leaf(matrix: object) -> torch.Tensor | None:
+    """The weight, if `matrix` is `weight.T` and nobody has asked for its own gradient."""
+    if not isinstance(matrix, torch.Tensor) or (base := matrix._base) is None or (node := matrix.grad_fn) is None:
+        return None
+    is_transpose = node.name() in ("TBackward0", "PermuteBackward0", "TransposeBackward0") and matrix.dim() == 2
+    if not is_transpose or getattr(node.next_functions[0][0], "variable", None) is not base:
+        return None
+    is_watched = matrix.retains_grad or matrix._backward_hooks
+    return base if matrix.stride() == base.stride()[::-1] != base.stride() and not is_watched else None
+
+
+def running_node() -> Node | None:
+    return torch._C._current_autograd_node()
 
 
 def has_dispatch_mode() -> bool:
@@ -210,7 +228,7 @@ def at_end_of_backward(action: Callable[[], None], comes_last: bool) -> Callable
             "compiled autograd does not say when backward ends, so the gradients cannot be averaged. Turn off "
             "`torch._dynamo.config.compiled_autograd`; `torch.compile` compiles the model's backward without it"
         )
-    end = _End(action, _can_look_outwards(), comes_last)
+    end = _End(action, can_look_outwards(), comes_last)
     end.queue()
     reference = weakref.ref(end)  # The engine drops it with the backward.
 
@@ -247,7 +265,7 @@ def _leaf() -> torch.Tensor:
 
 
 @functools.cache
-def _can_look_outwards() -> bool:
+def can_look_outwards() -> bool:
     """If not, each inner backward ends with an exchange of its own, which is slower but as exact."""
     order: list[str] = []
 
@@ -290,7 +308,7 @@ def check(warn: Callable[[str], None]) -> bool:
     """Returns whether factors can be captured."""
     if not hasattr(torch.autograd.Variable._execution_engine, "queue_callback"):
         raise Error(f"PyTorch {torch.__version__} does not say when backward ends; use another version")
-    _can_look_outwards()
+    can_look_outwards()
     if _holds(_can_capture):
         return True
     warn(f"PyTorch {torch.__version__} lacks a private call that factors need, so every gradient goes dense")

@@ -21,6 +21,15 @@ def check_supported(name: str, tensor: Tensor) -> None:
         )
 
 
+def check_layers(module: nn.Module) -> None:
+    for name, layer in module.named_modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+            raise Error(
+                f"'{name}' has max_norm, which rescales other rows on each worker; "
+                "use `weight.data.renorm_(2, 0, max_norm)` after each step instead"
+            )
+
+
 def _not_ignored(module: nn.Module, named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
     ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
     return {name: each for name, each in named if name not in ignored}

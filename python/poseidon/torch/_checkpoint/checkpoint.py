@@ -17,7 +17,6 @@ from poseidon.torch._base.parts import parts_of
 from poseidon.torch._base.state import encode, is_dense, is_wrapper, restored, storable
 from poseidon.torch._checkpoint.generators import random_state, set_random_state
 from poseidon.torch._checkpoint.own_states import SavedStates, is_place_in_data, path_of, state_of
-from poseidon.torch._data_parallel import DataParallel
 from poseidon.torch._gradients.slot import Slot, slot_of
 from poseidon.torch._join import Stateful
 from poseidon.torch._step.reducer import reducer
@@ -226,5 +225,5 @@ def _storable(tensors: dict[str, Tensor]) -> dict[str, Any]:
 
 def _unwrapped(model: nn.Module) -> nn.Module:
     """The names must not depend on `DataParallel` or `torch.compile`."""
-    inner = model._modules.get("module" if isinstance(model, DataParallel) else "_orig_mod")
+    inner = model._modules.get("module" if isinstance(model, nn.parallel.DistributedDataParallel) else "_orig_mod")
     return model if inner is None else _unwrapped(inner)

@@ -35,6 +35,7 @@ from poseidon.torch._gradients.states import (
     Pending,
 )
 from poseidon.torch._gradients.sums import DenseSums, plus
+from poseidon.torch._gradients.syncing import DdpRule, SyncRule, all_agree
 
 _slots: dict[int, "Slot"] = {}
 
@@ -48,15 +49,13 @@ class Owner(_replica.Replica):
 
     overlaps = True
     """Whether gradients leave during backward. Only the benchmarks' ablation turns it off."""
+    is_attached = True
     backwards = 0
     """How many have reached the model."""
     syncing_backward: int | None = None
     """The running backward, once it has entered the model and is known to synchronise it."""
     module: torch.nn.Module
-
-    @property
-    @abc.abstractmethod
-    def syncs(self) -> bool: ...
+    rule: SyncRule | DdpRule
 
     @abc.abstractmethod
     def enter_backward(self, syncs: bool) -> None: ...
@@ -67,7 +66,7 @@ def _copy_of(factor: Tensor) -> Tensor:
 
 
 class Slot(_replica.Slot):
-    def __init__(self, parameter: Tensor, kind: FactorKind, owner: Owner) -> None:
+    def __init__(self, parameter: Tensor, kind: FactorKind, reason: str, owner: Owner) -> None:
         super().__init__()
         self._others: weakref.WeakSet[Owner] | None = None
         if (earlier := slot_of(parameter)) is not None:
@@ -78,6 +77,7 @@ class Slot(_replica.Slot):
         _slots[id(parameter)] = self
         self.parameter = parameter
         self.kind = kind
+        self.why_no_factors = f"no factors: {reason}"
         self.owner = owner
         self.sums = DenseSums(parameter)
         self._streams = cuda.Streams(cuda.index_of(parameter))
@@ -106,7 +106,11 @@ class Slot(_replica.Slot):
     @property
     def _holders(self) -> tuple[Owner, ...]:
         """Every wrapper whose module has the parameter."""
-        return (self.owner,) if self._others is None else (self.owner, *self._others)
+        return (
+            (self.owner,)
+            if self._others is None
+            else (self.owner, *(each for each in self._others if each.is_attached))
+        )
 
     @property
     def is_attached(self) -> bool:
@@ -145,10 +149,14 @@ class Slot(_replica.Slot):
     # From autograd
 
     def _syncs(self) -> bool:
-        syncs = self.owner.syncs if self._others is None else all(holder.syncs for holder in self._holders)
+        syncs = all_agree([holder.rule for holder in self._holders])
         for each in ddp.wrappers_of(self.parameter):
             syncs = syncs and each.require_backward_grad_sync
         return syncs
+
+    def _will_sync(self) -> bool:
+        rule = self.owner.rule
+        return rule.is_in_forward if isinstance(rule, DdpRule) else self._syncs()
 
     def _enter_backward(self) -> bool:
         """Returns whether this backward synchronises the parameter."""
@@ -157,7 +165,7 @@ class Slot(_replica.Slot):
             return True
         syncs = self._syncs()
         self.owner.enter_backward(syncs)
-        for holder in self._others or ():
+        for holder in self._holders[1:]:
             holder.enter_backward(False)
         return syncs
 
@@ -171,7 +179,7 @@ class Slot(_replica.Slot):
         return pending, self._streams.enter(held)
 
     def offer_input(self, x: Tensor) -> None:
-        if self.scheme and self.goes_by_factors and self.owner.module.training and self._syncs() and is_plain(x):
+        if self.scheme and self.goes_by_factors and self.owner.module.training and self._will_sync() and is_plain(x):
             self.owner.add_input(self.key, export(x.detach()), cuda.stream_handle(self._streams.gpu))
 
     def take_factors(self, x: Tensor, dy: Tensor) -> bool:
@@ -179,14 +187,15 @@ class Slot(_replica.Slot):
         syncs = self._enter_backward()
         if not self.is_attached or self._hooks.need_gradient(syncs):
             return False
-        self.owner.count_rows(self.key, len(dy))
+        is_lookup_of_tied = self.kind == FactorKind.tied and not x.is_floating_point()
+        self.owner.count_rows(self.key, -(-dy.numel() // sum(self.sums.shape)) if is_lookup_of_tied else len(dy))
         pending, _ = self._enter()
         is_wanted = self.goes_by_factors
         if is_wanted is None:
             is_wanted = (
                 2 * sum(a.numel() + b.numel() for a, b in [*pending.factors, (x, dy)]) <= self.sums.shape.numel()
             )
-        if not (is_wanted or (syncs and self.sums.can_multiply(dy))):
+        if not (is_wanted or syncs):
             return False
         # Leaving now, the gradient travels while the layer computes that of its input.
         leaves = syncs and self._comes_whole and self.scheme is not None and self._may_leave(pending)
@@ -196,7 +205,7 @@ class Slot(_replica.Slot):
             x, dy = (each.detach() if leaves and is_plain(each) else _copy_of(each) for each in (x, dy))
             pending.factors.append((x, dy))
         else:
-            pending.dense = self.sums.add_product(pending.dense, self.kind, x, dy)
+            pending.dense = self.sums.add_product(pending.dense, x, dy)
         if leaves:
             self._send(self.base_is_local)
         return True
@@ -277,7 +286,7 @@ class Slot(_replica.Slot):
             if gradient is None or gradient.is_sparse:
                 zeros = torch.zeros_like(self.parameter, dtype=self.sums.dtype)
                 gradient = self.parameter.grad = zeros if base is None else zeros.add_(base)
-            self._kept.add(gradient, self.kind, factors, is_new=base is None)
+            self._kept.add(gradient, factors, is_new=base is None)
         if has_dense:
             self._kept.forget()
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from poseidon._lease import Reusable
-from poseidon._native import FactorKind
 from poseidon.torch._base import cuda
 from poseidon.torch._base.tensors import gradient_type
+from poseidon.torch._gradients.uses import product_of
 
 _SMALL_BYTES = 32 << 10
 
@@ -40,13 +40,11 @@ class DenseSums:
             return more.clone(memory_format=torch.contiguous_format)
         return self.lease().copy_(more)
 
-    def can_multiply(self, dy: Tensor) -> bool:
-        """In other types, autograd's product would round otherwise."""
+    def add_product(self, total: Tensor | None, x: Tensor, dy: Tensor) -> Tensor:
+        """Autograd's own product is in fresh memory, and has to be copied. It is used only where ours would differ."""
         is_wide = dy.dtype == self.dtype and self.dtype in (torch.float32, torch.float64)
-        return is_wide and self._is_on_host and not torch.is_autocast_enabled("cpu")
-
-    def add_product(self, total: Tensor | None, kind: FactorKind, x: Tensor, dy: Tensor) -> Tensor:
-        """Autograd's own product would be in fresh memory, and have to be copied."""
-        if kind == FactorKind.embedding:
+        if not (is_wide and self._is_on_host) or torch.is_autocast_enabled("cpu"):
+            return self.add(total, product_of(x, dy, self.shape[0]))
+        if not x.is_floating_point():
             return (self.lease().zero_() if total is None else total).index_add_(0, x, dy)
         return torch.mm(dy.t(), x, out=self.lease()) if total is None else total.addmm_(dy.t(), x)

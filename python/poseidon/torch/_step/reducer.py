@@ -2,7 +2,8 @@
 
 import enum
 import functools
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -23,10 +24,12 @@ _UNEVEN = "If the workers' data is uneven, train under `with model.join():`"
 class Stage(enum.IntEnum):
     """Where a worker answers a roll call."""
 
-    FORWARD = END_OF_BACKWARD - 2
+    FORWARD = END_OF_BACKWARD - 3
     """A forward needs the chief's buffers. The note has the model's number and its buffers' fingerprints."""
-    LAYER = END_OF_BACKWARD - 1
+    LAYER = END_OF_BACKWARD - 2
     """A layer needs the others' values. The note says where the worker is, in words, and has its values."""
+    LONE_FORWARD = END_OF_BACKWARD - 1
+    """In PyTorch's `Join`, a forward has ended that no synchronising backward follows. The note says so in words."""
     BACKWARD = END_OF_BACKWARD
     """The note says in words whether backward has ended or raised."""
     JOINED = END_OF_BACKWARD + 1
@@ -46,6 +49,7 @@ class Reducer:
         """Each is given the first worker that has trained in such a step, and the step's models."""
         self._backward: Callable[[], bool] | None = None  # Says whether it still runs.
         self._reached: dict[Replica, bool] = {}  # With whether it synchronises.
+        self._shadowed: weakref.WeakSet[_replica.Replica] = weakref.WeakSet()
         comm.unfinished.append(self.settle)
 
     def replicas(self) -> list[Replica]:
@@ -81,6 +85,20 @@ class Reducer:
         self.settle()
         self._answer(Stage.JOINED, None, counts_when_idle=counts)
 
+    def shadow_iteration_of(self, replica: Replica, counts: bool) -> None:
+        """Takes part, without data, until the others' backward or lone forward has ended.
+
+        PyTorch's `Join` asks this for each model in turn, but one roll call ends all that a backward has reached.
+        """
+        self.settle()
+        if replica not in self._shadowed:
+            rolls = self._answers(Stage.JOINED, None, counts_when_idle=counts)
+            self._shadowed.update(next(roll for roll in rolls if roll.stage >= Stage.LONE_FORWARD).replicas)
+        self._shadowed.discard(replica)
+
+    def end_lone_forward(self) -> None:
+        self._answer(Stage.LONE_FORWARD, ["at the end of a forward"])
+
     def _end(self, has_raised: bool) -> None:
         reached, self._reached, self._backward = self._reached, {}, None
         try:
@@ -96,6 +114,10 @@ class Reducer:
 
     def _answer(self, stage: Stage, note: object, **answer: Any) -> RollCall:
         """Returns the roll call at which this worker may go on."""
+        *_, last = self._answers(stage, note, **answer)
+        return last
+
+    def _answers(self, stage: Stage, note: object, **answer: Any) -> Iterator[RollCall]:
         for roll in roll_calls(self.comm, "the gradients of step {step}", _UNEVEN, stage, note, **answer):
             self.roll_calls += 1
             if roll.stage == Stage.BACKWARD:
@@ -103,7 +125,7 @@ class Reducer:
             elif roll.stage != Stage.JOINED:
                 with self.comm.all_or_nothing(_UNEVEN):
                     (self._bring_buffers if roll.stage == Stage.FORWARD else self._check_same_layer)(roll)
-        return roll
+            yield roll
 
     def _bring_buffers(self, roll: RollCall) -> None:
         notes = list(roll.notes_at(Stage.FORWARD).values())

@@ -17,16 +17,17 @@ from poseidon._native import Error, FactorKind
 from poseidon._replica import Summary
 from poseidon.torch._base import cuda, ddp, engine
 from poseidon.torch._base.copies import copy_from, fingerprints_of
-from poseidon.torch._base.members import check_supported, parameters_of, weights_of
+from poseidon.torch._base.members import check_layers, check_supported, parameters_of, weights_of
 from poseidon.torch._base.parts import is_ordinary
 from poseidon.torch._base.tensors import checksums, sample_of
-from poseidon.torch._gradients.capture import capture
+from poseidon.torch._gradients.layers import Finding, survey
 from poseidon.torch._gradients.slot import Owner, Slot, slot_of
+from poseidon.torch._gradients.syncing import DdpRule, SyncRule
 from poseidon.torch._step.buffers import SharedBuffers
 from poseidon.torch._step.lifetime import GraphHolds
-from poseidon.torch._step.syncing import SyncRule
 
 _serials = itertools.count()
+_UNSURVEYED = Finding(FactorKind.none, "not in this version of PyTorch")
 
 
 class _Note(TypedDict):
@@ -52,13 +53,13 @@ class Replica(Owner):
         comm: Communicator,
         on_backward: Callable[["Replica", bool], None],
         shares_buffers: bool,
+        rule: SyncRule | DdpRule,
     ):
         super().__init__(comm)
         self.module = module
         self.buffers = SharedBuffers(module, comm, shares_buffers)
-        self.rule = SyncRule()
+        self.rule = rule
         self.holds = GraphHolds()
-        self.is_attached = True
         self.serial = next(_serials)
         self.slots: dict[str, Slot] = {}
         self._on_backward = on_backward
@@ -83,10 +84,6 @@ class Replica(Owner):
         self.refresh(takes_over=True)
 
     @property
-    def syncs(self) -> bool:
-        return self.rule.backward_syncs
-
-    @property
     def is_under_ddp(self) -> bool:
         return ddp.is_in_use() and any(
             id(slot.parameter) in ddp.wrappers and slot.is_under_ddp for slot in self.slots.values()
@@ -100,7 +97,7 @@ class Replica(Owner):
         ddp.notice_caller()
         if self.is_under_ddp:
             self._check_ddp()
-        if engine.is_in_backward():
+        if engine.is_in_backward() or isinstance(self.rule, DdpRule):
             return False
         # Scripts evaluate without `no_grad` too, so eval mode counts as evaluation until a backward shows otherwise.
         evaluates = not (self.module.training or self._trains_in_eval_mode)
@@ -129,7 +126,9 @@ class Replica(Owner):
 
     def check_follows(self, updated: Collection[int]) -> None:
         """Takes the identities of parameters that have a gradient, though no backward has been seen to reach them."""
-        for name, parameter in self.parameters().items() if self.rule.is_enabled else ():
+        for name, parameter in (
+            self.parameters().items() if isinstance(self.rule, SyncRule) and self.rule.is_enabled else ()
+        ):
             slot = slot_of(parameter)
             if id(parameter) in updated and not (slot and slot.is_current(engine.accumulator_of(parameter))):
                 raise Error(
@@ -150,8 +149,10 @@ class Replica(Owner):
 
     def refresh(self, takes_over: bool = False) -> None:
         """Follows parameters that were added, replaced or converted. One that a newer wrapper has stays with that."""
+        if not self.is_attached:
+            return
         slots: dict[str, Slot] = {}
-        kinds = None
+        findings = None
         parameters = self.parameters()
         accumulators = engine.accumulators_of(each for each in parameters.values() if slot_of(each))
         for name, parameter in parameters.items():
@@ -163,27 +164,18 @@ class Replica(Owner):
             elif engine.is_real_leaf(parameter) and (parameter.is_floating_point() or parameter.is_complex()):
                 check_supported(name, parameter)
                 if is_ordinary(parameter):
-                    kinds = self._survey() if kinds is None else kinds
-                    slots[name] = Slot(parameter, kinds.get(id(parameter), FactorKind.none), self)
+                    findings = self._survey() if findings is None else findings
+                    slots[name] = Slot(parameter, *findings.get(id(parameter), _UNSURVEYED), self)
         if slots != self.slots:
             self._displaced = (self._displaced | set(self.slots.values())) - set(slots.values())
             self.slots = slots
             self.set_slots(slots)
 
-    def _survey(self) -> dict[int, FactorKind]:
-        """Each weight's kind of factors. One that is tied between two kinds has none."""
-        kinds: dict[int, FactorKind] = {}
-        for name, layer in self.module.named_modules():
-            if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
-                if layer.max_norm is not None:
-                    raise Error(
-                        f"'{name}' has max_norm, which rescales other rows on each worker; "
-                        "use `weight.data.renorm_(2, 0, max_norm)` after each step instead"
-                    )
-                self._expects_sparse.update(id(weight) for weight in layer.parameters() if layer.sparse)
-            for weight, kind in capture(layer, self.comm.native.forces_factors) if engine.check(self.comm.warn) else ():
-                kinds[id(weight)] = kind if kinds.get(id(weight), kind) == kind else FactorKind.none
-        return kinds
+    def _survey(self) -> dict[int, Finding]:
+        check_layers(self.module)
+        tables = (each for each in self.module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+        self._expects_sparse.update(id(weight) for table in tables if table.sparse for weight in table.parameters())
+        return survey(self.module, self.comm.native.forces_factors) if engine.check(self.comm.warn) else {}
 
     # The end of backward
 
@@ -266,7 +258,7 @@ class Replica(Owner):
         """`updated` are those that the optimizer has moved along a mean."""
         self._was_updated = True
         self._optimizers.add(optimizer)
-        if self.checks_next:
+        if self.checks_next and isinstance(self.rule, SyncRule):  # Where DDP would leave weights, they are not mended.
             weights = {name: slot.parameter for name, slot in self.slots.items() if slot in updated}
             self._writes_at_update |= {name: engine.count_writes(each) for name, each in weights.items()}
             self.note_weights(fingerprints_of(weights))

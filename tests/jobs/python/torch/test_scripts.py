@@ -17,7 +17,7 @@ SCRIPTS = Path(__file__).with_name("scripts")
 pytestmark = pytest.mark.xdist_group("scripts")
 
 
-def test_a_ddp_script_gets_ddps_result_with_one_import_changed(hosts):
+def test_a_ddp_script_gets_ddps_result_with_one_import_changed_or_with_none(hosts):
     site = hosts(2)
     script = (SCRIPTS / "ddp.py").read_text()
     ddp = "from torch.nn.parallel import DistributedDataParallel as DDP"
@@ -25,12 +25,16 @@ def test_a_ddp_script_gets_ddps_result_with_one_import_changed(hosts):
     (site.folder / "new.py").write_text(script.replace(ddp, "from poseidon.torch import DataParallel as DDP"))
     old = site.run(*site.config([1, 0, 1]), "--", "python", "old.py")
     new = site.run(*site.config([1, 0, 1], [0]), "--", "python", "new.py")
-    assert "Plan for 3 workers and 1 server" in new.stdout
-    expected, found = (json.loads(job.stdout.splitlines()[-1]) for job in (old, new))
-    assert found["places"] == [[0, 0, 2], [1, 0, 1], [2, 1, 2]]
-    assert list(found["state"]) == list(expected["state"])
-    for name, value in expected["state"].items():
-        assert abs(found["state"][name] - value) < 1e-4 * max(abs(value), 1), name
+    shell_script = site.script("run.sh", "PYTHONPATH=. python -m old")
+    replaced = site.run(*site.config([1, 0, 1], [0]), "--replace_ddp", "--", shell_script)
+    expected = json.loads(old.stdout.splitlines()[-1])
+    for job in (new, replaced):
+        assert "Plan for 3 workers and 1 server" in job.stdout
+        found = json.loads(job.stdout.splitlines()[-1])
+        assert found["places"] == [[0, 0, 2], [1, 0, 1], [2, 1, 2]]
+        assert list(found["state"]) == list(expected["state"])
+        for name, value in expected["state"].items():
+            assert abs(found["state"][name] - value) < 1e-4 * max(abs(value), 1), name
 
 
 def test_loaders_children_and_a_long_evaluation_leave_training_alone(here):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from reference import WIDTH, Net, assert_close, batch, bytes_sent, compare, linear, mlp, scheme_of
 from torch import nn
+from torch.nn.utils import parametrizations
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -135,7 +136,7 @@ def test_the_plan_follows_the_row_count():
 def test_without_a_private_call_the_gradient_is_the_same(session, monkeypatch, capsys, request, call):
     def forget():
         engine.check.cache_clear()
-        engine._can_look_outwards.cache_clear()
+        engine.can_look_outwards.cache_clear()
 
     def forward(net, x):
         return torch.utils.checkpoint.checkpoint(net.b, net.a(x), use_reentrant=True)
@@ -220,3 +221,30 @@ def test_a_step_of_2000_small_tensors_has_one_roll_call_and_a_plan_that_fits_a_s
     for found, expected in zip(model.parameters(), alone.parameters(), strict=True):
         assert_close(found.grad, expected.grad)
     assert not session.is_chief or 3 <= len(capfd.readouterr().out.splitlines()) <= 24
+
+
+@pytest.mark.schemes("auto")
+def test_the_plan_says_why_a_layer_has_no_factors(session, capfd):
+    net = Net(
+        lambda net, x: net.conv(net.normed(net.hooked(x))[None]).sum() + net.gru(x)[0].sum() + net.spare.weight.sum(),
+        conv=nn.Conv1d(2, 2, 3, bias=False),
+        normed=parametrizations.weight_norm(linear(bias=False)),
+        hooked=linear(),
+        spare=linear(bias=False),
+        gru=nn.GRU(WIDTH, WIDTH, bias=False),
+        small=nn.Linear(2, 2, bias=False),
+    )
+    net.hooked.weight.register_hook(lambda _: None)
+    DataParallel(net)(batch(0)).backward()
+    lines = [line for line in capfd.readouterr().out.splitlines() if "no factors: " in line]
+    reasons = {line.split()[0]: line.split("no factors: ")[1] for line in lines}
+    expected = {
+        "conv.weight": "a convolution",
+        "normed.parametrizations.weight.original1": "reparametrised",
+        "hooked.weight": "it has a hook",
+        "hooked.bias": "not a matrix",
+        "spare.weight": "not used by its layer alone",
+        "gru.weight_ih_l0": "GRU is not registered",
+        "small.weight": "tiny",
+    }
+    assert expected.items() <= reasons.items() or not session.is_chief
