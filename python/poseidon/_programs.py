@@ -10,7 +10,11 @@ from poseidon import _native
 
 
 def run() -> NoReturn:
-    program = Path(_native.__file__).with_name("bin") / Path(sys.argv[0]).name
+    become(Path(sys.argv[0]).name, sys.argv[1:])
+
+
+def become(name: str, arguments: list[str]) -> NoReturn:
+    program = Path(_native.__file__).with_name("bin") / name
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
-    os.execv(program, [str(program), *sys.argv[1:]])
+    os.execv(program, [str(program), *arguments])
