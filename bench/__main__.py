@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from bench.exchanges import exchanges, link
+from bench.fine_tuning import fine_tuning
 from bench.footprint import memory, scaling
 from bench.kernels import kernels
 from bench.launch import launch
@@ -26,7 +27,7 @@ from bench.training import schemes
 
 Suite = Callable[[Options], Iterator[Row]]
 
-USUAL: list[Suite] = [kernels, exchanges, steps, ablation, prediction, scaling]
+USUAL: list[Suite] = [kernels, exchanges, steps, fine_tuning, ablation, prediction, scaling]
 FURTHER: list[Suite] = [link, schemes, memory, pytorch_memory, tensorflow, launch, stragglers, restart, soak]
 ON_CLUSTERS: list[Suite] = [exchanges, steps, ablation, pytorch_memory, tensorflow]
 ON_GPUS: list[Suite] = [exchanges, link, steps]
@@ -83,7 +84,7 @@ def choose_suites(names: Sequence[str], options: Options) -> list[Suite]:
     if unknown := [name for name in names if name not in by_name]:
         raise BenchError(f"there is no suite '{unknown[0]}' for these options; choose from {names_of(offered)}")
     chosen = [by_name[name] for name in names] or usual
-    takes_links = [*ON_CLUSTERS, schemes]
+    takes_links = [*ON_CLUSTERS, schemes, fine_tuning]
     stays_here = WITHOUT_HOSTS + (takes_links if options.cluster_config or options.links == ["shared"] else [])
     if os.geteuid() != 0 and (refused := [suite for suite in chosen if suite not in stays_here]):
         raise BenchError(f"only root can make the test hosts for {names_of(refused)}; see --links and --cluster_config")

@@ -27,7 +27,17 @@ def predict_step_ms(options: Options, site: Site, model: str) -> float | None:
     """
     if site.bits_per_s is None or options.device != "cpu" or len(set(site.hosts)) != len(site.hosts):
         return None
-    job = [PROGRAMS / "python", "-m", "bench.torch_job", model, "cpu", 0, 1, 3 if options.quick else 16, "poseidon"]
+    job = [
+        PROGRAMS / "python",
+        "-m",
+        "bench.workers.torch_job",
+        model,
+        "cpu",
+        0,
+        1,
+        3 if options.quick else 16,
+        "poseidon",
+    ]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(site.hosts)) as pool:
         traces = [Path(folder, f"{host}.json") for host in (site.hosts if site.enter else site.hosts[:1])]
         list(pool.map(lambda trace: site.start(job, POSEIDON_TRACE=str(trace)), traces))

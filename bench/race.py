@@ -1,4 +1,4 @@
-"""Runs `torch_job.py`, and refuses figures whose losses differ or whose bytes did not cross the link."""
+"""Runs `workers/torch_job.py`, and refuses figures whose losses differ or whose bytes did not cross the link."""
 
 import math
 import os
@@ -65,7 +65,7 @@ class Race:
         is_slow = site.bits_per_s is not None and site.bits_per_s < 5e8
         # The steps to warm up, the turns, and the steps of a turn. DDP arranges its buckets in its second step.
         warmup, usual_turns, steps = (2, 2, 1) if options.quick else (2, 3, 1) if is_slow else (3, 7, 2)
-        self._job = ["-m", "bench.torch_job", model, options.device, warmup, turns or usual_turns, steps]
+        self._job = ["-m", "bench.workers.torch_job", model, options.device, warmup, turns or usual_turns, steps]
         self._flags = ["--keep_memory"] * options.keep_memory
 
     def run(self, *engines: str, scheme: str | None = None) -> list[Result]:

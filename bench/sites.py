@@ -71,7 +71,7 @@ class Site:
 def _cluster(config: Path, options: Options) -> Site:
     flags = ["-c", config.resolve(), "-o", options.out.resolve()]
     site = Site(config.name, options.gbit and options.gbit * 1e9, [], False, flags, [], ROOT)
-    (survey,) = site.run("python", "-m", "bench.survey_job")
+    (survey,) = site.run("python", "-m", "bench.workers.survey_job")
     workers = Counter((worker["machine"], worker["cores"]) for worker in survey["workers"])
     return replace(
         site,

@@ -19,7 +19,7 @@ PATTERNS = {
 
 def _run(pattern: str, batches: int, staleness: str) -> dict[str, float]:
     psd_run = [Path(sys.executable).with_name("psd_run"), "-n", 3, "--servers", 1, "--staleness", staleness]
-    job = [sys.executable, Path(__file__).with_name("straggler_job.py"), pattern, batches, staleness]
+    job = [sys.executable, Path(__file__).parent / "workers/straggler_job.py", pattern, batches, staleness]
     env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[1] / "examples")}
     with tempfile.TemporaryDirectory() as folder:
         output = subprocess.check_output([*map(str, [*psd_run, "--", *job])], cwd=folder, env=env, text=True)

@@ -17,7 +17,7 @@ def tensorflow(options: Options) -> Iterator[Row]:
     for site in sites(options, ["1gbit"]):
         runs: dict[str, list[dict[str, float]]] = {engine: [] for engine in ("poseidon", *peers)}
         for engine in [*runs] * turns:
-            job = ["python", "-m", "bench.tensorflow_job", engine, steps, width, ",".join(site.hosts)]
+            job = ["python", "-m", "bench.workers.tensorflow_job", engine, steps, width, ",".join(site.hosts)]
             runs[engine] += site.run(*job, servers=engine == "poseidon")
         losses = {engine: figures[0]["loss"] for engine, figures in runs.items()}
         if not math.isclose(min(losses.values()), max(losses.values()), rel_tol=1e-4):

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bench.workloads import WORKLOADS
+from bench.workers.workloads import WORKLOADS
 
 DDP_BUCKET_MB = {"ddp": None, "ddp-1mb": 1}
 POSEIDONS = ("poseidon", "poseidon-after-backward")
