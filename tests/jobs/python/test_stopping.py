@@ -67,10 +67,11 @@ def test_a_script_learns_that_its_reader_has_left_without_a_signal(here):
 
 
 def test_the_chief_saves_for_long_after_a_worker_on_another_host_has_died(hosts):
-    job = start(hosts(2), 7, "die")
+    site = hosts(2)
+    job = start(site, 7, "die")
     assert job.status == 137, job
     assert job.stdout.startswith("training\nsaved\n"), job
-    assert "JobFailed: worker 1 on node1" in job.stderr, job
+    assert "JobFailed: worker 1 on node1" in site.log("worker0"), job
     job.assert_nothing_survives()
 
 
