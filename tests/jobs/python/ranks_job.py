@@ -25,7 +25,7 @@ def run_in_job(mpirun, folder, scheme, files, workers=3, **variables):
     env = {"POSEIDON_SCHEME": scheme, "POSEIDON_SERVERS": 1, "POSEIDON_TIMEOUT": 600} | variables
     env["TORCHINDUCTOR_CACHE_DIR"] = Path(sys.prefix, "inductor")  # Its first compilation takes half a minute.
     server = Path(sys.executable).with_name("ps_server")
-    result = mpirun(workers + 1, "sh", "-c", PICK, server, workers, *tests, *files, env=env, timeout=1200, cwd=folder)
+    result = mpirun(workers + 1, "sh", "-c", PICK, server, workers, *tests, *files, env=env, timeout=2400, cwd=folder)
     assert result.returncode == 0, result.stdout[-20000:] + result.stderr
     chiefs, *others = (passed_tests(folder / f"worker{worker}.xml") for worker in range(workers))
     assert others == [chiefs] * (workers - 1)

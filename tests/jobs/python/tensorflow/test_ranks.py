@@ -9,24 +9,20 @@ from ..ranks_job import run_in_job
 RANKS = Path(__file__).with_name("ranks")
 STALENESS = RANKS / "test_staleness.py"
 
-# The two halves take long, so they run side by side, each ahead of the shorter jobs of its group.
-first, second = (pytest.mark.xdist_group(name) for name in ("tensorflow_ranks", "tensorflow"))
+pytestmark = pytest.mark.xdist_group("tensorflow")
 
 
-@pytest.mark.parametrize("half", [pytest.param(0, marks=first), pytest.param(1, marks=second)])
-def test_the_ranks_tests(mpirun, tmp_path, half):
-    files = [file for file in sorted(RANKS.glob("test_*.py"))[half::2] if file != STALENESS]
+def test_the_ranks_tests(mpirun, tmp_path):
+    files = [file for file in sorted(RANKS.glob("test_*.py")) if file != STALENESS]
     # With one thread, TensorFlow runs an operation early only if it is made to.
     assert "Plan for 3 workers" in run_in_job(mpirun, tmp_path, "sfb", files, TF_NUM_INTEROP_THREADS=1)
 
 
-@first
 @pytest.mark.parametrize("scheme", ["auto", "ps"])
 def test_the_three_styles_under_the_other_schemes(mpirun, tmp_path, scheme):
     """To the adapter, the two dense schemes look alike."""
     assert "Plan for 2 workers" in run_in_job(mpirun, tmp_path, scheme, [RANKS / "test_styles.py"], workers=2)
 
 
-@first
 def test_the_ranks_tests_of_staleness(mpirun, tmp_path):
     run_in_job(mpirun, tmp_path, "auto", [STALENESS], POSEIDON_STALENESS=2)

@@ -11,7 +11,7 @@ from ..ranks_job import run_in_job
 
 RANKS = Path(__file__).with_name("ranks")
 
-pytestmark = pytest.mark.xdist_group("torch_ranks")
+pytestmark = pytest.mark.xdist_group("torch")
 
 
 def files_for(case, *names):

@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[4]
 SCRIPTS = Path(__file__).with_name("scripts")
 
 # One at a time, or importing PyTorch in so many processes would starve the tests beside them.
-pytestmark = pytest.mark.xdist_group("scripts")
+pytestmark = pytest.mark.xdist_group("torch")
 
 
 def test_a_ddp_script_gets_ddps_result_with_one_import_changed_or_with_none(hosts):
