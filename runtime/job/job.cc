@@ -1,6 +1,7 @@
 #include "runtime/job/job.h"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -91,11 +92,18 @@ std::unique_ptr<Wire> Job::connect(const Settings& settings) {
     config_error_ = error;  // Kept until the ranks can agree on who prints it.
   }
   if (!config_.distributed) return make_solo_wire();
-  own_status_page().state = SessionState::opening;
+  StatusPage& page = own_status_page();
+  const bool has_predecessor =
+      page.state.exchange(SessionState::opening) == SessionState::closed && page.program != getpid();
   const std::optional<Launch> launch = find_launch(environment);
   const bool launched = launch ? launch->size != "1" : environment.contains("PMIX_RANK");
   if (!launched && !mpi_is_initialized()) return make_solo_wire();
 
+  if (has_predecessor) {
+    throw Error(
+        "an earlier process of this rank has trained in this job, and MPI lets a rank join only once. Give each "
+        "training a psd_run of its own");
+  }
   if (launch && launch->variable == "SLURM_STEP_NUM_TASKS" && launched && !environment.contains("PMIX_RANK")) {
     throw Error(
         fmt::format("srun has started {} tasks that cannot find each other. Use `srun --mpi=pmix`, or psd_run "

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import distributed, nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel.distributed import DistributedDataParallel
 
 from poseidon._fingerprints import differing
 from poseidon._native import Error
@@ -27,8 +28,8 @@ from poseidon.torch._step.stand_in import ReducerStandIn, say_stepping_aside
 from poseidon.torch._wrapping import attach
 
 _DDPS_PARAMETERS = inspect.signature(DistributedDataParallel.__init__).parameters
-_LATER_ARGUMENTS = list(_DDPS_PARAMETERS)[list(_DDPS_PARAMETERS).index("static_graph") + 1 :]
-"""They differ between PyTorch's versions."""
+_LATER_ARGUMENTS = list(itertools.dropwhile(lambda name: name != "static_graph", _DDPS_PARAMETERS))[1:]
+"""They differ between PyTorch's versions. If the script has patched the constructor, they are not known."""
 
 
 class _Reducer(ReducerStandIn):
@@ -78,7 +79,7 @@ class DataParallel(DistributedDataParallel):
         **later: Any,
     ) -> None:
         later |= dict(zip(_LATER_ARGUMENTS, later_values, strict=False))
-        if unknown := later.keys() - _LATER_ARGUMENTS:
+        if _LATER_ARGUMENTS and (unknown := later.keys() - _LATER_ARGUMENTS):
             raise TypeError(f"DataParallel got an unexpected keyword argument '{min(unknown)}'")
         nn.Module.__init__(self)
         self._start_afresh()

@@ -8,6 +8,7 @@ from collections.abc import Collection, Generator, Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parallel.distributed import DistributedDataParallel
 
 from poseidon._interval import Interval
 from poseidon._native import CheckpointFolder, Saved, SaveFailed
@@ -225,5 +226,5 @@ def _storable(tensors: dict[str, Tensor]) -> dict[str, Any]:
 
 def _unwrapped(model: nn.Module) -> nn.Module:
     """The names must not depend on `DataParallel` or `torch.compile`."""
-    inner = model._modules.get("module" if isinstance(model, nn.parallel.DistributedDataParallel) else "_orig_mod")
+    inner = model._modules.get("module" if isinstance(model, DistributedDataParallel) else "_orig_mod")
     return model if inner is None else _unwrapped(inner)

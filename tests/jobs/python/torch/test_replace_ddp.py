@@ -11,7 +11,7 @@ ROOT = Path(__file__).resolve().parents[4]
 SCRIPTS = Path(__file__).with_name("scripts")
 
 
-@pytest.mark.xdist_group("libraries")
+@pytest.mark.xdist_group("torch")
 def test_the_trainer_libraries_get_ddps_weights_from_factors(here):
     script = [SCRIPTS / "libraries.py", ROOT / "examples/fine_tuning"]
     env = {"POSEIDON_SCHEME": "sfb", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
@@ -26,6 +26,12 @@ def test_a_job_that_wraps_no_model_says_so_and_ends_well_despite_its_server(here
     code = "import sys; assert not {'torch', 'poseidon', 'numpy'} & set(sys.modules)"
     job = here.run("-n", 2, "--servers", 1, "--replace_ddp", "--", "python", "-c", code)
     assert "met no DistributedDataParallel that it could take, so Poseidon has stepped aside" in job.last_line
+
+
+def test_a_second_training_in_one_job_is_refused(here):
+    job = here.start("-n", 2, "--", "sh", "-c", 'python -c "$0" && python -c "$0"', "import poseidon; poseidon.init()")
+    assert job.status == 1
+    assert "Give each training a psd_run of its own" in job.stderr, job
 
 
 TRANSLATIONS = {
@@ -59,7 +65,7 @@ REFUSALS = [
 ]
 
 
-@pytest.mark.xdist_group("libraries")
+@pytest.mark.xdist_group("torch")
 def test_torchruns_flags_are_translated_or_refused_by_name(monkeypatch):
     for line, parts in TRANSLATIONS.items():
         translated = " ".join(translate(line.split()))

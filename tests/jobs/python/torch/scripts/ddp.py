@@ -1,5 +1,6 @@
 """A script as it is written for torchrun and DistributedDataParallel."""
 
+import functools
 import json
 import os
 
@@ -8,6 +9,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+# Scripts do both, to change the arguments that a library gives.
+construct = torch.nn.parallel.DistributedDataParallel.__init__
+torch.nn.parallel.DistributedDataParallel.__init__ = lambda *args, **kwargs: construct(*args, **kwargs)
+torch.nn.parallel.DistributedDataParallel = functools.partial(DDP, find_unused_parameters=True)
 
 dist.init_process_group("gloo")
 torch.manual_seed(0)
