@@ -4,7 +4,7 @@ from torch import Tensor
 
 from poseidon.torch._base.tensors import checksum
 
-Factors = list[tuple[Tensor, Tensor]]
+Factors = tuple[tuple[Tensor, Tensor], ...]
 
 
 class KeptFactors:
@@ -21,9 +21,9 @@ class KeptFactors:
 
     def add(self, gradient: Tensor, factors: Factors, is_new: bool) -> None:
         """Adds the factors' product to a dense gradient. `is_new` says that it is known to be all zeros."""
-        earlier = [] if is_new else self.of(gradient)
+        earlier = () if is_new else self.of(gradient)
         if earlier is None and not gradient.count_nonzero():
-            earlier = []
+            earlier = ()
         for x, dy in factors:
             if x.is_floating_point():
                 gradient.addmm_(dy.t().to(gradient.dtype), x.to(gradient.dtype))

@@ -203,7 +203,7 @@ class Slot(_replica.Slot):
         if is_wanted:
             # The user and other nodes may reuse both, so what has to wait is copied.
             x, dy = (each.detach() if leaves and is_plain(each) else _copy_of(each) for each in (x, dy))
-            pending.factors.append((x, dy))
+            pending.factors += ((x, dy),)
         else:
             pending.dense = self.sums.add_product(pending.dense, x, dy)
         if leaves:
@@ -280,7 +280,7 @@ class Slot(_replica.Slot):
     @torch.no_grad()
     def _accumulate_locally(self, pending: Pending, has_dense: bool) -> None:
         self.base_is_local = True
-        factors, pending.factors = pending.factors, []
+        factors, pending.factors = pending.factors, ()
         if factors:
             base = gradient = self.parameter.grad
             if gradient is None or gradient.is_sparse:
@@ -296,7 +296,7 @@ class Slot(_replica.Slot):
         """Adds all that has not left. A sparse base always goes along."""
         pending, stream = self._enter()
         dense, factors, sparse, base = pending.dense, pending.factors, pending.sparse, self.parameter.grad
-        pending.dense, pending.factors, pending.sparse = None, [], None
+        pending.dense, pending.factors, pending.sparse = None, (), None
         if pending.progress is not SENT_WITH_BASE:
             pending.progress = SENT
             if base is not None and self.is_attached and (with_base or base.is_sparse):
@@ -335,7 +335,7 @@ class Slot(_replica.Slot):
 
     def add_empty(self) -> None:
         pending, stream = self._enter()
-        self._add(pending, None, [], stream)
+        self._add(pending, None, (), stream)
 
     def add_common(self) -> None:
         self._send(with_base=True)

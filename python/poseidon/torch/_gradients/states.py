@@ -39,7 +39,7 @@ class Pending:
 
     progress: Progress = COLLECTING
     dense: Tensor | None = None
-    factors: Factors = dataclasses.field(default_factory=list)
+    factors: Factors = ()
     sparse: Tensor | None = None
     """These three have not left yet."""
     graph: Tensor | None = None

@@ -154,9 +154,9 @@ class Replica(Owner):
         slots: dict[str, Slot] = {}
         findings = None
         parameters = self.parameters()
-        accumulators = engine.accumulators_of(each for each in parameters.values() if slot_of(each))
-        for name, parameter in parameters.items():
-            slot = slot_of(parameter)
+        found = list(map(slot_of, parameters.values()))
+        accumulators = engine.accumulators_of(itertools.compress(parameters.values(), found))
+        for (name, parameter), slot in zip(parameters.items(), found, strict=True):
             if slot is not None and slot.owner is self and slot.is_current(accumulators.get(id(parameter))):
                 slots[name] = slot
             elif slot is not None and slot.owner is not self and not takes_over:
