@@ -243,6 +243,7 @@ def test_a_replaced_ddp_is_pickled_as_pytorchs_own(session):
     assert not is_poseidons(loaded)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="an older DDP lacks these arguments")
 def test_a_data_parallel_takes_ddps_later_arguments_and_no_others():
     model = DataParallel(with_batch_norm(), forward_sync_buffers=False, skip_all_reduce_unused_params=True)
     assert not copy.deepcopy(model).broadcast_buffers
