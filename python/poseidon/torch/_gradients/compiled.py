@@ -19,6 +19,7 @@ import torch
 import torch._inductor.config
 from torch import Tensor, fx
 from torch._dynamo.output_graph import OutputGraph
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._subclasses import FakeTensor
 
 from poseidon._native import Error
@@ -131,7 +132,7 @@ class _Rewriter:
         for node in [] if _differentiates_itself(self._graph) else list(self._graph.nodes):
             if use := use_in(_function_of(node), node.args, node.kwargs):
                 self._observe(node, use)
-            elif node.target is torch.ops.higher_order.tag_activation_checkpoint:
+            elif node.target is tag_activation_checkpoint:
                 self._enter_checkpoint(node)
         if len(self._sites) > count:
             self._module.recompile()
