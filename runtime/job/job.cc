@@ -1,7 +1,6 @@
 #include "runtime/job/job.h"
 
 #include <fmt/core.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -92,14 +91,12 @@ std::unique_ptr<Wire> Job::connect(const Settings& settings) {
     config_error_ = error;  // Kept until the ranks can agree on who prints it.
   }
   if (!config_.distributed) return make_solo_wire();
-  StatusPage& page = own_status_page();
-  const bool has_predecessor =
-      page.state.exchange(SessionState::opening) == SessionState::closed && page.program != getpid();
+  const SessionState before = own_status_page().state.exchange(SessionState::opening);
   const std::optional<Launch> launch = find_launch(environment);
   const bool launched = launch ? launch->size != "1" : environment.contains("PMIX_RANK");
   if (!launched && !mpi_is_initialized()) return make_solo_wire();
 
-  if (has_predecessor) {
+  if (before == SessionState::closed && !mpi_is_initialized()) {
     throw Error(
         "an earlier process of this rank has trained in this job, and MPI lets a rank join only once. Give each "
         "training a psd_run of its own");
