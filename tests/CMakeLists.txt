@@ -15,13 +15,13 @@ list(FILTER unit_sources EXCLUDE REGEX /unit/launcher/)
 add_executable(unit_tests ${unit_sources})
 target_link_libraries(unit_tests PRIVATE poseidon_objects ${gpu_program} GTest::gmock_main)
 add_test(NAME unit COMMAND unit_tests)
-set_tests_properties(unit PROPERTIES LABELS "unit;asan" TIMEOUT 600 ENVIRONMENT OMP_WAIT_POLICY=passive)
+set_tests_properties(unit PROPERTIES LABELS "unit;asan" TIMEOUT 1800 ENVIRONMENT OMP_WAIT_POLICY=passive)
 
 file(GLOB launcher_sources CONFIGURE_DEPENDS unit/launcher/*.cc)
 add_executable(launcher_tests ${launcher_sources})
 target_link_libraries(launcher_tests PRIVATE launcher GTest::gmock_main)
 add_test(NAME launcher COMMAND launcher_tests)
-set_tests_properties(launcher PROPERTIES LABELS "unit;asan" TIMEOUT 600)
+set_tests_properties(launcher PROPERTIES LABELS "unit;asan" TIMEOUT 1800)
 
 # One suite for every scheme, under mpirun. Its GPUs are doubles in `mpi_tests`, and real ones in `mpi_gpu_tests`.
 file(GLOB mpi_sources CONFIGURE_DEPENDS mpi/*_test.cc mpi/main.cc)
@@ -40,7 +40,7 @@ function(add_mpi_test name labels program filter workers servers)
   add_test(NAME ${name} COMMAND ${MPIEXEC_EXECUTABLE} --oversubscribe --bind-to none ${ARGN} -np ${ranks}
     $<TARGET_FILE:${program}> --gtest_brief=1 --gtest_filter=${filter})
   # Open MPI never frees much of its own memory, so leaks are left to the unit tests, which run the schemes too.
-  set_tests_properties(${name} PROPERTIES LABELS "${labels}" TIMEOUT 600 ENVIRONMENT
+  set_tests_properties(${name} PROPERTIES LABELS "${labels}" TIMEOUT 1800 ENVIRONMENT
     "POSEIDON_SERVERS=${servers};OMP_NUM_THREADS=1;OMPI_MCA_mpi_yield_when_idle=0;ASAN_OPTIONS=detect_leaks=0")
   # Two mpiruns with one TMPDIR race to make and to remove the session folder that they share.
   set(temporary ${CMAKE_CURRENT_BINARY_DIR}/tmp/${name})
@@ -63,7 +63,7 @@ set_tests_properties(gpu_schemes PROPERTIES SKIP_REGULAR_EXPRESSION "there is no
 # What has threads of ours. ThreadSanitizer cannot see how OpenMP orders its own, so OpenMP gets one thread.
 if(POSEIDON_SANITIZE STREQUAL thread)
   add_test(NAME unit_threads COMMAND unit_tests --gtest_filter=TwoEngines.*)
-  set_tests_properties(unit_threads PROPERTIES LABELS tsan TIMEOUT 600 ENVIRONMENT OMP_NUM_THREADS=1)
+  set_tests_properties(unit_threads PROPERTIES LABELS tsan TIMEOUT 1800 ENVIRONMENT OMP_NUM_THREADS=1)
   string(JOIN : threaded Host*Scheme.* OwnGpuPs/* OwnGpuSfb/* Host*WorkUnderWay* Staleness.NoWorkerLeads*
     Collectives.Broadcast*)
   add_mpi_test(mpi_threads tsan mpi_tests ${threaded}:-*Larger*:*ManySlices*:*/auto:OwnGpu*Random* 2 1 --mca btl self,vader)

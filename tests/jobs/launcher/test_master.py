@@ -41,6 +41,7 @@ def test_the_status_names_the_straggler_in_every_format(here, job):
         status = json.loads(here.run("--status=json").stdout)
         *workers, server = status["nodes"]
         is_whole = server["state"] == "serving" and all(node["waiting_ratio"] is not None for node in workers)
+        is_whole = is_whole and all(node["step"] > 0 for node in workers)  # Each reports only once a second.
         return status if is_whole and status["straggler"] == 1 and workers[0]["waiting_ratio"] > 0.5 else None
 
     nodes = wait_until(settled)["nodes"]
