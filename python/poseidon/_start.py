@@ -41,9 +41,13 @@ def init(**settings: object) -> Session:
 
 
 def offer_gpu() -> None:
-    """Gives PyTorch the GPU of the local rank, as soon as both the session and PyTorch are there."""
-    if _session is not None and _session.local_rank > 0 and "torch" in sys.modules:
+    """Gives each framework the GPU of the local rank, as soon as both the session and that framework are there."""
+    if _session is None or _session.local_size == 1:
+        return
+    if _session.local_rank > 0 and "torch" in sys.modules:
         importlib.import_module("poseidon.torch._base.cuda").take(_session.local_rank)
+    if "poseidon.tensorflow" in sys.modules:
+        importlib.import_module("poseidon.tensorflow._base.gpus").take(_session.local_rank, _session.local_size)
 
 
 def communicator() -> Communicator:
