@@ -15,11 +15,11 @@ from bench.fine_tuning import fine_tuning
 from bench.footprint import memory, scaling
 from bench.kernels import kernels
 from bench.launch import launch
-from bench.options import LINKS, MODELS, SPARSE_MODELS, Options
+from bench.options import GPU_MODELS, LINKS, MODELS, SPARSE_MODELS, Options
 from bench.prediction import prediction
 from bench.recovery import restart, soak
 from bench.sites import BenchError
-from bench.steps import ablation, pytorch_memory, steps
+from bench.steps import ablation, adapter, pytorch_memory, steps
 from bench.stragglers import stragglers
 from bench.table import Row, format_cell, format_table
 from bench.tensorflow_steps import tensorflow
@@ -30,8 +30,8 @@ Suite = Callable[[Options], Iterator[Row]]
 USUAL: list[Suite] = [kernels, exchanges, steps, fine_tuning, ablation, prediction, scaling]
 FURTHER: list[Suite] = [link, schemes, memory, pytorch_memory, tensorflow, launch, stragglers, restart, soak]
 ON_CLUSTERS: list[Suite] = [exchanges, steps, ablation, pytorch_memory, tensorflow]
-ON_GPUS: list[Suite] = [exchanges, link, steps]
-WITHOUT_HOSTS: list[Suite] = [kernels, prediction, scaling, memory, stragglers]
+ON_GPUS: list[Suite] = [exchanges, link, steps, adapter]
+WITHOUT_HOSTS: list[Suite] = [kernels, prediction, scaling, memory, stragglers, adapter]
 PLOTTED: list[Suite] = [exchanges, steps, ablation, prediction]
 
 
@@ -51,7 +51,7 @@ def some_of(choices: Sequence[str]) -> Callable[[str], list[str]]:
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
-    add, models = parser.add_argument, [*MODELS, *SPARSE_MODELS, "small-tensors"]
+    add, models = parser.add_argument, list(dict.fromkeys([*MODELS, *SPARSE_MODELS, *GPU_MODELS, "small-tensors"]))
     add("suites", nargs="*", metavar="SUITE", help=f"by default {names_of(USUAL)}; also {names_of(FURTHER)}")
     add("--quick", action="store_true", help="small sizes, only to see that everything runs")
     add("--keep_memory", action="store_true", help="malloc keeps what PyTorch frees, which spares DDP page faults")
@@ -119,7 +119,7 @@ def run(suite: Suite, options: Options) -> None:
         (options.out / f"{name}.md").write_text(f"{heading}{format_table(rows)}\n")
         print("done:", *map(format_cell, list(row.values())[:2]), file=sys.stderr, flush=True)
     print(format_table(rows), flush=True)
-    if suite in PLOTTED:
+    if suite in PLOTTED and options.device == "cpu":
         from bench.plots import PLOTS, save  # Importing Matplotlib takes a second.
 
         save(PLOTS[name], rows, options.out / f"{name}.svg")

@@ -63,11 +63,10 @@ def link(options: Options) -> Iterator[Row]:
 
 
 def between_gpus(size_bytes: int, turns: int) -> Row:
-    times: dict[str, list[float]] = {"nccl": [], "gradient": []}
-    for method in [*times] * turns:
-        *_, end = Job(2, scheme="allreduce").run("bench_exchange", method, 20, size_bytes, "cuda")
-        times[method] += end["ms"]
-    return {"link": "between two GPUs", **_side_by_side(size_bytes, "ncclAllReduce", *times.values()), "note": None}
+    repeats = 20 if size_bytes <= 4 * MIB else 3
+    lines = list(Job(2, scheme="allreduce").run("bench_exchange", "both", repeats, size_bytes, turns, "cuda"))
+    times = ([ms for line in lines if line["method"] == method for ms in line["ms"]] for method in ("nccl", "poseidon"))
+    return {"link": "between two GPU workers", **_side_by_side(size_bytes, "ncclAllReduce", *times), "note": None}
 
 
 def _side_by_side(size_bytes: int, peer: str, theirs_ms: list[float], ours_ms: list[float]) -> Row:
@@ -106,7 +105,7 @@ def exchanges(options: Options) -> Iterator[Row]:
     """Poseidon's allreduce and MPI's or NCCL's, in turns. The limit is the link's time for 2(P−1)/P of the bytes."""
     sizes = [MIB] if options.quick else [4 << 10, 64 << 10, 256 << 10, MIB, 4 * MIB, 16 * MIB, 64 * MIB, 256 * MIB]
     if options.device == "cuda":
-        yield from (between_gpus(size_bytes, turns=1 if options.quick else 2) for size_bytes in sizes)
+        yield from (between_gpus(size_bytes, turns=1 if options.quick else 3) for size_bytes in sizes)
         return
     for site in sites(options, ["10gbit", "shared"] if options.quick else list(LINKS)):
         yield from (_beside_mpi(site, size_bytes, options.quick) for size_bytes in sizes)

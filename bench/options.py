@@ -7,6 +7,7 @@ from pathlib import Path
 # In bits a second. Shared memory is no link at all: the workers run on this machine.
 LINKS = {"100mbit": 1e8, "1gbit": 1e9, "10gbit": 1e10, "shared": None}
 MODELS = ["mlp", "vgg", "recsys", "transformer", "conv"]
+GPU_MODELS = ["vgg", "gpt2", "resnet50", "resnet50-batch64"]
 SPARSE_MODELS = ["recsys-sparse", "transformer-sparse"]
 
 

@@ -62,16 +62,21 @@ class Race:
         self._all: list[Result] = []
         self._site = site
         self._tolerance = 1e-4 if options.device == "cpu" else 1e-3
+        if model.startswith(("resnet50", "gpt2")):
+            self._tolerance = 3e-2  # They train in bfloat16, with kernels that add in any order.
         is_slow = site.bits_per_s is not None and site.bits_per_s < 5e8
         # The steps to warm up, the turns, and the steps of a turn. DDP arranges its buckets in its second step.
         warmup, usual_turns, steps = (2, 2, 1) if options.quick else (2, 3, 1) if is_slow else (3, 7, 2)
+        if options.device == "cuda" and not (options.quick or is_slow):
+            usual_turns, steps = 5, 4
         self._job = ["-m", "bench.workers.torch_job", model, options.device, warmup, turns or usual_turns, steps]
         self._flags = ["--keep_memory"] * options.keep_memory
 
-    def run(self, *engines: str, scheme: str | None = None) -> list[Result]:
+    def run(self, *engines: str, scheme: str | None = None, runs_ahead: bool = False) -> list[Result]:
         servers = any(engine.startswith("poseidon") for engine in engines)
+        flags = [*self._flags, *["--run_ahead"] * runs_ahead]
         settings = ["--scheme", scheme] if scheme else []
-        lines = self._site.run("python", *self._job, *engines, *self._flags, servers=servers, settings=settings)
+        lines = self._site.run("python", *self._job, *engines, *flags, servers=servers, settings=settings)
         return [self._checked(Result(**line)) for line in lines]
 
     def run_horovod(self, horovodrun: Path) -> Result:

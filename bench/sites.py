@@ -1,5 +1,6 @@
 """Where psd_run starts the benchmarks' jobs: on test hosts, on this machine, or on the user's cluster."""
 
+import contextlib
 import json
 import os
 import re
@@ -18,6 +19,7 @@ from bench.options import LINKS, Options
 ROOT = Path(__file__).resolve().parents[1]
 PROGRAMS = Path(sys.executable).parent
 CROWDED = "more workers than cores"
+VARIABLES = {"OMP_NUM_THREADS": "1", "NCCL_IB_DISABLE": "1"}
 
 
 class BenchError(Exception):
@@ -80,6 +82,12 @@ def _cluster(config: Path, options: Options) -> Site:
     )
 
 
+@contextlib.contextmanager
+def lone_worker() -> Iterator[Site]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield Site("none", None, ["localhost"], False, ["-n", 1], ["--servers", 0], Path(folder), (), VARIABLES)
+
+
 def sites(options: Options, default_links: Sequence[str]) -> Iterator[Site]:
     """Each lasts until the next is asked for. On this machine, a worker has one thread, and a server beside it."""
     if options.cluster_config:
@@ -87,16 +95,15 @@ def sites(options: Options, default_links: Sequence[str]) -> Iterator[Site]:
         return
     count = options.hosts
     is_crowded = count > len(os.sched_getaffinity(0))
-    variables = {"OMP_NUM_THREADS": "1", "NCCL_IB_DISABLE": "1"}
     for link in options.links or default_links:
         if (rate := LINKS[link]) is None:
             hosts, flags = ["localhost"] * count, (["-n", count], ["--servers", count])
             with tempfile.TemporaryDirectory() as folder:
-                yield Site("shared memory", None, hosts, is_crowded, *flags, Path(folder), (), variables)
+                yield Site("shared memory", None, hosts, is_crowded, *flags, Path(folder), (), VARIABLES)
             continue
         with make_lab(count) as lab:
             lab.set_rate(rate)
             flags = (["--worker_nodes", ",".join(lab.names)], ["--server_nodes", ",".join(lab.names)])
             yield Site(
-                _rate_name(rate), rate, lab.names, is_crowded, *flags, lab.folder, lab.enter(0, lab.folder), variables
+                _rate_name(rate), rate, lab.names, is_crowded, *flags, lab.folder, lab.enter(0, lab.folder), VARIABLES
             )

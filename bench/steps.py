@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from bench.options import LINKS, MODELS, SPARSE_MODELS, Options
+from bench.options import GPU_MODELS, LINKS, MODELS, SPARSE_MODELS, Options
 from bench.prediction import predict_step_ms
 from bench.race import Race
-from bench.sites import Site, sites
+from bench.sites import Site, lone_worker, sites
 from bench.table import Row
 
 
@@ -14,8 +14,7 @@ def _models(options: Options, default: list[str]) -> list[str]:
 
 
 def _all_models(options: Options) -> list[str]:
-    """DDP sends no sparse gradient over NCCL."""
-    return _models(options, MODELS + SPARSE_MODELS * (options.device == "cpu"))
+    return _models(options, GPU_MODELS if options.device == "cuda" else MODELS + SPARSE_MODELS)
 
 
 def _compare(options: Options, site: Site, model: str) -> Row:
@@ -52,6 +51,24 @@ def steps(options: Options) -> Iterator[Row]:
     for site in sites(options, ["10gbit"] if options.quick else list(LINKS)):
         for model in _all_models(options):
             yield _compare(options, site, model)
+
+
+def adapter(options: Options) -> Iterator[Row]:
+    """What the wrappers add to the step of a lone worker, which does all of its usual work but sends nothing."""
+    with lone_worker() as site:
+        for model in _models(options, GPU_MODELS[1:]):
+            for runs_ahead in (False, True):
+                alone, ddp, ours = Race(options, site, model).run("alone", "ddp", "poseidon", runs_ahead=runs_ahead)
+                yield {
+                    "model": model,
+                    "loss is read": "once in 4 steps" if runs_ahead else "in each step",
+                    "plain ms": alone.median_ms,
+                    "DDP ms": ddp.median_ms,
+                    "Poseidon ms": ours.median_ms,
+                    "widest ±%": max(result.spread for result in (alone, ddp, ours)),
+                    "DDP adds %": 100 * (ddp.median_ms / alone.median_ms - 1),
+                    "Poseidon adds %": 100 * (ours.median_ms / alone.median_ms - 1),
+                }
 
 
 def ablation(options: Options) -> Iterator[Row]:

@@ -1,9 +1,10 @@
-// bench_exchange METHOD REPEATS BYTES [cuda|TURNS]: times the sum or mean of all workers' float32 values, as JSON.
+// bench_exchange METHOD REPEATS BYTES [TURNS] [cuda]: times the sum or mean of all workers' float32 values, as JSON.
 //
 // `mpi` is MPI_Allreduce, and `gradient` a Model's push and wait by the scheme of the settings. Before and after their
 // timed repeats, the first worker prints a line and all pause, so that whoever watches can read the hosts' counters.
 // `both` lets MPI_Allreduce and Session::allreduce take TURNS, on the same memory and the same cores.
-// With `cuda` the values lie on a GPU, and the methods are `gradient` and `nccl`, which is one ncclAllReduce.
+// With `cuda` the values lie on a GPU. `nccl`, one ncclAllReduce, then stands for `mpi`, and takes turns with
+// `gradient`.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <mpi.h>
@@ -118,47 +119,53 @@ void take_turns(int turns, int repeats, std::vector<float>& values) {
   }
 }
 
-void measure_in_session(poseidon::Session& session, bool plain_nccl, bool on_gpu, int repeats,
+/// `turns` is for the method `both`.
+void measure_in_session(poseidon::Session& session, const std::string& method, bool on_gpu, int repeats, int turns,
                         std::vector<float>& values) {
   std::optional<GpuValues> gpu;
   if (on_gpu) gpu.emplace(session, values);
-  Contender contender{session.rank(), session.size(),       [&] { session.barrier(); }, {},
-                      !plain_nccl,    gpu ? &*gpu : nullptr};
-  if (plain_nccl) {
-    contender.exchange = [&] { gpu->nccl_allreduce(); };
-    return measure_between_marks(contender, repeats, values);
-  }
+  const auto contender = [&](std::function<void()> exchange, bool takes_mean) {
+    return Contender{session.rank(),      session.size(), [&] { session.barrier(); },
+                     std::move(exchange), takes_mean,     gpu ? &*gpu : nullptr};
+  };
+  const Contender nccl = contender([&] { gpu->nccl_allreduce(); }, /*takes_mean=*/false);
+  if (method == "nccl") return measure_between_marks(nccl, repeats, values);
+
   const poseidon::Tensor tensor = gpu ? gpu->tensor() : poseidon::Tensor(values.data(), {std::ssize(values)});
   const poseidon::Parameter parameter{"values", {nullptr, tensor.dtype, tensor.shape}};
   poseidon::Model model = gpu ? session.add_model({parameter}, gpu->gpu()) : session.add_model({parameter});
-  contender.exchange = [&] {
+  const auto push_and_wait = [&] {
     model.push(0, {tensor});
     model.wait(0);
   };
-  measure_between_marks(contender, repeats, values);
+  const Contender ours = contender(push_and_wait, /*takes_mean=*/true);
+  if (method == "gradient") return measure_between_marks(ours, repeats, values);
+  for (int turn = 0; turn < turns; ++turn) {
+    take_turn("nccl", nccl, repeats, turn == 0, values);
+    take_turn("poseidon", ours, repeats, turn == 0, values);
+  }
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  const bool on_gpu = argc == 5 && std::string_view(argv[4]) == "cuda";
-  const std::string method = argc == 4 || argc == 5 ? argv[1] : "";
-  const bool in_session = (method == "gradient" && (argc == 4 || on_gpu)) || (method == "nccl" && on_gpu);
-  if (!in_session && !(method == "mpi" && argc == 4) && !(method == "both" && argc == 5 && !on_gpu)) {
+  const bool on_gpu = std::string_view(argv[argc - 1]) == "cuda";
+  const std::string method = argc > 1 ? argv[1] : "";
+  const bool is_known = method == "both" || method == "gradient" || method == (on_gpu ? "nccl" : "mpi");
+  if (!is_known || argc != (method == "both" ? 5 : 4) + (on_gpu ? 1 : 0)) {
     fmt::print(stderr,
-               "usage: bench_exchange mpi|gradient REPEATS BYTES, both REPEATS BYTES TURNS, or nccl|gradient REPEATS "
-               "BYTES cuda\n");
+               "usage: bench_exchange mpi|nccl|gradient REPEATS BYTES [cuda], or both REPEATS BYTES TURNS [cuda]\n");
     return 2;
   }
   const int repeats = std::stoi(argv[2]);
+  const int turns = method == "both" ? std::stoi(argv[4]) : 0;
   std::vector<float> values(std::stoull(argv[3]) / sizeof(float));
-  if (in_session) {
-    return poseidon::run(
-        {}, [&](auto& session) { measure_in_session(session, method == "nccl", on_gpu, repeats, values); });
+  if (on_gpu || method == "gradient") {
+    return poseidon::run({},
+                         [&](auto& session) { measure_in_session(session, method, on_gpu, repeats, turns, values); });
   }
   int level = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &level);
-  method == "both" ? take_turns(std::stoi(argv[4]), repeats, values)
-                   : measure_between_marks(mpi_allreduce(values), repeats, values);
+  method == "both" ? take_turns(turns, repeats, values) : measure_between_marks(mpi_allreduce(values), repeats, values);
   return MPI_Finalize();
 }

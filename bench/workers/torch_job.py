@@ -51,7 +51,13 @@ def join(engines: list[str], device: str) -> tuple[int, Callable[[], object]]:
     if any(engine in POSEIDONS for engine in engines):
         import poseidon
 
-        barrier = poseidon.init().barrier
+        session = poseidon.init()
+        barrier = session.barrier
+        if session.size == 1:  # A lone worker would bypass the adapter, whose cost is then what is measured.
+            from poseidon.torch._step import updates
+
+            session._comm.exchanges = True
+            updates.watch()
     return int(os.environ.get("RANK", 0)), barrier
 
 
@@ -70,8 +76,9 @@ class Trainer:
                 layer.sparse = name.endswith("-sparse")
         self.optimizer = torch.optim.SGD(self.module.parameters(), lr=0.01, momentum=0.9)
         self.model = self._wrap()
+        self._autocast = torch.autocast(device, torch.bfloat16, enabled=workload.autocast)
         torch.manual_seed(1 + rank)
-        self.x, self.labels = workload.batch().to(device), torch.randint(10, (256,)).to(device)
+        self.x, self.labels = workload.batch().to(device), torch.randint(10, (workload.labels,)).to(device)
 
     def _wrap(self) -> Any:
         """The copies start alike, so nobody has to send the first weights."""
@@ -92,23 +99,23 @@ class Trainer:
             self.optimizer = hvd.DistributedOptimizer(self.optimizer, self.module.named_parameters())
         return self.module
 
-    def step(self) -> float:
-        """Returns its time in ms."""
+    def train(self, steps: int) -> float:
+        """Returns a step's time in ms. Only the last loss is read, so until then the script never waits for a GPU."""
         start = time.perf_counter()
-        self.optimizer.zero_grad()
-        scores = self.model(self.x)
-        loss = nn.functional.cross_entropy(scores, self.labels[: len(scores)])
-        torch.autograd.backward(loss)
-        self.optimizer.step()
+        for _ in range(steps):
+            self.optimizer.zero_grad()
+            with self._autocast:
+                scores = self.model(self.x)
+                loss = nn.functional.cross_entropy(scores, self.labels[: len(scores)])
+            torch.autograd.backward(loss)
+            self.optimizer.step()
         self.loss = loss.item()
-        if self.x.is_cuda:
-            torch.cuda.synchronize()
-        return 1e3 * (time.perf_counter() - start)
+        return 1e3 * (time.perf_counter() - start) / steps
 
-    def take_turn(self, steps: int, barrier: Callable[[], object]) -> None:
+    def take_turn(self, steps: int, barrier: Callable[[], object], runs_ahead: bool) -> None:
         barrier()
         before, planned_before = sent_bytes(), self._runtimes_bytes()
-        self.ms += [self.step() for _ in range(steps)]
+        self.ms += [self.train(steps)] * steps if runs_ahead else [self.train(1) for _ in range(steps)]
         barrier()
         self.counted_bytes += max((count - before[name] for name, count in sent_bytes().items()), default=0)
         self.planned_bytes += self._runtimes_bytes() - planned_before
@@ -138,20 +145,22 @@ def main() -> None:
         parser.add_argument(count, type=int)
     parser.add_argument("engines", nargs="+", choices=["alone", "horovod", *DDP_BUCKET_MB, *POSEIDONS])
     parser.add_argument("--keep_memory", action="store_true")
+    parser.add_argument("--run_ahead", action="store_true", help="read the loss once a turn, not once a step")
     arguments = parser.parse_args()
     if arguments.keep_memory:
         keep_freed_memory()
     if arguments.device == "cuda":  # The test hosts all see this machine's GPUs.
         rank = int(os.environ.get("RANK", os.environ.get("HOROVOD_RANK", 0)))
         torch.cuda.set_device(rank % torch.cuda.device_count())
+        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count():
+            os.environ |= {"NCCL_HOSTID": str(rank), "NCCL_SOCKET_IFNAME": "lo"}  # NCCL then lets them share a GPU.
     rank, barrier = join(arguments.engines, arguments.device)
     trainers = [Trainer(engine, arguments.model, rank, arguments.device) for engine in arguments.engines]
     for trainer in trainers:
-        for _ in range(arguments.warmup_steps):
-            trainer.step()
+        trainer.train(arguments.warmup_steps)
     for _ in range(arguments.turns):
         for trainer in trainers:
-            trainer.take_turn(arguments.steps, barrier)
+            trainer.take_turn(arguments.steps, barrier, arguments.run_ahead)
     for trainer in trainers if rank == 0 else ():
         print(json.dumps(trainer.figures()), flush=True)
     if torch.distributed.is_initialized():

@@ -6,10 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from bench.workers.real_models import Gpt2, resnet50
+
 
 class Workload(NamedTuple):
     layers: Callable[[], list[nn.Module]]
     batch: Callable[[], torch.Tensor]
+    labels: int = 256
+    """At least as many as the model gives rows."""
+    autocast: bool = False
 
 
 def head(inputs: int) -> list[nn.Module]:
@@ -49,12 +54,19 @@ class SmallTensors(nn.Module):
         return torch.stack([layer(x) for layer in self.layers]).mean(0)
 
 
+def images(count: int) -> torch.Tensor:
+    return torch.randn(count, 3, 224, 224).contiguous(memory_format=torch.channels_last)
+
+
 WORKLOADS = {
     "mlp": Workload(lambda: head(784), lambda: torch.randn(64, 1, 28, 28)),
     "vgg": Workload(lambda: convolutions([32, 64, 128], {0, 2}) + head(6272), lambda: torch.randn(32, 1, 28, 28)),
     "conv": Workload(conv, lambda: torch.randn(64, 1, 28, 28)),
     "recsys": Workload(recsys, lambda: torch.randint(300_000, (256, 16))),
     "transformer": Workload(transformer, lambda: torch.randint(8192, (2, 64))),
+    "resnet50": Workload(resnet50, lambda: images(256), autocast=True),
+    "resnet50-batch64": Workload(resnet50, lambda: images(64), autocast=True),
+    "gpt2": Workload(lambda: [Gpt2()], lambda: torch.randint(Gpt2.WORDS, (8, Gpt2.CONTEXT)), 8192, autocast=True),
     "small-tensors": Workload(lambda: [SmallTensors()], lambda: torch.randn(2, 8)),
     "tiny": Workload(
         lambda: [nn.Embedding(20_000, 16), nn.Flatten(), nn.Linear(256, 512)], lambda: torch.randint(9, (8, 16))
