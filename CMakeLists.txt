@@ -26,7 +26,8 @@ target_compile_definitions(poseidon_common PUBLIC POSEIDON_VERSION="${PROJECT_VE
 # The library's code is compiled once. Users link the shared library, which exports the public API alone; tests and
 # benchmarks link these objects, to reach what is private.
 add_library(poseidon_objects OBJECT)
-target_link_libraries(poseidon_objects PUBLIC poseidon_common MPI::MPI_CXX OpenMP::OpenMP_CXX onednn ${CMAKE_DL_LIBS})
+target_link_libraries(poseidon_objects PUBLIC poseidon_common MPI::MPI_CXX OpenMP::OpenMP_CXX onednn PkgConfig::xxhash
+  ${CMAKE_DL_LIBS})
 file(STRINGS core/settings/scheme_list.h scheme_list REGEX "^#define")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS core/settings/scheme_list.h)
 string(REGEX MATCHALL "[a-z][a-z0-9_]*\\)" schemes "${scheme_list}")

@@ -74,13 +74,13 @@ Cost estimate_allreduce(const Layer& layer, const CostModel& costs) {
   const double share_bytes = layer.size_bytes() * (costs.workers - 1) / costs.workers;
   // Over NCCL, the sums of a 16-bit type travel as float32.
   const double sent_bytes = share_bytes * (costs.uses_nccl() && is_half(layer.weights.dtype) ? 3 : 2);
-  const double trips = (opening_trips + 2 * (costs.workers - 1)) * layer.latency_share();
+  const double trips = (opening_trips + 2 * (costs.workers - 1)) * costs.latency_share(layer);
   return {.worker_link_s = sent_bytes / costs.rates.link_bytes_per_s,
           .product_s = costs.rebuild_s(layer, layer.most_rows),
           .adding_s = share_bytes / costs.rates.add_bytes_per_s,
           .latency_s = trips * costs.rates.latency_s,
           .bytes_sent = sent_bytes,
-          .memory_bytes = layer.fused_bytes()};
+          .memory_bytes = costs.fused_bytes(layer)};
 }
 
 }  // namespace

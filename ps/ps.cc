@@ -122,14 +122,14 @@ Cost estimate_ps(const Layer& layer, const CostModel& costs) {
   const double copy_s = costs.gpu ? layer.size_bytes() / costs.gpu->copy_bytes_per_s : 0;
   // A server beside a worker takes that host's time: it reads every worker's copy, and copies to and from its own.
   const double passes = costs.nearby_share * (costs.workers / costs.group_size + 2) + (pooled ? 2 : 0);
-  const double trips = (opening_trips + server_trips) * layer.latency_share();
+  const double trips = (opening_trips + server_trips) * costs.latency_share(layer);
   return {.worker_link_s = std::max(costs.server_loads.worker_hosts * link_s, copy_s),
           .server_link_s = costs.server_loads.server_hosts * link_s,
           .product_s = costs.rebuild_s(layer, layer.most_rows),
           .adding_s = passes * bytes / costs.host.add_bytes_per_s,
           .latency_s = trips * std::max(costs.host.latency_s, costs.rates.latency_s),
           .bytes_sent = bytes * (2 - 1 / costs.group_size),
-          .memory_bytes = layer.fused_bytes()};
+          .memory_bytes = costs.fused_bytes(layer)};
 }
 
 void start_servers(const Communicator& workers, const Config& config) {

@@ -126,6 +126,13 @@ std::vector<ByteString> Adapter::allgather(Session& session, const std::string& 
   return job_of(session).collectives().allgather_bytes(call, mine);
 }
 
+void Adapter::open_gpus(Session& session, const Gpu& gpu) {
+  Device& device = job_of(session).open_gpus(gpu);
+  job_of(session).guarded([&] { session.state_->measure_gpus(device); });
+}
+
+void Adapter::when_gpu_is_full(EmptyCache empty_cache) { cuda_module().when_out_of_memory(empty_cache); }
+
 std::vector<std::uint64_t> Adapter::checksums(Session& session, const Gpu& gpu,
                                               const std::vector<ConstTensor>& tensors) {
   Job& job = job_of(session);

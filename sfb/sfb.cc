@@ -4,10 +4,10 @@
 namespace poseidon {
 namespace {
 
-/// Of that many rows of the layer's factors, in the weights' type.
+/// Of that many rows of the layer's factors.
 double factor_bytes(const Layer& layer, std::int64_t rows) {
   const Shape& shape = layer.weights.shape;
-  const std::size_t value_bytes = size_of(layer.weights.dtype);
+  const std::size_t value_bytes = size_of(layer.factor_type());
   const std::size_t row_bytes =
       has_product(layer.factors) ? (shape[0] + shape[1]) * value_bytes : sizeof(std::int64_t) + shape[1] * value_bytes;
   return static_cast<double>(rows) * static_cast<double>(row_bytes);

@@ -17,6 +17,11 @@ using Bytes = std::span<std::byte>;
 using ConstBytes = std::span<const std::byte>;
 using ByteString = std::vector<std::byte>;
 
+struct Copy {
+  ConstBytes from;
+  Bytes to;
+};
+
 constexpr std::size_t kibibyte = std::size_t{1} << 10;
 constexpr std::size_t mebibyte = std::size_t{1} << 20;
 

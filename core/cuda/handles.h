@@ -7,6 +7,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "core/cuda/allocator.h"
 #include "core/cuda/check.h"
 
 namespace poseidon::cuda {
@@ -36,7 +37,7 @@ class Scratch {
     if (count * sizeof(T) > size_bytes_) {
       size_bytes_ = 0;
       if (data_ != nullptr) check(cudaFreeAsync(std::exchange(data_, nullptr), stream_), "cudaFreeAsync");
-      check(cudaMallocAsync(&data_, count * sizeof(T), stream_), "cudaMallocAsync");
+      data_ = allocate_async(count * sizeof(T), stream_);
       size_bytes_ = count * sizeof(T);
     }
     return static_cast<T*>(data_);

@@ -91,9 +91,7 @@ struct Compare {
 };
 
 struct Checksum {
-  Words words;
-  std::size_t threads;
-  std::uint64_t* sum;
+  static std::size_t threads_of(const Run& run) { return threads_for(words_of(run.from, run.size_bytes)); }
 
   /// One to one, and every bit of the input reaches every bit of the output. The constants are SplitMix64's.
   static __device__ std::uint64_t scramble(std::uint64_t value) {
@@ -102,14 +100,71 @@ struct Checksum {
     return value ^ (value >> 31);
   }
 
-  __device__ void operator()(std::size_t thread) const {
+  static __device__ void work(Run run, std::size_t thread, std::size_t threads) {
+    const Words words{static_cast<const unsigned char*>(run.from), run.size_bytes};
     std::uint64_t mine = 0;
     for (std::size_t index = thread; index < words.count(); index += threads) {
       mine += scramble((index + 1) * 0x9e3779b97f4a7c15 + words[index]);
     }
-    atomic_add(sum, mine);
+    atomic_add(static_cast<std::uint64_t*>(run.to), mine);
   }
 };
+
+struct CopyBytes {
+  static std::size_t threads_of(const Run& run) { return (run.size_bytes + 63) / 64; }
+
+  template <class Unit>
+  static __device__ void in_units(Run run, std::size_t thread, std::size_t threads) {
+    for (std::size_t index = thread; index < run.size_bytes / sizeof(Unit); index += threads) {
+      static_cast<Unit*>(run.to)[index] = static_cast<const Unit*>(run.from)[index];
+    }
+  }
+
+  static __device__ void work(Run run, std::size_t thread, std::size_t threads) {
+    const std::size_t low_bits =
+        reinterpret_cast<std::uintptr_t>(run.from) | reinterpret_cast<std::uintptr_t>(run.to) | run.size_bytes;
+    if (low_bits % sizeof(uint4) == 0) return in_units<uint4>(run, thread, threads);
+    if (low_bits % sizeof(std::uint32_t) == 0) return in_units<std::uint32_t>(run, thread, threads);
+    in_units<unsigned char>(run, thread, threads);
+  }
+};
+
+/// As many runs as fit in the 4 KiB of a kernel's arguments. Run k has the threads from `firsts[k]` to `firsts[k + 1]`.
+template <class Work>
+struct Batch {
+  static constexpr std::size_t most_runs = 120;
+
+  Run runs[most_runs];
+  std::size_t firsts[most_runs + 1];
+  std::size_t count;
+
+  __device__ void operator()(std::size_t thread) const {
+    std::size_t low = 0;
+    for (std::size_t high = count; high - low > 1;) {
+      const std::size_t middle = (low + high) / 2;
+      if (firsts[middle] <= thread) {
+        low = middle;
+      } else {
+        high = middle;
+      }
+    }
+    Work::work(runs[low], thread - firsts[low], firsts[low + 1] - firsts[low]);
+  }
+};
+
+template <class Work>
+void in_batches(cudaStream_t stream, const std::vector<Run>& runs) {
+  for (auto next = runs.begin(); next != runs.end();) {
+    Batch<Work> batch{};
+    for (; next != runs.end() && batch.count < Batch<Work>::most_runs; ++next) {
+      if (next->size_bytes == 0) continue;
+      batch.runs[batch.count] = *next;
+      batch.firsts[batch.count + 1] = batch.firsts[batch.count] + Work::threads_of(*next);
+      ++batch.count;
+    }
+    for_each(stream, batch.firsts[batch.count], batch);
+  }
+}
 
 constexpr std::uint64_t no_row = key_limit;
 __device__ std::uint64_t row_of(std::uint64_t key) { return key >> 32; }
@@ -226,10 +281,9 @@ void compare(cudaStream_t stream, const void* a, const void* b, std::size_t size
   for_each(stream, threads_for(words), Compare{words, words_of(b, size_bytes), threads_for(words), differs});
 }
 
-void add_checksum(cudaStream_t stream, const void* data, std::size_t size_bytes, std::uint64_t* sum) {
-  const Words words = words_of(data, size_bytes);
-  for_each(stream, threads_for(words), Checksum{words, threads_for(words), sum});
-}
+void copy_runs(cudaStream_t stream, const std::vector<Run>& runs) { in_batches<CopyBytes>(stream, runs); }
+
+void add_checksums(cudaStream_t stream, const std::vector<Run>& runs) { in_batches<Checksum>(stream, runs); }
 
 void make_keys(cudaStream_t stream, Source indices, std::size_t count, std::size_t first, std::int64_t table_rows,
                std::uint64_t* keys, std::int64_t* bad_index) {

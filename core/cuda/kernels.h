@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 namespace poseidon::cuda {
 
@@ -26,8 +27,17 @@ void scale(cudaStream_t stream, Source from, Target to, std::size_t count, doubl
 /// Sets `differs` to 1 unless the bytes are equal.
 void compare(cudaStream_t stream, const void* a, const void* b, std::size_t size_bytes, std::uint64_t* differs);
 
-/// Adds the bytes' checksum to `sum`. It does not depend on their alignment.
-void add_checksum(cudaStream_t stream, const void* data, std::size_t size_bytes, std::uint64_t* sum);
+/// A model has hundreds of small tensors, so one kernel takes many of these.
+struct Run {
+  const void* from;
+  void* to;
+  std::size_t size_bytes;
+};
+
+void copy_runs(cudaStream_t stream, const std::vector<Run>& runs);
+
+/// Adds each run's checksum to the 64-bit word at `to`. It does not depend on the bytes' alignment.
+void add_checksums(cudaStream_t stream, const std::vector<Run>& runs);
 
 /// A *key* has a table's row in its upper half, and in its lower half the *position* of the factor row to add to it.
 /// So sorting keys brings each row's terms together, in their order. Both must be below this.

@@ -69,9 +69,7 @@ class CudaDriver final : public Driver {
 
   std::byte* allocate(std::size_t size_bytes, Queue queue) override {
     make_current();
-    void* memory = nullptr;
-    check(cudaMallocAsync(&memory, size_bytes, stream(queue)), "cudaMallocAsync");
-    return static_cast<std::byte*>(memory);
+    return static_cast<std::byte*>(allocate_async(size_bytes, stream(queue)));
   }
 
   void release(std::byte* memory) noexcept override {
@@ -114,6 +112,13 @@ class CudaDriver final : public Driver {
     check(cudaMemcpyAsync(to.data(), from.data(), from.size(), cudaMemcpyDefault, stream(queue)), "cudaMemcpyAsync");
   }
 
+  void copy_each(std::span<const Copy> copies, Queue queue) override {
+    make_current();
+    std::vector<Run> runs;
+    for (const auto& [from, to] : copies) runs.push_back({from.data(), to.data(), from.size()});
+    copy_runs(stream(queue), runs);
+  }
+
   void zero(Bytes bytes, Queue queue) override {
     if (bytes.empty()) return;
     make_current();
@@ -135,9 +140,9 @@ class CudaDriver final : public Driver {
     const std::lock_guard lock(scratch_mutex_);
     const std::span sums(checksums_->take<std::uint64_t>(runs.size()), runs.size());
     zero(std::as_writable_bytes(sums), Queue::work);
-    for (std::size_t run = 0; run < runs.size(); ++run) {
-      add_checksum(stream(Queue::work), runs[run].data(), runs[run].size(), sums.data() + run);
-    }
+    std::vector<Run> summed;
+    for (const ConstBytes run : runs) summed.push_back({run.data(), &sums[summed.size()], run.size()});
+    add_checksums(stream(Queue::work), summed);
     copy(std::as_bytes(sums), std::as_writable_bytes(std::span(checksums, runs.size())), Queue::work);
   }
 
@@ -231,8 +236,10 @@ std::unique_ptr<Driver> open(int index) {
   return std::make_unique<CudaDriver>(index);
 }
 
+void when_out_of_memory(EmptyCache empty_cache) { empty_frameworks_cache = empty_cache; }
+
 }  // namespace
 }  // namespace poseidon::cuda
 
-extern "C" POSEIDON_API const poseidon::CudaModule poseidon_cuda{POSEIDON_VERSION, poseidon::cuda::count_gpus,
-                                                                 poseidon::cuda::open};
+extern "C" POSEIDON_API const poseidon::CudaModule poseidon_cuda{
+    POSEIDON_VERSION, poseidon::cuda::count_gpus, poseidon::cuda::open, poseidon::cuda::when_out_of_memory};

@@ -13,7 +13,7 @@ constexpr std::size_t band_bytes = 64 * mebibyte;
 
 void check_blas(cublasStatus_t status, const char* call) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
-  throw DriverError(std::string("cuBLAS failed in ") + call + ": " + cublasGetStatusString(status));
+  throw DriverError(std::string("cuBLAS failed in ") + call + ": " + blas().status_string(status));
 }
 
 cudaDataType blas_type(DType dtype) {
@@ -31,14 +31,14 @@ int blas_extent(std::size_t extent) {
 Products::Products(cudaStream_t stream, int capability, std::int64_t* bad_index)
     : stream_(stream), capability_(capability), bad_index_(bad_index) {
   cublasHandle_t handle = nullptr;
-  check_blas(cublasCreate(&handle), "cublasCreate");
+  check_blas(blas().create(&handle), "cublasCreate");
   blas_.reset(handle);
-  check_blas(cublasSetStream(handle, stream), "cublasSetStream");
+  check_blas(blas().set_stream(handle, stream), "cublasSetStream");
 }
 
 int Products::blas_version() const {
   int version = 0;
-  check_blas(cublasGetVersion(blas_.get(), &version), "cublasGetVersion");
+  check_blas(blas().get_version(blas_.get(), &version), "cublasGetVersion");
   return version;
 }
 
@@ -82,10 +82,10 @@ void Products::linear(std::span<const ScaledFactors> pairs, const Tensor& gradie
   const auto multiply = [&]<class Wide>(Wide alpha, cublasComputeType_t compute, Range rows, void* out) {
     const Wide beta = add ? 1 : 0;
     // cuBLAS reads by columns, so it sees every matrix transposed, and computes the gradient's transpose xᵀdy.
-    check_blas(cublasGemmEx(blas_.get(), CUBLAS_OP_N, CUBLAS_OP_T, blas_extent(width), blas_extent(rows.size()),
-                            blas_extent(rows_in(pairs)), &alpha, x, blas_type(stacked), blas_extent(width),
-                            dy + rows.begin * size_of(stacked), blas_type(stacked), blas_extent(height), &beta, out,
-                            blas_type(wide), blas_extent(width), compute, CUBLAS_GEMM_DEFAULT),
+    check_blas(blas().gemm(blas_.get(), CUBLAS_OP_N, CUBLAS_OP_T, blas_extent(width), blas_extent(rows.size()),
+                           blas_extent(rows_in(pairs)), &alpha, x, blas_type(stacked), blas_extent(width),
+                           dy + rows.begin * size_of(stacked), blas_type(stacked), blas_extent(height), &beta, out,
+                           blas_type(wide), blas_extent(width), compute, CUBLAS_GEMM_DEFAULT),
                "cublasGemmEx");
   };
   if (wide == DType::float64) return multiply(1.0, CUBLAS_COMPUTE_64F, {0, height}, gradient.data);

@@ -1,10 +1,9 @@
 // From sufficient factors to a gradient, on the GPU.
 #pragma once
 
-#include <cublas_v2.h>
-
 #include <span>
 
+#include "core/cuda/blas.h"
 #include "core/cuda/handles.h"
 #include "core/cuda/kernels.h"
 #include "core/math/factors.h"
@@ -24,7 +23,7 @@ class Products {
 
  private:
   struct Destroy {
-    void operator()(cublasHandle_t handle) const { static_cast<void>(cublasDestroy(handle)); }
+    void operator()(cublasHandle_t handle) const { static_cast<void>(blas().destroy(handle)); }
   };
 
   [[nodiscard]] DType stack_type(std::span<const ScaledFactors> pairs, DType gradient) const;

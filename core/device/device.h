@@ -45,6 +45,7 @@ class Device {
   virtual void lead(Stream caller) = 0;
 
   virtual void copy(ConstBytes from, Bytes to) = 0;
+  virtual void copy_each(std::span<const Copy> copies) = 0;
   virtual void zero(Bytes bytes) = 0;
   /// to = scale · from, between floating-point types. Or copies int32 or int64 indices to int64, and ignores `scale`.
   virtual void convert(const ConstTensor& from, const Tensor& to, double scale) = 0;
@@ -63,6 +64,7 @@ class Device {
   /// Overwrites the gradient as `rebuild` does, while the other tasks go on.
   virtual Task rebuild_aside(Executor& executor, FactorKind kind, std::vector<ScaledFactors> pairs, Tensor gradient,
                              bool allow_tf32) = 0;
+  virtual Task copy_each_aside(std::vector<Copy> copies) = 0;
   /// Resizes a buffer of the device's memory.
   virtual Task reserve(Buffer& buffer, std::size_t size_bytes) = 0;
   /// Lends the bytes to `use` in host memory. With `Access::write`, they hold nothing at its start.

@@ -23,8 +23,7 @@ void* load_module() {
                     path.string()));
   }
   if (void* loaded = dlopen(path.c_str(), RTLD_NOW)) return loaded;
-  throw Error(
-      fmt::format("GPUs need cuBLAS and NCCL, of the major versions that Poseidon was built with: {}", dlerror()));
+  throw Error(fmt::format("GPUs need NCCL 2, which PyTorch's builds for CUDA bring along: {}", dlerror()));
 }
 
 }  // namespace

@@ -75,6 +75,8 @@ class Driver {
 
   /// Either side may be pinned memory.
   virtual void copy(ConstBytes from, Bytes to, Queue queue) = 0;
+  /// Within the GPU, and in far less time than a call for each.
+  virtual void copy_each(std::span<const Copy> copies, Queue queue) = 0;
   virtual void zero(Bytes bytes, Queue queue) = 0;
   /// to = from · multiplier / divisor, between any floating-point types, or in place. Indices are only copied,
   /// from int32 or int64 to int64.
@@ -92,12 +94,17 @@ class Driver {
   [[nodiscard]] virtual std::unique_ptr<Nccl> connect(ConstBytes id, int worker, int workers) = 0;
 };
 
+/// Has a framework give back the GPU's memory that it keeps and does not use. Any thread may call it.
+using EmptyCache = void (*)() noexcept;
+
 /// What the module exports, under the name `poseidon_cuda`.
 struct CudaModule {
   const char* version;
   /// At least 1. Throws if there is no driver or no GPU.
   int (*count_gpus)();
   std::unique_ptr<Driver> (*open)(int index);
+  /// An allocation that fails is then tried once more.
+  void (*when_out_of_memory)(EmptyCache empty_cache);
 };
 
 /// Loads the module. Throws if this build has none, or its libraries are missing.

@@ -1,5 +1,6 @@
 #include <fmt/core.h>
 #include <oneapi/dnnl/dnnl.h>
+#include <xxhash.h>
 
 #include <algorithm>
 
@@ -37,6 +38,9 @@ class HostDevice final : public Device {
   void lead(Stream /*caller*/) override {}
 
   void copy(ConstBytes from, Bytes to) override { std::ranges::copy(from, to.begin()); }
+  void copy_each(std::span<const Copy> copies) override {
+    for (const auto& [from, to] : copies) copy(from, to);
+  }
   void zero(Bytes bytes) override { std::ranges::fill(bytes, std::byte{0}); }
 
   void convert(const ConstTensor& from, const Tensor& to, double scale) override {
@@ -52,7 +56,7 @@ class HostDevice final : public Device {
   void compare(ConstBytes a, ConstBytes b, std::uint64_t* differs) override { *differs = text_of(a) != text_of(b); }
 
   void checksum(std::span<const ConstBytes> runs, std::uint64_t* checksums) override {
-    for (const ConstBytes run : runs) *checksums++ = crc32_of(run);
+    for (const ConstBytes run : runs) *checksums++ = XXH3_64bits(run.data(), run.size());
   }
 
   void rebuild(FactorKind kind, std::span<const ScaledFactors> pairs, const Tensor& gradient, bool add,
@@ -67,6 +71,11 @@ class HostDevice final : public Device {
     return executor.run_aside([kind, pairs = std::move(pairs), gradient = std::move(gradient)] {
       poseidon::rebuild(kind, pairs, gradient, /*add=*/false);
     });
+  }
+
+  Task copy_each_aside(std::vector<Copy> copies) override {
+    copy_each(copies);
+    co_return;
   }
 
   Task reserve(Buffer& buffer, std::size_t size_bytes) override {

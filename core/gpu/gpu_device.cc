@@ -19,6 +19,10 @@ Task GpuDevice::rebuild_aside(Executor& /*executor*/, FactorKind kind, std::vect
   });
 }
 
+Task GpuDevice::copy_each_aside(std::vector<Copy> copies) {
+  return thread_.run(Queue::upload, [this, copies = std::move(copies)] { driver_->copy_each(copies, Queue::upload); });
+}
+
 Task GpuDevice::reserve(Buffer& buffer, std::size_t size_bytes) {
   if (buffer.fits(size_bytes)) {
     buffer.resize(size_bytes);

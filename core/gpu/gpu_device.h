@@ -34,6 +34,7 @@ class GpuDevice final : public Device {
   void lead(Stream caller) override { driver_->lead(caller); }
 
   void copy(ConstBytes from, Bytes to) override { driver_->copy(from, to, Queue::work); }
+  void copy_each(std::span<const Copy> copies) override { driver_->copy_each(copies, Queue::work); }
   void zero(Bytes bytes) override { driver_->zero(bytes, Queue::work); }
   void convert(const ConstTensor& from, const Tensor& to, double scale) override {
     driver_->scale(from, to, scale, 1, Queue::work);
@@ -53,6 +54,7 @@ class GpuDevice final : public Device {
   Task caught_up() override { return thread_.pass(driver_->record_event(Queue::work)); }
   Task rebuild_aside(Executor& executor, FactorKind kind, std::vector<ScaledFactors> pairs, Tensor gradient,
                      bool allow_tf32) override;
+  Task copy_each_aside(std::vector<Copy> copies) override;
   Task reserve(Buffer& buffer, std::size_t size_bytes) override;
   Task on_host(Bytes bytes, Access access, std::function<Task(Bytes)> use) override;
 

@@ -7,12 +7,7 @@
 namespace poseidon {
 namespace {
 
-/// A slice pays for a ring's latency, which grows with the workers. Within a host, nothing urgent waits for long.
-std::size_t slice_bytes_for(const Communicator& workers) {
-  constexpr std::size_t largest_bytes = 64 * mebibyte;
-  if (std::ranges::count(workers.hosts(), workers.hosts().front()) == workers.size()) return largest_bytes;
-  return std::min(workers.size() * 2 * mebibyte, largest_bytes);
-}
+constexpr std::size_t largest_slice_bytes = 64 * mebibyte;
 
 Tensor run_of(const Tensor& values, Range range) {
   return {bytes_of(values, range).data(), values.dtype, {static_cast<std::int64_t>(range.size())}};
@@ -21,7 +16,7 @@ Tensor run_of(const Tensor& values, Range range) {
 }  // namespace
 
 NcclGroup::NcclGroup(const Communicator& workers, Driver& driver, GpuThread& thread)
-    : workers_(workers), driver_(driver), thread_(thread), slice_bytes_(slice_bytes_for(workers)) {
+    : workers_(workers), driver_(driver), thread_(thread), slice_bytes_(largest_slice_bytes) {
   workers.transport().listen(turn_channel, [this](int /*peer*/, ConstBytes payload) {
     turns_.push_back(ByteReader(payload).read<MessageId>());
     advance();
@@ -31,6 +26,12 @@ NcclGroup::NcclGroup(const Communicator& workers, Driver& driver, GpuThread& thr
 Task NcclGroup::connect(ByteString id) {
   return thread_.run(Queue::traffic,
                      [this, id = std::move(id)] { thread_.connect(id, workers_.me(), workers_.size()); });
+}
+
+void NcclGroup::fit_link(double bytes_per_s, std::size_t call_bytes) {
+  link_bytes_per_s_ = bytes_per_s;
+  // A slice pays for a ring's latency, which grows with the workers.
+  slice_bytes_ = std::min(std::max(call_bytes, workers_.size() * 2 * mebibyte), largest_slice_bytes);
 }
 
 Task NcclGroup::take_turn(MessageId id, Priority priority, Slice slice) {

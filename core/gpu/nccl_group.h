@@ -26,8 +26,8 @@ class NcclGroup {
 
   /// With the id that the chief's driver has made.
   Task connect(ByteString id);
-  /// Sizes the window.
-  void set_link_rate(double bytes_per_s) { link_bytes_per_s_ = bytes_per_s; }
+  /// Sizes the window and the slices, while nothing travels. Until then, slices are as large as they can be.
+  void fit_link(double bytes_per_s, std::size_t call_bytes);
 
   /// The round's weighted mean of floating-point values, in place. Adds what it sends to `bytes_sent`.
   Task allreduce(const Round& round, Tensor values, std::uint64_t& bytes_sent);
@@ -52,7 +52,6 @@ class NcclGroup {
   const Communicator& workers_;
   Driver& driver_;
   GpuThread& thread_;
-  /// NCCL's order of adding depends on it, so it does not follow any measurement.
   std::size_t slice_bytes_;
   double link_bytes_per_s_ = 0;
 

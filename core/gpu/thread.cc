@@ -13,10 +13,10 @@ struct Cancelled {};
 
 constexpr std::size_t number_of(Queue queue) { return static_cast<std::size_t>(queue); }
 
-/// A fraction of the quiet so far, so that the end of a long wait is noticed only a little later.
+/// A fraction of the quiet so far. At the end of backward, the GPU idles for as long as this thread oversleeps.
 std::chrono::nanoseconds nap_since(Clock::time_point last_change) {
   using namespace std::chrono_literals;
-  return std::clamp<std::chrono::nanoseconds>((Clock::now() - last_change) / 16, 10us, 1ms);
+  return std::clamp<std::chrono::nanoseconds>((Clock::now() - last_change) / 512, 10us, 1ms);
 }
 
 }  // namespace

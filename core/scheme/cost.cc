@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "core/math/tensor_view.h"
+
 namespace poseidon {
 
 CostModel::CostModel(const Placement& placement, const Rates& host_rates, const std::optional<GpuRates>& gpu_rates)
@@ -32,11 +34,23 @@ CostModel::CostModel(const Placement& placement, const Rates& host_rates, const 
   server_loads = one_host ? ShardLoads{.worker_hosts = 2} : shard_loads(placement);
 }
 
+double CostModel::fused_bytes(const Layer& layer) const {
+  return is_fused(layer.weights.size_bytes(), bucket_bytes()) ? layer.size_bytes() : 0;
+}
+
+double CostModel::latency_share(const Layer& layer) const {
+  const bool shares = is_fused(layer.weights.size_bytes(), bucket_bytes());
+  return shares ? layer.size_bytes() / static_cast<double>(bucket_bytes()) : 1;
+}
+
 double CostModel::rebuild_s(const Layer& layer, std::int64_t rows) const {
   if (layer.factors == FactorKind::none) return 0;
   const auto count = static_cast<double>(rows);
   if (has_product(layer.factors)) {
-    return 2 * count * static_cast<double>(layer.weights.count()) / rates.gemm_flops_per_s;
+    double flops_per_s = rates.gemm_flops_per_s;
+    if (gpu && is_half(layer.factor_type())) flops_per_s = gpu->half_gemm_flops_per_s;
+    if (gpu && layer.factor_type() == DType::float32 && layer.allow_tf32) flops_per_s = gpu->tf32_gemm_flops_per_s;
+    return 2 * count * static_cast<double>(layer.weights.count()) / flops_per_s;
   }
   const auto row_bytes = static_cast<double>(layer.weights.shape[1] * size_of(layer.weights.dtype));
   if (layer.factors == FactorKind::sparse) return count * row_bytes / rates.add_bytes_per_s;

@@ -3,6 +3,7 @@
 
 #include <poseidon/gradient.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -11,9 +12,17 @@
 
 namespace poseidon {
 
-/// Dense tensors under this size are fused, into buckets of at most the second size.
-constexpr std::size_t fused_tensor_bytes = std::size_t{128} << 10;
-constexpr std::size_t fused_bucket_bytes = std::size_t{512} << 10;
+/// Small dense tensors are fused into buckets. This is the most that one holds on the host; a GPU's may be larger.
+constexpr std::size_t host_bucket_bytes = std::size_t{512} << 10;
+constexpr bool is_fused(std::size_t tensor_bytes, std::size_t bucket_bytes) { return tensor_bytes < bucket_bytes / 4; }
+
+/// A call to NCCL has a fixed cost, so it should take some milliseconds of the link. The order of its sums depends on
+/// its size, so there are only four sizes, which change at rates that lie far from those of common links.
+constexpr std::size_t gpu_call_bytes_for(double link_bytes_per_s) {
+  std::size_t size_bytes = std::size_t{64} << 20;
+  while (size_bytes > (1 << 20) && static_cast<double>(size_bytes) > 0.008 * link_bytes_per_s) size_bytes /= 4;
+  return size_bytes;
+}
 
 /// One-way trips before the first byte of a result is back, beyond those of the data itself: the roll call and a grant.
 constexpr double opening_trips = 2;
@@ -35,6 +44,10 @@ struct GpuRates {
   /// To the host and back, both at once.
   double copy_bytes_per_s = 1;
   bool uses_nccl = false;
+  /// `rates` has that of float32.
+  double half_gemm_flops_per_s = 1;
+  double tf32_gemm_flops_per_s = 1;
+  std::size_t call_bytes = 0;  ///< From `gpu_call_bytes_for`, or from a checkpoint.
 };
 
 struct Layer {
@@ -44,13 +57,11 @@ struct Layer {
   std::int64_t most_rows = 0;   ///< On one worker.
   std::int64_t total_rows = 0;  ///< On all.
   std::string why_no_factors = {};
+  std::optional<DType> expected_factor_type = {};
+  bool allow_tf32 = false;
 
+  [[nodiscard]] DType factor_type() const { return expected_factor_type.value_or(weights.dtype); }
   [[nodiscard]] double size_bytes() const { return static_cast<double>(weights.size_bytes()); }
-  /// If the layer goes dense: the room that it takes in a shared bucket, and its part of the bucket's latency.
-  [[nodiscard]] double fused_bytes() const { return size_bytes() < fused_tensor_bytes ? size_bytes() : 0; }
-  [[nodiscard]] double latency_share() const {
-    return size_bytes() < fused_tensor_bytes ? size_bytes() / fused_bucket_bytes : 1;
-  }
 };
 
 /// Of one step, from the moment at which backward has the layer's factors or gradient.
@@ -75,6 +86,10 @@ struct CostModel {
     return !has_product(layer.factors) || rates.unlike_rounding.empty();
   }
   [[nodiscard]] bool uses_nccl() const { return gpu && gpu->uses_nccl; }
+  [[nodiscard]] std::size_t bucket_bytes() const { return std::max(gpu ? gpu->call_bytes : 0, host_bucket_bytes); }
+  /// If the layer goes dense: the room that it takes in a shared bucket, and its part of the bucket's latency.
+  [[nodiscard]] double fused_bytes(const Layer& layer) const;
+  [[nodiscard]] double latency_share(const Layer& layer) const;
 
   Rates host;
   std::optional<GpuRates> gpu;

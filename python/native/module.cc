@@ -27,6 +27,20 @@ std::vector<std::uint64_t> gpu_checksums(Session& session, const std::vector<Con
   return Adapter::checksums(session, {.index = gpu, .stream = stream_at(stream)}, tensors);
 }
 
+void empty_torchs_cache() noexcept {
+  const nb::gil_scoped_acquire acquire;
+  try {
+    nb::module_::import_("torch.cuda").attr("empty_cache")();
+  } catch (nb::python_error& error) {
+    error.discard_as_unraisable("torch.cuda.empty_cache");
+  }
+}
+
+void open_gpus(Session& session, int gpu) {
+  Adapter::open_gpus(session, {.index = gpu});
+  close_before_cuda_ends(session);
+}
+
 std::vector<std::string> allgather_text(Session& session, const std::string& call, const std::string& text) {
   std::vector<std::string> texts;
   for (const ByteString& bytes : Adapter::allgather(session, call, bytes_of(text))) texts.emplace_back(text_of(bytes));
@@ -67,6 +81,7 @@ void bind_session(nb::module_& module) {
       .def_prop_ro("is_traced", &Adapter::is_traced)
       .def_prop_ro("forces_factors", &Adapter::forces_factors)
       .def("worker_name", &Adapter::worker_name, "worker"_a)
+      .def("open_gpus", &open_gpus, "gpu"_a, MayWait())
       .def("gpu_checksums", &gpu_checksums, "arrays"_a.noconvert(), "gpu"_a, "stream"_a.none(), MayWait())
       .def("allow_late_finish", &Adapter::allow_late_finish)
       .def("fail", &Adapter::fail, MayWait())
@@ -76,9 +91,11 @@ void bind_session(nb::module_& module) {
         self.close();
       });
   bind_collectives(session);
+  bind_buffers(module);
   bind_replica(module, session);
   bind_store(module, session);
   module.def("open_session", &open_session, "settings"_a, nb::rv_policy::reference);
+  module.def("empty_torchs_cache_when_full", [] { Adapter::when_gpu_is_full(empty_torchs_cache); });
   module.def("watch_ctrl_c", &watch_ctrl_c);
   module.def("intercept_stop_signal", &Adapter::intercept_stop_signal, "signal"_a);
   module.def("stop_answering_signals", &stop_answering_signals);

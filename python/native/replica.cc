@@ -88,6 +88,12 @@ class BoundReplica final : public Replica {
     if (leaves()) in_use_[ticket].factors.clear();
   }
 
+  [[nodiscard]] nb::list buffers_with(const std::vector<std::size_t>& tickets) const {
+    nb::list means;
+    for (const std::size_t ticket : tickets) means.append(nb::make_tuple(in_use_[ticket].key, in_use_[ticket].tensor));
+    return means;
+  }
+
   template <class Result = void>
   Result call(const char* method, const auto&... arguments) {
     const nb::gil_scoped_acquire acquire;
@@ -114,10 +120,13 @@ class BoundReplica final : public Replica {
   void receive_rows(Key key, int sparse_dims, std::int64_t count) override {
     call("receive_rows", key, sparse_dims, count);
   }
+  void receive_whole(const std::vector<std::size_t>& tickets) override {
+    const nb::gil_scoped_acquire acquire;
+    call("receive_whole", buffers_with(tickets));
+  }
   void receive(const std::vector<std::size_t>& tickets) override {
     const nb::gil_scoped_acquire acquire;
-    nb::list means;
-    for (const std::size_t ticket : tickets) means.append(nb::make_tuple(in_use_[ticket].key, in_use_[ticket].tensor));
+    const nb::list means = buffers_with(tickets);
     in_use_.clear();
     call("receive", means);
   }
@@ -156,6 +165,9 @@ void bind_replica(nb::module_& module, nb::class_<Session>& session) {
       .def("declare", &BoundReplica::declare)
       .def("set_samples", &BoundReplica::set_samples, MayWait())
       .def("count_rows", &BoundReplica::count_rows)
+      .def("expect_factors", [](BoundReplica& self, Replica::Key key, const std::string& dtype,
+                                bool allow_tf32) { self.expect_factors(key, dtype_named(dtype), allow_tf32); })
+      .def_prop_ro("native_buffers", [](BoundReplica& self) { return self.buffers(); })
       .def("add_input", &BoundReplica::add_input, "key"_a, "input"_a.noconvert(), stream, MayWait())
       .def("add_dense", &BoundReplica::add_dense, "key"_a, "tensor"_a, "address"_a, "has_dense"_a,
            "factors"_a.noconvert(), "allow_tf32"_a, stream)

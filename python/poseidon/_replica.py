@@ -110,6 +110,9 @@ class Replica(_native.Replica):
             if key in self.slots_by_key:
                 self.slots_by_key[key].receive(buffer)
 
+    def receive_whole(self, means: Sequence[tuple[int, Any]]) -> None:
+        self.receive(means)
+
     def receive_rows(self, key: int, sparse_dims: int, count: int) -> None:
         if key in self.slots_by_key:
             self.slots_by_key[key].receive_rows(sparse_dims, count)

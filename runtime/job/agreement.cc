@@ -29,6 +29,25 @@ void check_parameter(Device& device, const Parameter& parameter) {
   }
 }
 
+/// What one worker expects of a layer's factors.
+struct ExpectedFactors {
+  std::int64_t rows = 0;
+  DType type = DType::float32;
+  bool allow_tf32 = false;
+
+  static auto fields(auto& self) { return std::tie(self.rows, self.type, self.allow_tf32); }
+
+  /// The plan goes by the dearest of the workers' factors.
+  void add_to(Layer& layer) const {
+    if (rows == 0) return;
+    const bool is_first = layer.total_rows == 0;
+    if (is_first || size_of(type) > size_of(layer.factor_type())) layer.expected_factor_type = type;
+    layer.allow_tf32 = allow_tf32 && (is_first || layer.allow_tf32);
+    layer.most_rows = std::max(layer.most_rows, rows);
+    layer.total_rows += rows;
+  }
+};
+
 /// All that must be equal on the workers, in the words of the error.
 std::string signature(const Parameter& parameter) {
   std::string text = fmt::format("'{}' {}", parameter.name, describe(parameter.weights));
@@ -69,19 +88,16 @@ std::vector<Layer> agree_on_model(Job& job, Device& device, const std::vector<Pa
   });
   std::vector<Layer> layers;
   NamedValues signatures;
-  std::vector<std::int64_t> rows;
+  std::vector<ExpectedFactors> expected;
   for (const Parameter& parameter : parameters) {
     signatures.emplace_back(fmt::format("parameter {}", layers.size()), signature(parameter));
     layers.push_back({parameter.name, parameter.weights, parameter.factors, 0, 0, parameter.why_no_factors});
-    rows.push_back(parameter.rows);
+    expected.push_back({parameter.rows, parameter.factor_type.value_or(parameter.weights.dtype), parameter.allow_tf32});
   }
-  const auto everyones_rows = job.collectives().allgather_values("add_model()", rows);
+  const auto everyones = job.collectives().allgather_values("add_model()", expected);
   require_equal_values(job, "models", signatures);
-  for (const std::vector<std::int64_t>& theirs : everyones_rows) {
-    for (std::size_t index = 0; index < layers.size(); ++index) {
-      layers[index].most_rows = std::max(layers[index].most_rows, theirs[index]);
-      layers[index].total_rows += theirs[index];
-    }
+  for (const std::vector<ExpectedFactors>& theirs : everyones) {
+    for (std::size_t index = 0; index < layers.size(); ++index) theirs[index].add_to(layers[index]);
   }
   return layers;
 }

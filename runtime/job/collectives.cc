@@ -5,6 +5,7 @@
 #include <array>
 #include <cstring>
 
+#include "core/gpu/nccl_group.h"
 #include "core/keeper/status_page.h"
 #include "core/math/tensor_view.h"
 #include "runtime/job/job.h"
@@ -27,6 +28,15 @@ Task ring_broadcast(const Communicator& workers, MessageId id, int root, Bytes b
   };
   if (!is_first) transport.receive({workers.peer(workers.left()), id, bytes.size(), bytes.data(), pass_on}, done);
   co_await done;
+}
+
+Task broadcast_through_host(const Communicator& workers, MessageId id, int root, Device& device,
+                            std::vector<Bytes> buffers) {
+  const auto pass_on = [&workers, id, root](std::uint64_t number, Bytes piece) {
+    return ring_broadcast(workers, id.plus(number), root, piece);
+  };
+  const Access access = workers.me() == root ? Access::read : Access::write;
+  return in_pieces(workers.transport().executor(), device, std::move(buffers), access, pass_on);
 }
 
 Task send_to_chief(const Communicator& workers, MessageId id, ConstBytes mine, std::span<const Buffer> others) {
@@ -132,13 +142,15 @@ void Collectives::allgather(const ConstTensor& mine, const Tensor& all) {
 }
 
 void Collectives::copy_from(int root, Device& device, std::span<const Bytes> buffers, const std::string& call) {
-  const Communicator& workers = job_.workers();
-  if (workers.size() == 1) return;
-  const auto pass_on = [&, id = next_id()](std::uint64_t number, Bytes piece) {
-    return ring_broadcast(workers, id.plus(number), root, piece);
-  };
-  const Access access = workers.me() == root ? Access::read : Access::write;
-  run(in_pieces(workers.transport().executor(), device, {buffers.begin(), buffers.end()}, access, pass_on), call);
+  if (job_.workers().size() == 1) return;
+  run(broadcast_through_host(job_.workers(), next_id(), root, device, {buffers.begin(), buffers.end()}), call);
+}
+
+Task Collectives::broadcast_after_roll_call(MessageId id, int root, Device& device, Bytes bytes) {
+  if (device.nccl_group() == nullptr) return broadcast_through_host(job_.workers(), id, root, device, {bytes});
+  std::vector<Bytes> parts(job_.workers().size());
+  parts[root] = bytes;
+  return device.nccl_group()->broadcast_each(id, urgent_priority, std::move(parts));
 }
 
 std::vector<Buffer> Collectives::gather_bytes(ConstBytes mine, const std::string& call) {

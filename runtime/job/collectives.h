@@ -39,6 +39,8 @@ class Collectives {
   }
   /// Copies the root's bytes to all, along the ring. The caller has seen to it that the sizes agree.
   void copy_from(int root, Device& device, std::span<const Bytes> buffers, const std::string& call);
+  /// The same for a task that all workers are known to be in. GPUs use NCCL if they can.
+  Task broadcast_after_roll_call(MessageId id, int root, Device& device, Bytes bytes);
   /// Returns every other worker's bytes, of whatever sizes, on the chief. Elsewhere, it returns none.
   std::vector<Buffer> gather_bytes(ConstBytes mine, const std::string& call);
 

@@ -1,6 +1,5 @@
 #include <array>
 
-#include "core/gpu/nccl_group.h"
 #include "runtime/job/probe.h"
 
 namespace poseidon {
@@ -36,31 +35,38 @@ class GpuProbe {
     });
   }
 
-  double gemm_flops_per_s() {
+  /// Tensor cores multiply bfloat16 as quickly as float16.
+  double gemm_flops_per_s(DType factor_type, bool allow_tf32) {
     constexpr std::int64_t side = 2048;
     constexpr std::size_t most_rows = 4096;
     static_assert((side + most_rows) * side * sizeof(float) <= most_bytes);
     const Tensor gradient(memory_.bytes().data(), DType::float32, {side, side});
     const auto multiply = [&](std::size_t rows) {
-      const ConstTensor factor(memory_.bytes().data() + gradient.size_bytes(), DType::float32,
+      const ConstTensor factor(memory_.bytes().data() + gradient.size_bytes(), factor_type,
                                {static_cast<std::int64_t>(rows), side});
-      gpu_.rebuild(FactorKind::linear, std::array{ScaledFactors{{factor, factor}}}, gradient, /*add=*/false,
-                   /*allow_tf32=*/false);
+      for (int repeat = 0; repeat < repeats; ++repeat) {
+        gpu_.rebuild(FactorKind::linear, std::array{ScaledFactors{{factor, factor}}}, gradient, /*add=*/false,
+                     allow_tf32);
+      }
       job_.catch_up(gpu_, probe_call);
     };
-    return 2.0 * side * side * grow(1, most_rows, short_s, multiply);
+    return 2.0 * side * side * repeats * grow(1, most_rows, short_s, multiply);
   }
 
   double add_bytes_per_s() {
-    return grow(2 * mebibyte, most_bytes / 2, short_s, [&](std::size_t size_bytes) {
-      gpu_.copy(memory_.bytes().first(size_bytes), memory_.bytes().last(size_bytes));
-      job_.catch_up(gpu_, probe_call);
-    });
+    return repeats * grow(2 * mebibyte, most_bytes / 2, short_s, [&](std::size_t size_bytes) {
+             for (int repeat = 0; repeat < repeats; ++repeat) {
+               gpu_.copy(memory_.bytes().first(size_bytes), memory_.bytes().last(size_bytes));
+             }
+             job_.catch_up(gpu_, probe_call);
+           });
   }
 
  private:
   static constexpr std::size_t most_bytes = 64 * mebibyte;
   static constexpr double short_s = 0.002;
+  /// A fast GPU is done with all of the memory sooner than the host can notice.
+  static constexpr int repeats = 4;
 
   [[nodiscard]] int workers() const { return job_.workers().size(); }
 
@@ -93,12 +99,12 @@ class GpuProbe {
 GpuRates measure_gpu_rates(Job& job, Device& gpu) {
   if (job.workers().size() == 1) return {};
   GpuProbe probe(job, gpu);
-  GpuRates found{{probe.latency_s(), probe.link_bytes_per_s(), probe.gemm_flops_per_s(), probe.add_bytes_per_s(),
-                  find_unlike_rounding(job, gpu.kind())},
-                 probe.copy_bytes_per_s(),
-                 gpu.nccl_group() != nullptr};
-  if (found.uses_nccl) job.engine().locked([&] { gpu.nccl_group()->set_link_rate(found.rates.link_bytes_per_s); });
-  return found;
+  return {{probe.latency_s(), probe.link_bytes_per_s(), probe.gemm_flops_per_s(DType::float32, /*allow_tf32=*/false),
+           probe.add_bytes_per_s(), find_unlike_rounding(job, gpu.kind())},
+          probe.copy_bytes_per_s(),
+          gpu.nccl_group() != nullptr,
+          probe.gemm_flops_per_s(DType::float16, /*allow_tf32=*/false),
+          probe.gemm_flops_per_s(DType::float32, /*allow_tf32=*/true)};
 }
 
 }  // namespace poseidon

@@ -12,6 +12,9 @@ class __attribute__((visibility("hidden"))) Session::State {
   explicit State(const Settings& settings) : job(std::make_shared<Job>(settings)) {}
 
   Model add_model(Device& device, std::vector<Parameter> parameters);
+  /// Collectives, which do their work once. A checkpoint may be resumed between the two.
+  void measure_gpus(Device& gpu);
+  void size_gpu_calls(Device& gpu);
 
   std::shared_ptr<Job> job;
   std::optional<Rates> rates;

@@ -111,26 +111,30 @@ std::vector<Choice> choose_schemes(std::span<const Layer> layers, const CostMode
   return choices;
 }
 
-std::vector<std::vector<std::size_t>> form_buckets(std::span<const Layer> layers, std::span<const Choice> choices) {
+std::vector<std::vector<std::size_t>> form_buckets(std::span<const Layer> layers, std::span<const Choice> choices,
+                                                   std::size_t most_bytes) {
   struct Open {
-    std::size_t bucket = 0;
-    std::size_t size_bytes = fused_bucket_bytes + 1;
+    std::optional<std::size_t> bucket;
+    std::size_t room_bytes = 0;
   };
   std::map<std::pair<const SchemeType*, DType>, Open> open;
   std::vector<std::vector<std::size_t>> buckets;
+  std::size_t earlier_bytes = 0;
   for (std::size_t index = 0; index < layers.size(); ++index) {
     const std::size_t size_bytes = layers[index].weights.size_bytes();
-    if (choices[index].scheme->sends_factors || size_bytes >= fused_tensor_bytes) {
+    const std::size_t bucket_bytes = std::clamp(earlier_bytes, host_bucket_bytes, most_bytes);
+    earlier_bytes += size_bytes;
+    if (choices[index].scheme->sends_factors || !is_fused(size_bytes, bucket_bytes)) {
       buckets.push_back({index});
       continue;
     }
     Open& current = open[{choices[index].scheme, layers[index].weights.dtype}];
-    if (current.size_bytes + size_bytes > fused_bucket_bytes) {
-      current = {buckets.size(), 0};
+    if (!current.bucket || size_bytes > current.room_bytes) {
+      current = {buckets.size(), bucket_bytes};
       buckets.emplace_back();
     }
-    buckets[current.bucket].push_back(index);
-    current.size_bytes += size_bytes;
+    buckets[current.bucket.value()].push_back(index);
+    current.room_bytes -= size_bytes;
   }
   return buckets;
 }

@@ -47,17 +47,26 @@ PlanCache::Plan PlanCache::choose(std::span<const Layer> layers, const CostModel
   return plan;
 }
 
+std::size_t PlanCache::gpu_call_bytes(double link_bytes_per_s) {
+  const std::lock_guard lock(mutex_);
+  if (gpu_call_bytes_ == 0) gpu_call_bytes_ = gpu_call_bytes_for(link_bytes_per_s);
+  return gpu_call_bytes_;
+}
+
 std::string PlanCache::encode(const Placement& placement, const Config& config) const {
   const std::lock_guard lock(mutex_);
   nlohmann::json models = nlohmann::json::object();
   for (const auto& [key, entry] : entries_) models[key] = {{"schemes", entry.schemes}, {"rows", entry.rows}};
-  return nlohmann::json{{"cluster", cluster_of(placement, config)}, {"models", models}}.dump();
+  nlohmann::json encoded{{"cluster", cluster_of(placement, config)}, {"models", models}};
+  if (gpu_call_bytes_ > 0) encoded["gpu_call_bytes"] = gpu_call_bytes_;
+  return encoded.dump();
 }
 
 void PlanCache::adopt(const std::string& encoded, const Placement& placement, const Config& config) {
   const std::lock_guard lock(mutex_);
   const nlohmann::json saved = nlohmann::json::parse(encoded);
   if (saved.at("cluster") != cluster_of(placement, config)) return;
+  if (gpu_call_bytes_ == 0) gpu_call_bytes_ = saved.value("gpu_call_bytes", std::size_t{0});
   for (const auto& [key, plan] : saved.at("models").items()) {
     entries_[key] = {plan.at("schemes"), plan.at("rows"), /*is_adopted=*/true};
   }

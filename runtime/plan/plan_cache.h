@@ -21,6 +21,9 @@ class PlanCache {
   /// The checkpoint's plan, unless a layer's factors have over twice the rows that it was made for. Or else a new one.
   Plan choose(std::span<const Layer> layers, const CostModel& costs, const Config& config);
 
+  /// The size of the GPUs' buckets and slices: the checkpoint's, or else the one for the link.
+  std::size_t gpu_call_bytes(double link_bytes_per_s);
+
   /// As JSON.
   [[nodiscard]] std::string encode(const Placement& placement, const Config& config) const;
   /// Takes nothing from a job whose ranks stood otherwise, or whose settings allowed other schemes.
@@ -36,6 +39,7 @@ class PlanCache {
 
   mutable std::mutex mutex_;
   std::map<std::string, Entry> entries_;
+  std::size_t gpu_call_bytes_ = 0;
 };
 
 }  // namespace poseidon

@@ -20,6 +20,12 @@ struct POSEIDON_API Adapter {
   /// A collective: every worker's bytes, whatever their count. `call` says what it is for, and must be the same on all.
   static std::vector<ByteString> allgather(Session& session, const std::string& call, ConstBytes mine);
 
+  /// A collective. It starts NCCL and measures the GPUs, which a model's first plan would otherwise do when the
+  /// framework holds the most memory.
+  static void open_gpus(Session& session, const Gpu& gpu);
+  /// `empty_cache` has the framework give back the GPU's memory that it does not use. Any thread may call it.
+  static void when_gpu_is_full(void (*empty_cache)() noexcept);
+
   /// One for each tensor on the GPU, as its stream will leave it. Waits for that stream, and for no other rank.
   static std::vector<std::uint64_t> checksums(Session& session, const Gpu& gpu,
                                               const std::vector<ConstTensor>& tensors);

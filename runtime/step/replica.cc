@@ -16,6 +16,7 @@ Parameter as_rows(Parameter parameter, int sparse_dims, bool needs_own_name) {
   for (int dim = 0; const std::int64_t extent : parameter.weights.shape) matrix[dim++ < sparse_dims ? 0 : 1] *= extent;
   parameter.weights.shape = matrix;
   parameter.factors = FactorKind::sparse;
+  parameter.factor_type.reset();
   if (needs_own_name) parameter.name += fmt::format(" (sparse in {})", sparse_dims);
   return parameter;
 }
@@ -36,7 +37,8 @@ std::set<std::string> unlike_common_parts(std::span<const StepReport* const> rep
 Replica::Replica(Session& session)
     : session_(session),
       replica_check_([&session](int worker) { return Adapter::worker_name(session, worker); },
-                     "They are left as they are, as DDP would leave them") {}
+                     "They are left as they are, as DDP would leave them"),
+      buffers_(session) {}
 
 Replica::~Replica() = default;
 
@@ -53,6 +55,11 @@ void Replica::set_parameters(const std::vector<std::pair<Key, Parameter>>& param
 void Replica::set_samples(std::int64_t samples) {
   if (model_) model_->set_samples(samples);
   samples_ = samples;
+}
+
+void Replica::expect_factors(Key key, DType type, bool allow_tf32) {
+  entries_.at(key).factor_type = type;
+  entries_.at(key).allow_tf32 = allow_tf32;
 }
 
 void Replica::push_input(Key key, const ConstTensor& input, Stream stream) {
@@ -98,7 +105,7 @@ const StepReport& Replica::report(std::int64_t samples, bool takes_part) {
   set_samples(samples);
   Summary summary = summarise(takes_part);
   stream_ = summary.stream;
-  StepReport report{{}, 0, false, {}, summary.starts_step, summary.sample, std::move(summary.note)};
+  StepReport report{{}, 0, false, !buffers_.empty(), {}, summary.starts_step, summary.sample, std::move(summary.note)};
   for (const auto& [key, number] : summary.common) report.common[entries_.at(key).parameter.name] = number;
   for (const Key key : listed_) {
     Entry& entry = entries_.at(key);
@@ -131,15 +138,22 @@ void Replica::start_round() {
   if (!without_part.empty()) add_parts(without_part, /*are_common=*/false);
 }
 
-void Replica::finish_round() {
-  for (const auto& [key, sparse_dims, route] : planned_) {
-    const std::optional<std::size_t> ticket = std::exchange(route->sent, std::nullopt);
-    if (!ticket || !model_->wait(*route->index, stream_)) continue;
-    if (sparse_dims == dense) {
-      means_.push_back(*ticket);
-    } else {
-      receive_rows(key, sparse_dims, model_->row_count(*route->index));
+void Replica::finish_round(bool is_only_round) {
+  while (model_) {
+    const std::vector<std::pair<std::size_t, bool>> means = model_->wait_some(stream_);
+    if (means.empty()) return;
+    std::vector<std::size_t> whole;
+    for (const auto& [index, exists] : means) {
+      const auto& [key, sparse_dims, route] = planned_[index];
+      const std::size_t ticket = std::exchange(route->sent, std::nullopt).value();
+      if (!exists) continue;
+      if (sparse_dims == dense) {
+        (is_only_round && entries_.at(key).routes.size() == 1 ? whole : means_).push_back(ticket);
+      } else {
+        receive_rows(key, sparse_dims, model_->row_count(index));
+      }
     }
+    if (!whole.empty()) receive_whole(whole);
   }
 }
 
@@ -163,7 +177,8 @@ void Replica::exchange(std::span<const StepReport* const> reports, bool takes_pa
     if (takes_part && report_->common.contains(name)) own_unlike.push_back(keys_.at(name));
   }
 
-  finish_round();
+  finish_round(/*is_only_round=*/later_rounds == 0 && unlike.empty());
+  buffers_.finish_keeping();
   if (!unplanned.empty() || std::ranges::any_of(reports, &StepReport::rows_have_changed)) plan(unplanned);
   if (!own_unlike.empty()) add_parts(own_unlike, /*are_common=*/true);
   for (std::size_t round = 0; round < later_rounds + (unlike.empty() ? 0 : 1); ++round) {
@@ -184,6 +199,8 @@ void Replica::plan(const std::set<std::pair<std::string, int>>& added) {
   for (const Key key : listed_) {
     Entry& entry = entries_.at(key);
     entry.parameter.rows = entry.history.plan();
+    entry.parameter.factor_type = entry.factor_type;
+    entry.parameter.allow_tf32 = entry.allow_tf32;
     for (auto& [sparse_dims, route] : entry.routes) {
       if (!route.index) continue;
       const bool is_second = !keys.empty() && keys.back() == key;

@@ -22,6 +22,7 @@
 #include <vector>
 
 #include "runtime/step/row_history.h"
+#include "runtime/step/shared_buffers.h"
 #include "runtime/sync/replica_check.h"
 
 namespace poseidon {
@@ -31,14 +32,15 @@ struct StepReport {
   std::vector<std::pair<std::string, int>> unplanned;  ///< Names and sparse dimensions.
   std::size_t later_rounds = 0;
   bool rows_have_changed = false;
+  bool has_buffers = false;
   std::map<std::string, std::uint64_t> common;  ///< This and the rest are from `Replica::Summary`.
   bool starts_step = true;
   std::int64_t sample = 0;
   std::string note;
 
   static auto fields(auto& self) {
-    return std::tie(self.unplanned, self.later_rounds, self.rows_have_changed, self.common, self.starts_step,
-                    self.sample, self.note);
+    return std::tie(self.unplanned, self.later_rounds, self.rows_have_changed, self.has_buffers, self.common,
+                    self.starts_step, self.sample, self.note);
   }
 };
 
@@ -80,11 +82,15 @@ class POSEIDON_API Replica {
   void set_samples(std::int64_t samples);
   /// Adds to the layer's factor rows in this step, whether or not it gives them as factors.
   void count_rows(Key key, std::int64_t rows) { entries_.at(key).rows += rows; }
+  /// For the next plan, as in `Parameter`.
+  void expect_factors(Key key, DType type, bool allow_tf32);
   void push_input(Key key, const ConstTensor& input, Stream stream);
   /// Returns whether the part has left. Its buffer, and the factors of one that is held, are in use until `receive`.
   bool add(Key key, Part part, Stream stream);
   [[nodiscard]] std::uint64_t bytes_sent(Key key) const;
   ReplicaCheck& replica_check() { return replica_check_; }
+  /// If it has any, the adapter has called `sum` by the end of `summarise`.
+  SharedBuffers& buffers() { return buffers_; }
   /// A collective that counts a step, and runs the replica check if one is due.
   void check_weights(bool samples_differ);
 
@@ -110,7 +116,10 @@ class POSEIDON_API Replica {
   virtual void follow_plan(const Schemes& schemes) = 0;
   /// A round has brought a sparse mean. The adapter takes it by `read_rows`, if it wants it.
   virtual void receive_rows(Key key, int sparse_dims, std::int64_t count) = 0;
-  /// The tickets of the buffers that hold parts of a mean, in the order of the rounds. All other memory is free again.
+  /// The tickets of buffers that hold a whole mean, while others may still travel. An adapter that hands those back at
+  /// once has little left to do when the last has come, which is when a GPU idles.
+  virtual void receive_whole(const std::vector<std::size_t>& tickets) = 0;
+  /// The tickets of the other buffers that hold parts of a mean, in the order of the rounds. All else is free again.
   virtual void receive(const std::vector<std::size_t>& tickets) = 0;
   /// All weights, and those that the program is known to have written to since their update.
   virtual std::pair<std::vector<Fingerprint>, std::set<std::string>> fingerprints() = 0;
@@ -136,6 +145,8 @@ class POSEIDON_API Replica {
     Parameter parameter;
     std::map<int, Route> routes;  ///< By sparse dimensions.
     RowHistory history;
+    std::optional<DType> factor_type;
+    bool allow_tf32 = false;
     bool goes_by_factors = false;
     // In this step:
     std::int64_t rows = 0;
@@ -150,7 +161,7 @@ class POSEIDON_API Replica {
 
   void push(Route& route, const Part& part, Stream stream);
   void start_round();
-  void finish_round();
+  void finish_round(bool is_only_round = false);
   void plan(const std::set<std::pair<std::string, int>>& added);
   [[nodiscard]] bool is_planned(const std::string& name) const;
 
@@ -161,6 +172,7 @@ class POSEIDON_API Replica {
   std::vector<Planned> planned_;
   std::unique_ptr<Model> model_;
   ReplicaCheck replica_check_;
+  SharedBuffers buffers_;
   std::int64_t samples_ = 1;
 
   // From `report` until `end_step`:

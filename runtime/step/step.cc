@@ -103,6 +103,11 @@ class Step {
   void average(int number, Replica& replica) const {
     std::vector<const StepReport*> reports;
     for (const int worker : trainers_) reports.push_back(&replies_[worker].reports.at(number));
+    if (std::ranges::all_of(replies_, [&](const Reply& reply) { return reply.reports.at(number).has_buffers; })) {
+      replica.buffers().start_keeping(trainers_.front());
+    } else {
+      replica.buffers().forget_kept();
+    }
     replica.exchange(reports, takes_part_);
     // A worker without data has missed updates, so its weights are known to differ.
     if (reports.size() < replies_.size() || std::ranges::none_of(reports, &StepReport::starts_step)) return;

@@ -50,13 +50,14 @@ void Bucket::push(std::size_t member, const Gradient& gradient, std::int64_t sam
   if (!is_fused()) return start({gradient.buffer, pushed.i_have}, samples);
 
   pushed.buffer = bytes_of(gradient.buffer);
-  if (pushed.i_have) {
-    device_.copy(pushed.buffer, pushed.slot);
-  } else {
-    device_.zero(pushed.slot);
-  }
+  if (!pushed.i_have) device_.zero(pushed.slot);
   if (++pushed_ < members_.size()) return;
   pushed_ = 0;
+  std::vector<Copy> copies;
+  for (const Member& each : members_) {
+    if (each.i_have) copies.push_back({each.buffer, each.slot});
+  }
+  device_.copy_each(copies);
   const auto count = static_cast<std::int64_t>(fused_.bytes().size() / size_of(dtype_));
   start({Tensor(fused_.bytes().data(), dtype_, {count}), std::ranges::any_of(members_, &Member::i_have)}, samples);
 }
@@ -69,6 +70,7 @@ void Bucket::start(const Gradient& gradient, std::int64_t samples) {
   scheme_->stage(gradient);
   Task staged = device_.caught_up();
   travelling_ = true;
+  started_ = Clock::now();
   job_.engine().start(exchange(shared_from_this(), std::move(staged), std::move(payload)));
 }
 
@@ -129,9 +131,11 @@ void Bucket::count_traffic() {
 
 void Bucket::finish() {
   scheme_->finish(round_);
+  std::vector<Copy> copies;
   for (const Member& member : members_) {
-    if (is_fused() && member.anyone_has) device_.copy(member.slot, member.buffer);
+    if (is_fused() && member.anyone_has) copies.push_back({member.slot, member.buffer});
   }
+  device_.copy_each(copies);
   count_traffic();
   arrived_ = false;
   travelling_ = false;

@@ -26,6 +26,7 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
 
   /// Whether an exchange has started and is not finished.
   [[nodiscard]] bool travelling() const { return travelling_; }
+  [[nodiscard]] Clock::time_point started() const { return started_; }
   /// Whether its traffic is over, so that `finish` may be called. Any thread may ask.
   [[nodiscard]] bool arrived() const { return arrived_.load(std::memory_order_acquire); }
   void finish();
@@ -75,6 +76,7 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
 
   std::size_t pushed_ = 0;
   bool travelling_ = false;
+  Clock::time_point started_;
   bool stops_ = false;
   std::atomic<bool> arrived_ = false;
   std::atomic<std::uint64_t> finished_steps_ = 0;

@@ -6,6 +6,7 @@
 #include <exception>
 #include <mutex>
 
+#include "core/gpu/nccl_group.h"
 #include "core/keeper/status_page.h"
 #include "core/math/factors.h"
 #include "core/math/tensor_view.h"
@@ -54,7 +55,7 @@ void check_gradient(Device& device, const Parameter& parameter, const Gradient& 
 class __attribute__((visibility("hidden"))) Model::State {
  public:
   State(std::shared_ptr<Job> job, Device& device, std::vector<Parameter> parameters, std::span<const Layer> layers,
-        std::span<const Choice> choices, const Rates& rates)
+        std::span<const Choice> choices, const CostModel& costs)
       : job_(std::move(job)),
         device_(device),
         parameters_(std::move(parameters)),
@@ -64,7 +65,7 @@ class __attribute__((visibility("hidden"))) Model::State {
       const Choice& choice = choices[index];
       plan_.push_back({parameters_[index].name, std::string(choice.scheme->name), choice.bytes_per_step, choice.why});
     }
-    for (const std::vector<std::size_t>& indices : form_buckets(layers, choices)) {
+    for (const std::vector<std::size_t>& indices : form_buckets(layers, choices, costs.bucket_bytes())) {
       std::vector<const Parameter*> members;
       members.reserve(indices.size());
       for (const std::size_t index : indices) members.push_back(&parameters_[index]);
@@ -78,7 +79,7 @@ class __attribute__((visibility("hidden"))) Model::State {
     for (const Route& route : routes_) channels.push_back(route.bucket->channel());
     // A program runs ahead of its GPU, so there the times of its calls say nothing of the computing.
     const std::vector<LayerId> ids = job_->recorder().register_layers(
-        layers, std::move(channels), device.is_gpu() ? std::nullopt : std::optional(rates));
+        layers, std::move(channels), device.is_gpu() ? std::nullopt : std::optional(costs.host));
     for (std::size_t index = 0; index < routes_.size(); ++index) {
       routes_[index].id = ids[index];
       routes_[index].gradient_name = fmt::format("the gradient of '{}'", parameters_[index].name);
@@ -157,11 +158,6 @@ class __attribute__((visibility("hidden"))) Model::State {
     check_step_is_whole(index);
     const Bucket& wanted = *route.bucket;
     const std::uint64_t step = route.pushes;
-    const auto wait_unlocked = [&](const std::function<bool()>& done, const Awaited& what) {
-      lock.unlock();
-      job_->engine().wait(done, what);
-      lock.lock();
-    };
     const auto has_arrived = [](const Route* each) { return each->bucket->arrived(); };
     const auto is_over = [&] { return wanted.arrived() || wanted.finished_steps() >= step; };
     while (!is_over()) {
@@ -169,17 +165,49 @@ class __attribute__((visibility("hidden"))) Model::State {
       for (const Route* other : factor_routes_) {
         if (!is_over() && has_arrived(other)) finish(*other);
       }
-      if (!is_over())
-        wait_unlocked([&] { return is_over() || std::ranges::any_of(factor_routes_, has_arrived); }, awaited(index));
+      if (is_over()) break;
+      wait_unlocked(
+          lock, [&] { return is_over() || std::ranges::any_of(factor_routes_, has_arrived); }, awaited(index));
     }
     if (wanted.finished_steps() < step) finish(route);
-    while (replica_check_.travelling()) {
-      wait_unlocked([&] { return !replica_check_.travelling(); }, replica_check_.awaited());
+    hand_over(lock, stream);
+    return end_wait(route, step);
+  }
+
+  std::vector<std::pair<std::size_t, bool>> wait_some(Stream stream) {
+    struct Open {
+      std::size_t index;
+      std::uint64_t step;
+    };
+    std::unique_lock lock(mutex_);
+    std::vector<Open> open;
+    for (std::size_t index = 0; index < routes_.size(); ++index) {
+      if (!routes_[index].awaits_wait) continue;
+      check_step_is_whole(index);
+      open.push_back({index, routes_[index].pushes});
     }
-    device_.lead(stream);
-    if (!wanted.travelling() && wanted.stops()) job_->agree_to_stop();
-    if (route.pushes == step) route.awaits_wait = false;  // Another thread may have gone on to the next step.
-    return wanted.has_gradient(route.member);
+    if (open.empty()) return {};
+    const auto is_over = [&](const Open& each) {
+      const Bucket& bucket = *routes_[each.index].bucket;
+      return bucket.arrived() || bucket.finished_steps() >= each.step;
+    };
+    const auto any_is_over = [&] { return std::ranges::any_of(open, is_over); };
+    // A worker that is late shows first in the exchange that started first.
+    const Open first =
+        std::ranges::min(open, {}, [&](const Open& each) { return routes_[each.index].bucket->started(); });
+    while (!any_is_over()) wait_unlocked(lock, any_is_over, awaited(first.index));
+
+    std::vector<Open> over;
+    for (const Open& each : open) {
+      if (!is_over(each)) continue;
+      if (routes_[each.index].bucket->finished_steps() < each.step) finish(routes_[each.index]);
+      over.push_back(each);
+    }
+    hand_over(lock, stream);
+    std::vector<std::pair<std::size_t, bool>> means;
+    means.reserve(over.size());
+    for (const auto& [index, step] : over) means.emplace_back(index, end_wait(routes_[index], step));
+    return means;
   }
 
   std::int64_t row_count(std::size_t index) {
@@ -290,6 +318,25 @@ class __attribute__((visibility("hidden"))) Model::State {
     return {.channel = route.bucket->channel(), .describe = text, .layer = route.id, .step = route.pushes};
   }
 
+  void wait_unlocked(std::unique_lock<std::mutex>& lock, const std::function<bool()>& done, const Awaited& what) {
+    lock.unlock();
+    job_->engine().wait(done, what);
+    lock.lock();
+  }
+
+  /// From here on, the caller's stream may read the means that are finished, and write the weights.
+  void hand_over(std::unique_lock<std::mutex>& lock, Stream stream) {
+    const auto is_checked = [&] { return !replica_check_.travelling(); };
+    while (!is_checked()) wait_unlocked(lock, is_checked, replica_check_.awaited());
+    device_.lead(stream);
+  }
+
+  bool end_wait(Route& route, std::uint64_t step) {
+    if (!route.bucket->travelling() && route.bucket->stops()) job_->agree_to_stop();
+    if (route.pushes == step) route.awaits_wait = false;  // Another thread may have gone on to the next step.
+    return route.bucket->has_gradient(route.member);
+  }
+
   void finish(const Route& route) {
     const auto begin = job_->timeline().now();
     route.bucket->finish();
@@ -322,6 +369,18 @@ class __attribute__((visibility("hidden"))) Model::State {
   std::int64_t samples_ = 1;
 };
 
+void Session::State::measure_gpus(Device& gpu) {
+  if (!gpu_rates) gpu_rates = measure_gpu_rates(*job, gpu);
+}
+
+void Session::State::size_gpu_calls(Device& gpu) {
+  measure_gpus(gpu);
+  if (gpu_rates->call_bytes > 0) return;
+  gpu_rates->call_bytes = job->plans().gpu_call_bytes(gpu_rates->rates.link_bytes_per_s);
+  if (gpu.nccl_group() == nullptr) return;
+  job->engine().locked([&] { gpu.nccl_group()->fit_link(gpu_rates->rates.link_bytes_per_s, gpu_rates->call_bytes); });
+}
+
 Model Session::State::add_model(Device& device, std::vector<Parameter> parameters) {
   if (job->is_asynchronous()) {
     throw Error(
@@ -329,7 +388,7 @@ Model Session::State::add_model(Device& device, std::vector<Parameter> parameter
   }
   const std::vector<Layer> layers = agree_on_model(*job, device, parameters);
   if (!rates) rates = measure_rates(*job);
-  if (device.is_gpu() && !gpu_rates) gpu_rates = measure_gpu_rates(*job, device);
+  if (device.is_gpu()) size_gpu_calls(device);
   const CostModel costs(job->placement(), *rates, device.is_gpu() ? gpu_rates : std::nullopt);
   const PlanCache::Plan plan = job->plans().choose(layers, costs, job->config());
   if (plan.is_new) job->print_on_chief(format_plan(layers, plan.choices, costs));
@@ -340,7 +399,7 @@ Model Session::State::add_model(Device& device, std::vector<Parameter> parameter
   }
   if (!weights.empty()) job->catch_up(device, "the weights");
   job->collectives().copy_from(0, device, weights, "the chief's weights");
-  return Model(std::make_unique<Model::State>(job, device, std::move(parameters), layers, plan.choices, *rates));
+  return Model(std::make_unique<Model::State>(job, device, std::move(parameters), layers, plan.choices, costs));
 }
 
 Model Session::add_model(std::vector<Parameter> parameters) {
@@ -369,6 +428,9 @@ bool Model::wait(std::size_t parameter, Stream stream) {
 }
 void Model::wait_all(Stream stream) {
   for (std::size_t parameter = 0; parameter < plan().size(); ++parameter) wait(parameter, stream);
+}
+std::vector<std::pair<std::size_t, bool>> Model::wait_some(Stream stream) {
+  return state_->job().guarded([&] { return state_->wait_some(stream); });
 }
 std::int64_t Model::row_count(std::size_t parameter) const { return state_->row_count(parameter); }
 void Model::read_rows(std::size_t parameter, const Tensor& indices, const Tensor& values, Stream stream) {

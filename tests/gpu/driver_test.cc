@@ -141,6 +141,48 @@ TEST_F(GpuDriver, ChecksumsSeeEveryBitAndItsPlaceButNotTheAlignment) {
   }
 }
 
+TEST_F(GpuDriver, CopiesAndSumsMoreRunsThanOneKernelTakes) {
+  constexpr std::size_t count = 300;
+  constexpr std::size_t stride = 1024;
+  const ByteString source = random_bytes(count * stride);
+  ByteString expected(source.size());
+  const Bytes from = put(source);
+  const Bytes to = put(expected);
+  std::vector<Copy> copies;
+  std::vector<ConstBytes> runs;
+  for (std::size_t run = 0; run < count; ++run) {
+    const std::size_t unit = std::size_t{1} << run % 3 * 2;
+    const auto random_units = [&](std::size_t most) { return generator() % most * unit; };
+    const std::size_t size = random_units(60);
+    const std::size_t first = run * stride + random_units(4);
+    const std::size_t target = run * stride + random_units(4);
+    std::copy_n(&source[first], size, &expected[target]);
+    copies.push_back({from.subspan(first, size), to.subspan(target, size)});
+    runs.push_back(copies.back().from);
+    runs.emplace_back(copies.back().to);
+  }
+  driver->copy_each(copies, Queue::work);
+  std::uint64_t* const sums = pinned_words(runs.size() + 1);
+  driver->checksum(runs, sums);
+  driver->checksum({&runs.back(), 1}, sums + runs.size());
+  const Values found = get({to.data(), DType::uint8, {std::ssize(to)}});
+  EXPECT_TRUE(std::ranges::equal(bytes_of(found.view()), expected));
+  for (std::size_t run = 0; run < runs.size(); run += 2) {
+    EXPECT_EQ(sums[run], sums[run + 1]) << run;
+    EXPECT_EQ(sums[run] == 0, runs[run].empty()) << run;
+  }
+  EXPECT_EQ(sums[runs.size()], sums[runs.size() - 1]);
+}
+
+TEST_F(DoubleDriver, TriesAnAllocationAgainOnceTheFrameworkHasMadeRoom) {
+  set_variable("FAKE_CUDA_FAIL", "cudaMallocAsync:1");
+  cuda_module().when_out_of_memory([]() noexcept { unsetenv("FAKE_CUDA_FAIL"); });
+  std::byte* const memory = driver->allocate(8, Queue::work);
+  cuda_module().when_out_of_memory(nullptr);
+  EXPECT_TRUE(driver->holds(memory));
+  driver->release(memory);
+}
+
 TEST_F(DoubleDriver, NamesTheCallThatFailed) {
   const Tensor square = put(Values::filled(DType::float32, {2, 2}, 1));
   const ScaledFactors pair{{square, square}};

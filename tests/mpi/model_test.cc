@@ -48,6 +48,34 @@ TEST_P(AnyModel, KeepsHundredsOfTinyParametersApart) {
   });
 }
 
+TEST_P(AnyModel, HandsOverEachMeanOnceAsItComes) {
+  run({}, [](Session& session, const Place& place) {
+    const Shape shape{40'000};
+    const Tensor form(nullptr, DType::float32, shape);
+    Model model = place.add_model({{"early", form}, {"unused", form}, {"late", form}});
+    std::array gradients{place.filled(DType::float32, shape, 2 * session.rank()),
+                         place.filled(DType::float32, shape, 0), place.filled(DType::float32, shape, 5)};
+    model.push(0, {gradients[0].view()}, place.stream());
+    model.push(1, {gradients[1].view(), /*has_dense=*/false}, place.stream());
+    std::vector<std::pair<std::size_t, bool>> means;
+    const auto wait_for = [&](std::size_t count) {
+      while (means.size() < count) std::ranges::copy(model.wait_some(place.stream()), std::back_inserter(means));
+    };
+    // The others push the last one only when the chief has the first two, so it must not wait for all.
+    if (session.is_chief()) {
+      model.push(2, {gradients[2].view()}, place.stream());
+      wait_for(2);
+      EXPECT_THAT(gradients[0].doubles(), all_equal(session.size() - 1));
+    }
+    session.barrier();
+    if (!session.is_chief()) model.push(2, {gradients[2].view()}, place.stream());
+    wait_for(3);
+    EXPECT_THAT(means, testing::UnorderedElementsAre(std::pair(0, true), std::pair(1, false), std::pair(2, true)));
+    EXPECT_THAT(gradients[2].doubles(), all_equal(5));
+    EXPECT_THAT(model.wait_some(place.stream()), testing::IsEmpty());
+  });
+}
+
 TEST_P(AnyModel, SendsOnlyTheTouchedRowsOfAnEmbeddingAndAnEarlyInputOnce) {
   run({{"scheme", "sfb"}}, [](Session& session, const Place& place) {
     Placed table = place.put({DType::float32, {100'000, 16}});

@@ -25,7 +25,7 @@ from poseidon.torch._staleness import StoredModule, step_counter
 from poseidon.torch._step.reducer import reducer
 from poseidon.torch._step.replica import Replica
 from poseidon.torch._step.stand_in import ReducerStandIn, say_stepping_aside
-from poseidon.torch._wrapping import attach
+from poseidon.torch._wrapping import attach, open_gpus
 
 _DDPS_PARAMETERS = inspect.signature(DistributedDataParallel.__init__).parameters
 _LATER_ARGUMENTS = list(itertools.dropwhile(lambda name: name != "static_graph", _DDPS_PARAMETERS))[1:]
@@ -105,6 +105,7 @@ class DataParallel(DistributedDataParallel):
             comm.settled()
             replica = self._attach()
             self._start_from_chief(init_sync, starts_with_buffers)
+            open_gpus(replica)
             replica.enrol()
 
     def _start_afresh(self) -> None:

@@ -20,7 +20,7 @@ from poseidon.torch._gradients.syncing import DdpRule
 from poseidon.torch._staleness import step_counter
 from poseidon.torch._step.reducer import reducer
 from poseidon.torch._step.stand_in import ReducerStandIn, say_stepping_aside
-from poseidon.torch._wrapping import attach
+from poseidon.torch._wrapping import attach, open_gpus
 
 MakeReducer = Callable[[DistributedDataParallel], None]
 
@@ -102,7 +102,10 @@ def take_over(wrapper: Any, make_pytorchs: MakeReducer) -> None:
         return make_pytorchs(wrapper)
     reducer().comm.native.allow_late_finish()
     ddp.overlook(wrapper)
+    is_first = not reducer().replicas() and not reducer().roll_calls  # A later one may be one worker's own copy.
     wrapper.reducer = wrapper.logger = _Reducer(wrapper, make_pytorchs)
+    if is_first:
+        open_gpus(wrapper.reducer.replica)
     return None
 
 

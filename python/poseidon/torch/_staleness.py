@@ -14,7 +14,7 @@ from poseidon._stores import Stored, stores_of
 from poseidon.torch._base import engine
 from poseidon.torch._base.copies import make_equal
 from poseidon.torch._base.members import buffers_of, check_supported, parameters_of
-from poseidon.torch._base.tensors import packed, real, sample_of
+from poseidon.torch._base.tensors import checksum, packed, real, sample_of
 
 
 class StepCounter:
@@ -73,7 +73,9 @@ class StoredModule(Stored):
 
     def on_forward(self) -> None:
         if self._samples is not None:
-            self._samples.add(sample_of([each for each in self.parameters().values() if each.requires_grad], -1))
+            self._samples.add(
+                checksum(sample_of([each for each in self.parameters().values() if each.requires_grad], -1))
+            )
             if len(self._samples) > 3:
                 raise Error("under 'staleness', the weights must be updated by a torch.optim.Optimizer")
 

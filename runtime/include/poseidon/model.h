@@ -9,7 +9,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace poseidon {
@@ -27,6 +29,10 @@ struct Parameter {
   std::int64_t rows = 0;
   /// What the plan says if the parameter has no factors, or no rows.
   std::string why_no_factors = {};
+  /// The type that the factors are expected to have, if that is not the weights', as under mixed precision. Only the
+  /// planner reads this and the next, which is the expected `Gradient::allow_tf32`.
+  std::optional<DType> factor_type = {};
+  bool allow_tf32 = false;
 };
 
 /// How one parameter's gradient travels.
@@ -70,6 +76,9 @@ class POSEIDON_API Model {
   /// Returns once the pushed buffer holds the mean. False means that no worker had a gradient, so there is none.
   bool wait(std::size_t parameter, Stream stream = nullptr);
   void wait_all(Stream stream = nullptr);
+  /// Waits until the mean of at least one pushed parameter is there, and counts as the `wait` of all whose means are.
+  /// Returns those, each with what its `wait` would have returned. Returns none only if none is left to wait for.
+  std::vector<std::pair<std::size_t, bool>> wait_some(Stream stream = nullptr);
 
   /// The mean of a `sparse` parameter, from its `wait` until its next `push`: all workers' rows in the workers' order,
   /// repeats kept, each scaled by its worker's share of the samples. With K from `row_count`, `indices` is int64 [K]

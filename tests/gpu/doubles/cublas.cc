@@ -5,6 +5,7 @@
 #include <bit>
 #include <map>
 
+#include "core/cuda/blas.h"
 #include "core/math/half.h"
 #include "tests/gpu/doubles/settings.h"
 #include "tests/gpu/doubles/streams.h"
@@ -192,3 +193,9 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t a_operation
 // NOLINTEND(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
 
 }  // namespace poseidon::doubles
+
+const poseidon::cuda::Blas& poseidon::cuda::blas() {
+  static const Blas calls{cublasCreate_v2,     cublasDestroy_v2,      cublasSetStream_v2,
+                          cublasGetVersion_v2, cublasGetStatusString, cublasGemmEx};
+  return calls;
+}

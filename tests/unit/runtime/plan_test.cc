@@ -7,6 +7,8 @@
 #include <random>
 #include <sstream>
 
+#include "runtime/plan/plan_cache.h"
+
 namespace poseidon {
 namespace {
 
@@ -84,6 +86,52 @@ TEST(Plan, FollowsTheGpusOwnRates) {
   const auto server_s = [&](double copy) { return find_scheme("ps")->estimate(wide, on_gpus(two_hosts, 100, copy)); };
   EXPECT_THAT(server_s(20e9).worker_link_s, DoubleNear(4.0 * 4096 * 4096 / 1.25e9, 1e-9));
   EXPECT_THAT(server_s(1e8).worker_link_s, DoubleNear(4.0 * 4096 * 4096 / 1e8, 1e-9));
+}
+
+TEST(Plan, PricesFactorsByTheirOwnTypeAndTheCoresThatMultiplyThem) {
+  const CostModel costs(two_hosts, rates_at(10), GpuRates{{20e-6, 12.5e9, 20e12, 1e12}, 20e9, true, 400e12, 200e12});
+  Layer wide = layer({4096, 4096}, FactorKind::linear, 1500);
+  const auto scheme = [&] { return choose_schemes({&wide, 1}, costs, {}).front().scheme->name; };
+  EXPECT_EQ(scheme(), "allreduce");
+  wide.allow_tf32 = true;
+  EXPECT_THAT(costs.rebuild_s(wide, 100), DoubleNear(2.0 * 100 * 4096 * 4096 / 200e12, 1e-12));
+  wide.expected_factor_type = DType::bfloat16;
+  EXPECT_THAT(costs.rebuild_s(wide, 100), DoubleNear(2.0 * 100 * 4096 * 4096 / 400e12, 1e-12));
+  EXPECT_EQ(find_scheme("sfb")->estimate(wide, costs).bytes_sent, 2 * 1500 * (4096 + 4096));
+  EXPECT_EQ(scheme(), "sfb");
+}
+
+TEST(Plan, SizesTheGpusCallsByTheLinkUnlessACheckpointHasTheirSize) {
+  for (const auto& [gigabits_per_s, mebibytes] :
+       {std::pair{0.1, 1}, {1, 1}, {10, 4}, {25, 16}, {100, 64}, {2000, 64}}) {
+    for (const double share : {0.75, 1.0}) {
+      EXPECT_EQ(gpu_call_bytes_for(share * gigabits_per_s * 125e6), mebibytes * mebibyte) << gigabits_per_s;
+    }
+  }
+  PlanCache saved;
+  PlanCache resumed;
+  EXPECT_EQ(saved.gpu_call_bytes(1.25e9), 4 * mebibyte);
+  resumed.adopt(saved.encode(two_hosts, {}), two_hosts, {});
+  EXPECT_EQ(resumed.gpu_call_bytes(1e11), 4 * mebibyte);
+}
+
+TEST(Plan, LargeBucketsGrowFromTheFirstLayerOn) {
+  std::mt19937 generator(3);
+  std::vector<Layer> layers;
+  while (layers.size() < 400) layers.push_back(layer({std::int64_t{1} << generator() % 21}));
+  const auto buckets = form_buckets(layers, std::vector<Choice>(layers.size()), 16 * mebibyte);
+  const auto add_size = [](std::size_t sum, const Layer& each) { return sum + each.weights.size_bytes(); };
+  std::vector<std::size_t> members;
+  for (const std::vector<std::size_t>& bucket : buckets) {
+    std::size_t size_bytes = 0;
+    for (const std::size_t index : bucket) size_bytes = add_size(size_bytes, layers[members.emplace_back(index)]);
+    const std::size_t before = std::accumulate(layers.data(), &layers[bucket.front()], std::size_t{0}, add_size);
+    EXPECT_TRUE(bucket.size() == 1 || size_bytes <= std::clamp(before, host_bucket_bytes, 16 * mebibyte));
+  }
+  std::ranges::sort(members);
+  EXPECT_EQ(members.size(), layers.size());
+  EXPECT_EQ(std::ranges::adjacent_find(members), members.end());
+  EXPECT_LT(3 * buckets.size(), form_buckets(layers, std::vector<Choice>(layers.size())).size());
 }
 
 TEST(Plan, SaysWhyFactorsWereNotConsidered) {

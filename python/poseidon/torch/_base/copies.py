@@ -12,13 +12,13 @@ from poseidon.torch._base.tensors import as_bytes, checksums, export, packed, ty
 _SMALL_BYTES = 64 << 10
 
 
-def _form_of(tensor: Tensor) -> str:
+def form_of(tensor: Tensor) -> str:
     return f"{type_name(tensor.dtype)} {list(tensor.shape)}{' on a GPU' * tensor.is_cuda}"
 
 
 def fingerprints_of(tensors: Mapping[str, Tensor]) -> Fingerprints:
     values = list(tensors.values())
-    return dict(zip(tensors, zip(map(_form_of, values), checksums(values), strict=True), strict=True))
+    return dict(zip(tensors, zip(map(form_of, values), checksums(values), strict=True), strict=True))
 
 
 def _broadcast(comm: Communicator, root: int, contiguous: Tensor) -> None:

@@ -1,6 +1,6 @@
 """All that the adapter asks of `torch.cuda`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_map
 
+from poseidon import _native
 from poseidon._native import Error
 
 Inputs = TypeVar("Inputs")
@@ -30,7 +31,14 @@ def current_stream(gpu: int) -> Any:
 
 
 def stream_handle(gpu: int | None) -> int | None:
-    return None if gpu is None else int(current_stream(gpu).cuda_stream)
+    """It takes a fiftieth of the time of `current_stream`."""
+    return None if gpu is None else torch._C._cuda_getCurrentRawStream(gpu)
+
+
+def make_room() -> None:
+    """PyTorch gives its cache back only when an allocation of its own fails. From now on, one of Poseidon's counts."""
+    torch.cuda.empty_cache()
+    _native.empty_torchs_cache_when_full()
 
 
 def allows_tf32() -> bool:
@@ -59,15 +67,15 @@ class Streams:
     def __init__(self, gpu: int | None) -> None:
         self.gpu = gpu
         self._last: Any = None
+        self._handle: int | None = None
 
-    def enter(self, held: Iterable[Tensor | None]) -> int:
+    def enter(self, held: Callable[[], Iterable[Tensor]]) -> int | None:
         """Lets the current stream, whose handle it returns, use the tensors that earlier ones have made."""
         assert self.gpu is not None
-        last, now = self._last, current_stream(self.gpu)
-        self._last = now
-        if last is not None and last != now:
-            now.wait_stream(last)
-            for tensor in held:
-                if tensor is not None:
-                    tensor.record_stream(now)  # Or the allocator would hand it out again as soon as it is dropped.
-        return int(now.cuda_stream)
+        if (handle := stream_handle(self.gpu)) != self._handle:
+            last, self._last, self._handle = self._last, current_stream(self.gpu), handle
+            if last is not None:
+                self._last.wait_stream(last)
+                for tensor in held():
+                    tensor.record_stream(self._last)  # Or the allocator would hand it out as soon as it is dropped.
+        return handle

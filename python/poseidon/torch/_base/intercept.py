@@ -24,6 +24,14 @@ class Intercept:
             each = each._inner
         return isinstance(each, cls)
 
+    @property
+    def is_in_place(self) -> bool:
+        """`Module.compile` drops it."""
+        each = vars(self.module).get(_PLACE)
+        while isinstance(each, Intercept) and each is not self:
+            each = each._inner
+        return each is self
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Goes on with the call."""
         call: Callable[..., Any] = self.module._call_impl if self._inner is None else self._inner

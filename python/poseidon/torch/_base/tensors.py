@@ -63,14 +63,12 @@ def checksum(tensor: Tensor) -> int:
     return checksums([tensor])[0]
 
 
-def sample_of(tensors: Sequence[Tensor], turn: int) -> int:
-    """The checksum of the first values of the one whose turn it is."""
-    if not tensors:
-        return 0
-    values = tensors[turn % len(tensors)].detach()
+def sample_of(tensors: Sequence[Tensor], turn: int) -> Tensor:
+    """The first values of the one whose turn it is."""
+    values = tensors[turn % len(tensors)].detach() if tensors else torch.empty(0, device="cpu")
     while values.numel() > _SAMPLE_VALUES:
         values = values[0] if values.dim() > 1 else values[:_SAMPLE_VALUES]
-    return checksum(values)
+    return values
 
 
 def type_name(dtype: torch.dtype) -> str:

@@ -8,7 +8,6 @@ A model may have thousands of small parameters, so the two hooks and `deliver` d
 """
 
 import abc
-import itertools
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -93,6 +92,8 @@ class Slot(_replica.Slot):
         """Whether the gradient has come in one part in every backward, so that it can leave with its first."""
         self.base_is_local = False
         self._kept = KeptFactors()
+        self._precision: tuple[torch.dtype, bool] | None = None
+        """The factors' type, and whether TF32 may multiply them."""
 
         # The running backward.
         self.pending: Pending | None = None
@@ -175,8 +176,7 @@ class Slot(_replica.Slot):
             pending = self.pending = Pending()
         if self._streams.gpu is None:
             return pending, None
-        held = pending.dense, pending.buffer, pending.mean, *itertools.chain(*pending.factors)
-        return pending, self._streams.enter(held)
+        return pending, self._streams.enter(pending.dense_tensors)
 
     def offer_input(self, x: Tensor) -> None:
         if self.scheme and self.goes_by_factors and self.owner.module.training and self._will_sync() and is_plain(x):
@@ -189,7 +189,13 @@ class Slot(_replica.Slot):
             return False
         is_lookup_of_tied = self.kind == FactorKind.tied and not x.is_floating_point()
         self.owner.count_rows(self.key, -(-dy.numel() // sum(self.sums.shape)) if is_lookup_of_tied else len(dy))
-        pending, _ = self._enter()
+        pending, stream = self._enter()
+        if (
+            not is_lookup_of_tied
+            and (precision := (dy.dtype, stream is not None and cuda.allows_tf32())) != self._precision
+        ):
+            self._precision = precision
+            self.owner.expect_factors(self.key, type_name(dy.dtype), precision[1])
         is_wanted = self.goes_by_factors
         if is_wanted is None:
             is_wanted = (
@@ -316,7 +322,7 @@ class Slot(_replica.Slot):
     def _add(self, pending: Pending, dense: Tensor | None, factors: Factors, stream: int | None) -> None:
         buffer = pending.buffer = self.sums.lease() if dense is None else dense
         pairs = [(export(x), export(dy)) for x, dy in factors] if factors else ()
-        allows_tf32 = stream is not None and cuda.allows_tf32()
+        allows_tf32 = bool(factors) and stream is not None and cuda.allows_tf32()
         self.owner.add_dense(self.key, buffer, buffer.data_ptr(), dense is not None, pairs, allows_tf32, stream)
 
     def send_rest(self, expects_dense: bool) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import itertools
 
 from torch import Tensor
 
@@ -51,3 +52,7 @@ class Pending:
     """The last one that was given to the runtime."""
     mean: Tensor | None = None
     sparse_mean: Tensor | None = None
+
+    def dense_tensors(self) -> list[Tensor]:
+        held = self.dense, self.buffer, self.mean, *itertools.chain(*self.factors)
+        return [each for each in held if each is not None]

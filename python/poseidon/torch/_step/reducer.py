@@ -25,7 +25,7 @@ class Stage(enum.IntEnum):
     """Where a worker answers a roll call."""
 
     FORWARD = END_OF_BACKWARD - 3
-    """A forward needs the chief's buffers. The note has the model's number and its buffers' fingerprints."""
+    """A forward needs the chief's buffers. The note has the model's number and its buffers' checksum."""
     LAYER = END_OF_BACKWARD - 2
     """A layer needs the others' values. The note says where the worker is, in words, and has its values."""
     LONE_FORWARD = END_OF_BACKWARD - 1
@@ -57,8 +57,8 @@ class Reducer:
 
     def start_forward(self, replica: Replica) -> None:
         """Gives the model the chief's buffers."""
-        if fingerprints := replica.buffers.take_kept():
-            self._answer(Stage.FORWARD, (replica.enrol(), fingerprints))
+        if (checksum := replica.buffers.take_kept()) is not None:
+            self._answer(Stage.FORWARD, (replica.enrol(), checksum))
             if replica.buffers.has_kept:
                 replica.buffers.take_kept()
 
@@ -130,9 +130,9 @@ class Reducer:
     def _bring_buffers(self, roll: RollCall) -> None:
         notes = list(roll.notes_at(Stage.FORWARD).values())
         for number in sorted({number for number, _ in notes}):
-            everyones = [fingerprints for theirs, fingerprints in notes if theirs == number]
-            buffers = cast(Replica, _replica.numbered(number)).buffers
-            buffers.keep(_with_data(roll)[0], everyones if len(everyones) == self.comm.size else None)
+            checksums = [checksum for theirs, checksum in notes if theirs == number]
+            if checksums != checksums[:1] * self.comm.size:
+                cast(Replica, _replica.numbered(number)).buffers.keep(_with_data(roll)[0])
 
     def _check_same_layer(self, roll: RollCall) -> None:
         places = {roll.notes[worker][0]: worker for worker in _with_data(roll)}

@@ -19,12 +19,13 @@ from poseidon.torch._base import cuda, ddp, engine
 from poseidon.torch._base.copies import copy_from, fingerprints_of
 from poseidon.torch._base.members import check_layers, check_supported, parameters_of, weights_of
 from poseidon.torch._base.parts import is_ordinary
-from poseidon.torch._base.tensors import checksums, sample_of
+from poseidon.torch._base.tensors import checksums
 from poseidon.torch._gradients.layers import Finding, survey
 from poseidon.torch._gradients.slot import Owner, Slot, slot_of
 from poseidon.torch._gradients.syncing import DdpRule, SyncRule
 from poseidon.torch._step.buffers import SharedBuffers
 from poseidon.torch._step.lifetime import GraphHolds
+from poseidon.torch._step.sampler import Sampler
 
 _serials = itertools.count()
 _UNSURVEYED = Finding(FactorKind.none, "not in this version of PyTorch")
@@ -35,14 +36,13 @@ class _Note(TypedDict):
 
     went_forward: bool | None  # None if backward did not reach the model.
     ignores_samples: bool
-    buffers: Fingerprints
     assumed_buffers: Fingerprints  # Those of a forward that was taken for an evaluation.
 
 
 def _rate_of(group: dict[str, Any]) -> float:
-    """An optimizer of the user's may have none, a schedule, or one for each value."""
+    """An optimizer of the user's may have none, a schedule, or one for each value. One on a GPU would cost a wait."""
     rate = group.get("lr", 0)
-    is_number = rate.numel() == 1 if isinstance(rate, Tensor) else isinstance(rate, Real)
+    is_number = rate.numel() == 1 and rate.is_cpu if isinstance(rate, Tensor) else isinstance(rate, Real)
     return float(rate) if is_number else 0
 
 
@@ -57,7 +57,7 @@ class Replica(Owner):
     ):
         super().__init__(comm)
         self.module = module
-        self.buffers = SharedBuffers(module, comm, shares_buffers)
+        self.buffers = SharedBuffers(module, self.native_buffers, shares_buffers)
         self.rule = rule
         self.holds = GraphHolds()
         self.serial = next(_serials)
@@ -73,11 +73,15 @@ class Replica(Owner):
         self._went_forward = False
         self._assumed_buffers: Fingerprints = {}
         self._backward_syncs: bool | None = None  # None until a backward reaches the model.
-        self._notes: list[_Note] = []
+        self._trains = False
+        self._delivered: dict[
+            int, Sequence[Callable[[], object]]
+        ] = {}  # By the slot's key, with the hooks that are due.
 
         # The updates.
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._was_updated = False
+        self._sampler = Sampler()
         self._writes_at_update: dict[str, int] = {}
 
         cuda.common_index({name: each for name, each in self.parameters().items() if each.requires_grad})
@@ -104,8 +108,9 @@ class Replica(Owner):
         follows_sync = self.rule.note_forward(evaluates)
         if not engine.is_plain_forward():
             return False
-        fingerprints = self.buffers.take_kept() if evaluates else {}
-        self._assumed_buffers = fingerprints if follows_sync else {}
+        if evaluates:
+            self.buffers.take_kept()
+        self._assumed_buffers = self.buffers.fingerprints() if evaluates and follows_sync else {}
         return follows_sync and not evaluates
 
     def _check_ddp(self) -> None:
@@ -138,6 +143,7 @@ class Replica(Owner):
 
     def detach(self) -> None:
         self.is_attached = False
+        self.buffers.detach()
         for slot in (*self.slots.values(), *self._displaced):
             slot.detach()
 
@@ -185,10 +191,10 @@ class Replica(Owner):
         for slot in self.slots.values() if takes_part else ():
             if (base := slot.send_rest(id(slot.parameter) not in self._expects_sparse)) is not None:
                 bases[slot.key] = base
+        self.buffers.prepare_to_keep()
         note = _Note(
             went_forward=self._went_forward if self._backward_syncs else None,
             ignores_samples=self.is_under_ddp and self.comm.samples.count is not None,
-            buffers=self.buffers.fingerprints(),
             assumed_buffers=self._assumed_buffers,
         )
         parameters = [slot.parameter for slot in self.slots.values()]
@@ -198,26 +204,27 @@ class Replica(Owner):
         return Summary(
             common=dict(zip(bases, checksums(list(bases.values())), strict=True)),
             starts_step=self._was_updated or not self._optimizers,
-            sample=hash((sample_of(parameters, self.steps), *sorted(rates))),
+            sample=hash((self._sampler.take(parameters, self.steps), *sorted(rates))),
             note=json.dumps(note),
             stream=cuda.stream_handle(gpu),
         )
 
     def check(self, notes: Sequence[str], trainers: Sequence[int]) -> str | None:
-        self._notes = [json.loads(each) for each in notes]
+        self._trains = self.comm.rank in trainers
+        read: list[_Note] = [json.loads(each) for each in notes]
         # A backward that one worker takes alone, through `.module`, must not pass for its part in the others' step.
-        workers = {self._notes[worker]["went_forward"]: self.comm.native.worker_name(worker) for worker in trainers}
+        workers = {read[worker]["went_forward"]: self.comm.native.worker_name(worker) for worker in trainers}
         if True in workers and False in workers:
             return (
                 f"{workers[True]} called the DataParallel model before this backward, but {workers[False]} did not. "
                 "Put a backward that one worker takes alone under no_sync()"
             )
-        if names := differing([self._notes[worker]["assumed_buffers"] for worker in trainers]):
+        if names := differing([read[worker]["assumed_buffers"] for worker in trainers]):
             return (
                 f"this backward's forward was in eval mode, where nothing is sent, and the buffer '{names[0]}' "
                 "differed between the workers. Call `model.train()`, and then `eval()` on the layers that need it"
             )
-        if any(self._notes[worker]["ignores_samples"] for worker in trainers):
+        if any(read[worker]["ignores_samples"] for worker in trainers):
             return "DistributedDataParallel wraps this model too, and ignores set_samples. Drop that wrapper"
         return None
 
@@ -225,13 +232,22 @@ class Replica(Owner):
         planned = set(keys)
         parameters = {name: slot.parameter for name, slot in self.slots.items() if slot.key in planned}
         self._planned_gpu = cuda.common_index(parameters)
+        if self._planned_gpu is not None:
+            cuda.make_room()
         return self._planned_gpu
 
+    @torch.no_grad()
+    def receive_whole(self, means: Sequence[tuple[int, Any]]) -> None:
+        self.receive(means)
+        for key, _ in means if self._trains else ():
+            if key in self._declared:
+                self._delivered[key] = cast(Slot, self._declared[key]).deliver()
+
     def deliver(self, trainers: Sequence[int]) -> list[Callable[[], object]]:
-        """A collective, once the means are there. Returns the user's hooks that are now due."""
-        slots = self.slots.values() if self.comm.rank in trainers else ()
-        hooks = [hook for slot in slots for hook in slot.deliver()]
-        self.buffers.keep(trainers[0], [note["buffers"] for note in self._notes])
+        """Once all means are there. Returns the user's hooks that are now due."""
+        slots, early = self.slots.values() if self._trains else (), self._delivered
+        hooks = [hook for slot in slots for hook in (early[slot.key] if slot.key in early else slot.deliver())]
+        self.buffers.note_kept()
         self._was_updated &= len(trainers) < self.comm.size
         return hooks
 
@@ -242,6 +258,7 @@ class Replica(Owner):
     def forget_backward(self) -> None:
         self.rule.note_backward()
         self.backwards += 1
+        self._delivered = {}
         self._backward_syncs = self.syncing_backward = None
         for slot in self.slots_by_key.values():
             cast(Slot, slot).pending = None

@@ -14,7 +14,8 @@ from ..test_package import PACKAGE, libraries
 @pytest.mark.usefixtures("doubles")
 def test_only_the_module_needs_nvidias_libraries_and_it_takes_pytorchs_copies():
     assert not [name for name in libraries(poseidon._native.__file__) if "cu" in name or "nccl" in name]
-    assert {"libcublas", "libnccl"} <= {name.split(".")[0] for name in libraries(PACKAGE / "lib/libposeidon_cuda.so")}
+    needed = {name.split(".")[0] for name in libraries(PACKAGE / "lib/libposeidon_cuda.so")}
+    assert needed & {"libcublas", "libcudart", "libnccl"} == {"libnccl"}
     script = """
 import poseidon, pathlib
 session = poseidon.init()

@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import os
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,7 +22,8 @@ def pytest_configure(config):
     if doubles := os.environ.get("CUDA_DOUBLES"):
         ctypes.CDLL(doubles)
         cuda.index_of = lambda tensor: int(rank)
-        cuda.current_stream = lambda gpu: SimpleNamespace(cuda_stream=0)
+        cuda.current_stream = lambda gpu: None
+        torch._C._cuda_getCurrentRawStream = lambda gpu: 0
     elif torch.cuda.device_count() < 3:
         os.environ["NCCL_HOSTID"] = rank  # NCCL then lets the workers share a GPU.
 

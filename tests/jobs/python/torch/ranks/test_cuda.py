@@ -45,8 +45,9 @@ def test_a_change_of_stream_waits_for_the_last_one_and_keeps_the_tensors(monkeyp
     calls = []
     first, second = (SimpleNamespace(cuda_stream=k, wait_stream=calls.append) for k in (11, 12))
     tensor = SimpleNamespace(record_stream=calls.append)
-    order = iter([first, first, second])
-    monkeypatch.setattr(cuda, "current_stream", lambda gpu: next(order))
     streams = cuda.Streams(0)
-    assert [streams.enter([tensor, None]) for _ in range(3)] == [11, 11, 12]
+    for stream in (first, first, second):
+        monkeypatch.setattr(cuda, "current_stream", lambda gpu, stream=stream: stream)
+        monkeypatch.setattr(cuda, "stream_handle", lambda gpu, stream=stream: stream.cuda_stream)
+        assert streams.enter(lambda: [tensor]) == stream.cuda_stream
     assert calls == [first, second]

@@ -37,6 +37,35 @@ def on_gpu():
         yield
 
 
+@pytest.fixture
+def nccl_calls(tmp_path, monkeypatch):
+    """Returns this worker's calls since it was last asked."""
+    if IS_REAL:
+        pytest.skip("only the doubles log their calls")
+    log = tmp_path / "nccl.log"
+    monkeypatch.setenv("FAKE_CUDA_LOG", str(log))
+
+    def read():
+        calls = [line.split()[1] for line in log.read_text().splitlines()] if log.exists() else []
+        log.write_text("")
+        return calls
+
+    return read
+
+
+def test_nccl_starts_with_the_first_wrapper_and_not_in_its_backward(nccl_calls):
+    DataParallel(linear())
+    assert {"ncclCommInitRankConfig", "ncclAllReduce"} <= set(nccl_calls())
+
+
+def test_all_buffers_travel_in_one_call(session, nccl_calls):
+    model = DataParallel(nn.Sequential(*(nn.BatchNorm1d(WIDTH) for _ in range(5))))
+    for step in range(2):
+        nccl_calls()
+        simple(model, session.rank, step)
+    assert nccl_calls().count("ncclBroadcast") == 1
+
+
 def test_linear_layers(pytestconfig):
     model = compare(mlp)
     assert pytestconfig.scheme in (scheme_of(model, "0.weight"), "auto")
@@ -66,10 +95,17 @@ def test_a_frozen_model_takes_the_others_means_on_the_current_stream():
 
 @pytest.mark.skipif(IS_REAL, reason="its streams are stand-ins")
 def test_a_refused_means_memory_is_kept_for_the_stream_that_writes_it(session, monkeypatch):
+    class Handle(int):
+        """The doubles get their null stream, and the adapter sees two streams."""
+
+        __ne__ = object.__ne__
+        __eq__ = object.__eq__
+
     model, recorded = compare(lambda: linear(bias=False), steps=1), []
     model.zero_grad()
-    layers, last = (SimpleNamespace(name=name, cuda_stream=0, wait_stream=id) for name in ("layers", "last"))
+    layers, last = (SimpleNamespace(name=name, cuda_stream=Handle(), wait_stream=id) for name in ("layers", "last"))
     monkeypatch.setattr(cuda, "current_stream", lambda gpu: layers if torch._C._current_autograd_node() else last)
+    monkeypatch.setattr(cuda, "stream_handle", lambda gpu: cuda.current_stream(gpu).cuda_stream)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: recorded.append((tensor.shape, stream)))
     model.set_samples(session.rank or None)
     with pytest.raises(poseidon.Error, match="has stated its count of samples"):
@@ -150,6 +186,59 @@ def test_a_layer_on_a_stream_of_its_own():
         return net.second(y)
 
     compare(lambda: Net(forward, first=linear(), second=linear()))
+
+
+@needs_real_gpu
+def test_the_host_settles_the_step_while_the_gpu_is_still_in_backward(session, monkeypatch):
+    def forward(net, x):
+        x = net.first(x)
+        x.register_hook(lambda _: torch.cuda._sleep(1_000_000_000))
+        return net.norm(x)
+
+    model = DataParallel(Net(forward, first=linear(bias=False), norm=nn.BatchNorm1d(WIDTH)))
+    optimizer, check, was_idle = torch.optim.SGD(model.parameters(), lr=0.01), model._replica.check, []
+    stream = torch.cuda.current_stream()
+    monkeypatch.setattr(model._replica, "check", lambda *args: was_idle.append(stream.query()) or check(*args))
+    for step in range(4):
+        optimizer.zero_grad()
+        simple(model, session.rank, step)
+        optimizer.step()
+    assert was_idle[2:] == [False, False]
+
+
+@needs_real_gpu
+def test_drift_shows_in_the_sample_that_comes_a_step_late(session):
+    model = DataParallel(linear(bias=False))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(9):
+        optimizer.zero_grad()
+        simple(model, session.rank, step)
+        model.module.weight.grad += session.rank * (step == 3)
+        optimizer.step()
+    assert_equal_on_all_workers(model.parameters())
+
+
+@needs_real_gpu
+@pytest.mark.schemes("sfb")
+def test_longer_factors_find_room_though_pytorchs_cache_holds_all_memory(session):
+    model = DataParallel(nn.Linear(2048, 2048))
+
+    def step(rows):
+        model.zero_grad()
+        model(torch.ones(rows, 2048)).mean().backward()
+        assert_close(model.module.weight.grad, torch.full((2048, 2048), 1 / 2048), 1e-3)
+
+    step(2)
+    step(2)
+    model.module(torch.ones(8192, 2048).detach()).sum().item()  # Loading a kernel takes memory too.
+    for worker in range(session.size):
+        session.barrier()
+        if worker == session.rank:
+            torch.empty(torch.cuda.mem_get_info()[0] // (session.size - worker) - (64 << 20), dtype=torch.uint8)
+    session.barrier()
+    cached = torch.cuda.memory_reserved()
+    step(8192)
+    assert session.allreduce(int(torch.cuda.memory_reserved() < cached)) > 0
 
 
 @needs_real_gpu

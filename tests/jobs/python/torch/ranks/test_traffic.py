@@ -28,6 +28,15 @@ class Products(TorchDispatchMode):
         return result
 
 
+@pytest.mark.schemes("sfb")
+def test_the_plan_prices_factors_under_autocast_in_their_own_type(session, capfd):
+    model = DataParallel(nn.Linear(50, 75, bias=False))
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = model(torch.ones(2, 50)).sum()
+    loss.backward()
+    assert (" 1.0 kB " in capfd.readouterr().out) == session.is_chief  # Two rows of 125 values, to two workers.
+
+
 @pytest.mark.schemes("sfb", "allreduce")
 def test_factors_take_the_place_of_the_weights_product(pytestconfig):
     model = DataParallel(nn.TransformerEncoderLayer(WIDTH, 4, 64))
