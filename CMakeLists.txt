@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(Poseidon VERSION 0.1.0 LANGUAGES CXX)
+project(Poseidon VERSION 0.1.0 LANGUAGES NONE)
 
 option(POSEIDON_TESTS "Build the tests" OFF)
 option(POSEIDON_BENCH "Build the benchmarks" OFF)
@@ -8,6 +8,8 @@ option(POSEIDON_WERROR "Treat the compiler's warnings as errors" OFF)
 set(POSEIDON_SANITIZE OFF CACHE STRING "ON for AddressSanitizer and UBSan, or thread for ThreadSanitizer")
 set(POSEIDON_CUDA AUTO CACHE STRING "Build for GPUs: ON, OFF, or AUTO for where CUDA and NCCL are found")
 
+include(cmake/Missing.cmake)
+enable_language(CXX)
 include(GNUInstallDirs)
 include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)

@@ -1,5 +1,6 @@
 #include "core/keeper/stop_signals.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -60,7 +61,7 @@ void give_handlers_a_stack() {
 void take_stop_signals() {
   if (!own_status_page().has_keeper) return;
   become_program();
-  if (gettid() == getpid()) give_handlers_a_stack();  // The kernel prefers the main thread.
+  if (syscall(SYS_gettid) == getpid()) give_handlers_a_stack();  // The kernel prefers the main thread.
   for (const int signal : stop_signals) {
     if (action_of(signal).sa_handler == SIG_DFL) intercept_stop_signal(signal);
   }

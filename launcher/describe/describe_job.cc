@@ -128,7 +128,7 @@ JobSpec describe_job(const CommandLine& line, const Environment& environment) {
                             count_of(workers, "worker")));
   }
   choose_variables(job, line.variables, environment);
-  job.mpirun = find_program("mpirun", job.workload.path).value_or("mpirun");
+  job.mpirun = job.workload.find_mpirun().value_or("mpirun");
   if (by != Login::By::tasks) job.program_folder = own_folder();
   const std::string slurms_name = by == Login::By::slurm ? value_of(environment, "SLURMD_NODENAME") : "";
   job.hostname = slurms_name.empty() ? own_hostname() : slurms_name;

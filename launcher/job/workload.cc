@@ -25,6 +25,8 @@ std::string Workload::path_here() const {
   return fmt::format("{}{}:{}", virtualenv.empty() ? "" : expand_home(virtualenv) + "/bin:", path, own_folder());
 }
 
+std::optional<std::string> Workload::find_mpirun() const { return find_program("mpirun", own_folder() + ':' + path); }
+
 Words Workload::argv_of(const Node& node, const std::string& master_address) const {
   if (node.role == Role::server) return {own_folder() + "/ps_server"};
   if (!quoted) return command;

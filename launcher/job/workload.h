@@ -1,6 +1,7 @@
 // What the ranks run, and where. It is the same on every host.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "core/settings/roles.h"
@@ -26,6 +27,8 @@ struct Workload {
   [[nodiscard]] RoleHint role_hint() const;
   /// The PATH of the workers' command on this host.
   [[nodiscard]] std::string path_here() const;
+  /// The wheel has its own beside psd_run. Otherwise it is the first on the launcher's PATH.
+  [[nodiscard]] std::optional<std::string> find_mpirun() const;
   [[nodiscard]] Words argv_of(const Node& node, const std::string& master_address) const;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Workload, command, quoted, folder, logs, path, virtualenv)

@@ -23,6 +23,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
+/// The headers of old systems lack SYS_pidfd_open.
+constexpr long pidfd_open_call = 434;
+
 /// Children that came with the process, as the `tee` does in `psd_run ... > >(tee file)`.
 std::set<pid_t> inherited_children;
 
@@ -71,8 +74,13 @@ void exec_program(const Words& argv, const Environment& environment) {
 }
 
 std::string signal_name(int signal) {
-  const char* const name = sigabbrev_np(signal);
-  return name != nullptr ? fmt::format("SIG{}", name) : fmt::format("signal {}", signal);
+  // In the order of their numbers. glibc has names for them only from 2.32 on.
+  static const Words names = split(
+      "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP TSTP TTIN TTOU URG "
+      "XCPU XFSZ VTALRM PROF WINCH POLL PWR SYS",
+      ' ');
+  static_assert(SIGBUS == 7 && SIGUSR1 == 10 && SIGSYS == 31);
+  return signal >= SIGHUP && signal <= SIGSYS ? "SIG" + names[signal - 1] : fmt::format("signal {}", signal);
 }
 
 std::string Exit::describe() const {
@@ -80,7 +88,7 @@ std::string Exit::describe() const {
 }
 
 ProcessHandle::ProcessHandle(pid_t pid)
-    : handle_(static_cast<int>(syscall(SYS_pidfd_open, pid, 0)), "cannot watch a process (that takes Linux 5.3)") {}
+    : handle_(static_cast<int>(syscall(pidfd_open_call, pid, 0)), "cannot watch a process (that takes Linux 5.3)") {}
 
 bool ProcessHandle::wait(double patience_s) const {
   for (const auto start = Clock::now(); !wait_readable(handle_.get(), patience_s - seconds_since(start));) {

@@ -26,7 +26,7 @@ std::string sibling(const std::string& program) {
 }
 
 std::string check_mpi(const Workload& workload, const Environment& environment) {
-  const std::optional<std::string> mpirun = find_program("mpirun", workload.path);
+  const std::optional<std::string> mpirun = workload.find_mpirun();
   if (!mpirun) throw Error("mpirun is not on the launcher's PATH; install Open MPI (Debian and Ubuntu: openmpi-bin)");
   std::string version = open_mpi_version(output_of({*mpirun, "--version"}, environment));
   const std::string server = output_of({sibling("ps_server"), "--version"}, environment);

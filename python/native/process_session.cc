@@ -1,5 +1,6 @@
 #include "python/native/process_session.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -31,7 +32,7 @@ void count_ctrl_c(int signal) {
 bool is_interrupted() {
   if (!answers_signals) return false;
   // Python runs signal handlers on the main thread alone.
-  if (gettid() != getpid()) return ctrl_c_count != ctrl_c_count_before_call;
+  if (syscall(SYS_gettid) != getpid()) return ctrl_c_count != ctrl_c_count_before_call;
   const nanobind::gil_scoped_acquire acquire;
   if (PyErr_CheckSignals() == 0) return false;
   interrupt.emplace();
