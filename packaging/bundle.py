@@ -25,6 +25,7 @@ SHARED = {
     "xxhash": ["libxxhash.so.0"],
 }
 COMPILED_IN = ["cli11", "cuda-cccl_linux-64", "cuda-cudart-static_linux-64", "fmt", "nlohmann_json", "tomlplusplus"]
+FROM_OTHER_PACKAGES = ["libmpi.so.40", "libcublas.so.*", "libnccl.so.2"]
 FOR_TESTS = {"benchmark": "libbenchmark*.so.1", "gtest": "libg*.so.1.*"}
 
 # These are relative to the package's folder, PREFIX/lib/python3.X/site-packages/poseidon.
@@ -94,12 +95,18 @@ def complete(package: Path) -> None:
     for name, libraries in SHARED.items():
         for library in libraries:
             add_library(library, conda_package(name), package)
-    for name in ("mpirun", "prted"):
+    for name in ("psd_mpirun", "prted"):
         shutil.copy(Path(__file__).with_name("open_mpi.sh"), package / "bin" / name)
 
 
+def tag(wheel: Path, out: Path) -> None:
+    """auditwheel refuses a symbol that is too new. It has nowhere to search, so it also refuses an unknown library."""
+    excluded = [f"--exclude={pattern}" for pattern in FROM_OTHER_PACKAGES]
+    nowhere = f"--ldpaths={wheel.parent}"
+    run("auditwheel", "repair", f"--plat={PLATFORM}", "--only-plat", nowhere, *excluded, "--wheel-dir", out, wheel)
+
+
 def make_wheel(plain: Path, out: Path) -> None:
-    out.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         run("wheel", "unpack", "--dest", scratch, plain)
         (tree,) = Path(scratch).iterdir()
@@ -107,9 +114,8 @@ def make_wheel(plain: Path, out: Path) -> None:
         complete(tree / "poseidon")
         add_licences(information / "licenses")
         add_requirements(information / "METADATA")
-        tags = information / "WHEEL"
-        tags.write_text(tags.read_text().replace("linux_x86_64", PLATFORM))
-        run("wheel", "pack", "--dest-dir", out, tree)
+        run("wheel", "pack", "--dest-dir", scratch, tree)
+        tag(Path(scratch, plain.name), out)
 
 
 def pack_programs(programs: list[Path], out: Path) -> None:

@@ -15,17 +15,23 @@ Json own_task() {
   return from_line(line != nullptr ? line : "");
 }
 
-RoleHint Workload::role_hint() const {
+std::string Workload::program() const {
   const std::string_view first = trim(command.front());
-  const std::filesystem::path program = quoted ? first.substr(0, first.find_first_of(" \t\n")) : first;
-  return program.filename() == "psd_worker" ? RoleHint::half_serve : RoleHint::to_work;
+  return std::string(quoted ? first.substr(0, first.find_first_of(" \t\n")) : first);
+}
+
+RoleHint Workload::role_hint() const {
+  return std::filesystem::path(program()).filename() == "psd_worker" ? RoleHint::half_serve : RoleHint::to_work;
 }
 
 std::string Workload::path_here() const {
   return fmt::format("{}{}:{}", virtualenv.empty() ? "" : expand_home(virtualenv) + "/bin:", path, own_folder());
 }
 
-std::optional<std::string> Workload::find_mpirun() const { return find_program("mpirun", own_folder() + ':' + path); }
+std::optional<std::string> Workload::find_mpirun() const {
+  if (auto own = find_program(wheels_mpirun, own_folder())) return own;
+  return find_program("mpirun", path);
+}
 
 Words Workload::argv_of(const Node& node, const std::string& master_address) const {
   if (node.role == Role::server) return {own_folder() + "/ps_server"};

@@ -12,6 +12,7 @@
 #include "launcher/os/process.h"
 #include "launcher/os/variables.h"
 #include "launcher/preflight/host_report.h"
+#include "launcher/preflight/mpi_check.h"
 #include "launcher/preflight/preflight.h"
 
 namespace poseidon::launcher {
@@ -23,19 +24,6 @@ std::string sibling(const std::string& program) {
     throw Error(
         fmt::format("{} is not beside psd_run in {}; install Poseidon again", program, shell_quote(own_folder())));
   return *path;
-}
-
-std::string check_mpi(const Workload& workload, const Environment& environment) {
-  const std::optional<std::string> mpirun = workload.find_mpirun();
-  if (!mpirun) throw Error("mpirun is not on the launcher's PATH; install Open MPI (Debian and Ubuntu: openmpi-bin)");
-  std::string version = open_mpi_version(output_of({*mpirun, "--version"}, environment));
-  const std::string server = output_of({sibling("ps_server"), "--version"}, environment);
-  if (version.empty() || version != open_mpi_version(server)) {
-    throw Error(fmt::format("{} is {}, but this is {}; put the mpirun of that MPI first on the PATH",
-                            shell_quote(*mpirun), version.empty() ? "not Open MPI's" : "of Open MPI " + version,
-                            server));
-  }
-  return version;
 }
 
 void check_virtualenv(const Workload& workload) {
@@ -117,7 +105,9 @@ HostReport examine(const Words& duties, const Json& request) {
     report.variables = library_variables(environment);
     take_credentials(report.variables);
   }
-  if (has("mpirun") || has("worker") || has("server")) passes([&] { report.mpi = check_mpi(workload, environment); });
+  if (has("mpirun") || has("worker") || has("server"))
+    passes([&] { report.mpi = check_mpirun(workload, sibling("ps_server"), environment); });
+  if (has("worker") && !report.mpi.empty()) passes([&] { check_workers_mpi(workload, report.mpi, environment); });
   if (has("master")) passes([] { sibling("ps_master"); });
   passes([&] { check_log_folder(workload.logs); });
   return report;
