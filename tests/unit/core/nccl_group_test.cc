@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "core/gpu/gpu_device.h"
+#include "core/scheme/cost.h"
 #include "tests/gpu/program.h"
 #include "tests/unit/simulated_network.h"
 
@@ -17,6 +18,7 @@ class TwoGpus : public testing::Test {
     Worker(Transport& transport, int index)
         : workers(transport, {0, 1}, {0, 1}), gpu(index, ignore, 600), nccl_group(gpu.add_nccl_group(workers)) {
       transport.attach(gpu.thread());
+      nccl_group.fit_link(125e6, gpu_call_bytes_for(125e6));
     }
     static void ignore() {}
 

@@ -98,8 +98,8 @@ def test_a_refused_means_memory_is_kept_for_the_stream_that_writes_it(session, m
     class Handle(int):
         """The doubles get their null stream, and the adapter sees two streams."""
 
-        __ne__ = object.__ne__
-        __eq__ = object.__eq__
+        def __ne__(self, other):
+            return self is not other
 
     model, recorded = compare(lambda: linear(bias=False), steps=1), []
     model.zero_grad()
