@@ -35,12 +35,14 @@ CostModel::CostModel(const Placement& placement, const Rates& host_rates, const 
 }
 
 double CostModel::fused_bytes(const Layer& layer) const {
-  return is_fused(layer.weights.size_bytes(), bucket_bytes()) ? layer.size_bytes() : 0;
+  const std::size_t bucket_bytes = bucket_bytes_after(layer.earlier_bytes, most_bucket_bytes());
+  return is_fused(layer.weights.size_bytes(), bucket_bytes) ? layer.size_bytes() : 0;
 }
 
 double CostModel::latency_share(const Layer& layer) const {
-  const bool shares = is_fused(layer.weights.size_bytes(), bucket_bytes());
-  return shares ? layer.size_bytes() / static_cast<double>(bucket_bytes()) : 1;
+  const std::size_t bucket_bytes = bucket_bytes_after(layer.earlier_bytes, most_bucket_bytes());
+  return is_fused(layer.weights.size_bytes(), bucket_bytes) ? layer.size_bytes() / static_cast<double>(bucket_bytes)
+                                                            : 1;
 }
 
 double CostModel::rebuild_s(const Layer& layer, std::int64_t rows) const {

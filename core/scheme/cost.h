@@ -14,6 +14,10 @@ namespace poseidon {
 
 /// Small dense tensors are fused into buckets. This is the most that one holds on the host; a GPU's may be larger.
 constexpr std::size_t host_bucket_bytes = std::size_t{512} << 10;
+/// The first layers leave last, when no backward is left to hide them. So a bucket is no larger than all layers before.
+constexpr std::size_t bucket_bytes_after(std::size_t earlier_bytes, std::size_t most_bytes) {
+  return std::clamp(earlier_bytes, host_bucket_bytes, most_bytes);
+}
 constexpr bool is_fused(std::size_t tensor_bytes, std::size_t bucket_bytes) { return tensor_bytes < bucket_bytes / 4; }
 
 /// A call to NCCL has a fixed cost, so it should take some milliseconds of the link. The order of its sums depends on
@@ -59,6 +63,7 @@ struct Layer {
   std::string why_no_factors = {};
   std::optional<DType> expected_factor_type = {};
   bool allow_tf32 = false;
+  std::size_t earlier_bytes = 0;  ///< Of the weights of all layers before it.
 
   [[nodiscard]] DType factor_type() const { return expected_factor_type.value_or(weights.dtype); }
   [[nodiscard]] double size_bytes() const { return static_cast<double>(weights.size_bytes()); }
@@ -86,7 +91,7 @@ struct CostModel {
     return !has_product(layer.factors) || rates.unlike_rounding.empty();
   }
   [[nodiscard]] bool uses_nccl() const { return gpu && gpu->uses_nccl; }
-  [[nodiscard]] std::size_t bucket_bytes() const { return std::max(gpu ? gpu->call_bytes : 0, host_bucket_bytes); }
+  [[nodiscard]] std::size_t most_bucket_bytes() const { return std::max(gpu ? gpu->call_bytes : 0, host_bucket_bytes); }
   /// If the layer goes dense: the room that it takes in a shared bucket, and its part of the bucket's latency.
   [[nodiscard]] double fused_bytes(const Layer& layer) const;
   [[nodiscard]] double latency_share(const Layer& layer) const;

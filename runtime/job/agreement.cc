@@ -89,9 +89,11 @@ std::vector<Layer> agree_on_model(Job& job, Device& device, const std::vector<Pa
   std::vector<Layer> layers;
   NamedValues signatures;
   std::vector<ExpectedFactors> expected;
+  std::size_t earlier_bytes = 0;
   for (const Parameter& parameter : parameters) {
     signatures.emplace_back(fmt::format("parameter {}", layers.size()), signature(parameter));
     layers.push_back({parameter.name, parameter.weights, parameter.factors, 0, 0, parameter.why_no_factors});
+    layers.back().earlier_bytes = std::exchange(earlier_bytes, earlier_bytes + parameter.weights.size_bytes());
     expected.push_back({parameter.rows, parameter.factor_type.value_or(parameter.weights.dtype), parameter.allow_tf32});
   }
   const auto everyones = job.collectives().allgather_values("add_model()", expected);

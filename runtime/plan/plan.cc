@@ -122,7 +122,7 @@ std::vector<std::vector<std::size_t>> form_buckets(std::span<const Layer> layers
   std::size_t earlier_bytes = 0;
   for (std::size_t index = 0; index < layers.size(); ++index) {
     const std::size_t size_bytes = layers[index].weights.size_bytes();
-    const std::size_t bucket_bytes = std::clamp(earlier_bytes, host_bucket_bytes, most_bytes);
+    const std::size_t bucket_bytes = bucket_bytes_after(earlier_bytes, most_bytes);
     earlier_bytes += size_bytes;
     if (choices[index].scheme->sends_factors || !is_fused(size_bytes, bucket_bytes)) {
       buckets.push_back({index});

@@ -26,8 +26,6 @@ Choice make_choice(const SchemeType& scheme, std::string why, const Layer& layer
 std::vector<Choice> choose_schemes(std::span<const Layer> layers, const CostModel& costs, const Config& config);
 
 /// Groups the layers' indices into buckets. Small dense layers of one type and scheme share one with their neighbours.
-/// The first layers leave last, when no backward is left to hide them. So a bucket is no larger than all layers before
-/// it together, or than one on the host.
 std::vector<std::vector<std::size_t>> form_buckets(std::span<const Layer> layers, std::span<const Choice> choices,
                                                    std::size_t most_bytes = host_bucket_bytes);
 

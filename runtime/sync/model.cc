@@ -65,7 +65,7 @@ class __attribute__((visibility("hidden"))) Model::State {
       const Choice& choice = choices[index];
       plan_.push_back({parameters_[index].name, std::string(choice.scheme->name), choice.bytes_per_step, choice.why});
     }
-    for (const std::vector<std::size_t>& indices : form_buckets(layers, choices, costs.bucket_bytes())) {
+    for (const std::vector<std::size_t>& indices : form_buckets(layers, choices, costs.most_bucket_bytes())) {
       std::vector<const Parameter*> members;
       members.reserve(indices.size());
       for (const std::size_t index : indices) members.push_back(&parameters_[index]);
