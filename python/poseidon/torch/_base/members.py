@@ -1,5 +1,7 @@
 """The parameters and buffers that a wrapper looks after."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 
@@ -28,21 +30,15 @@ def check_layers(module: nn.Module) -> None:
             )
 
 
-def _members(module: nn.Module, table: str) -> dict[str, Tensor]:
-    """As `named_parameters` and `named_buffers` give them, in half the time, less those that DDP would ignore."""
-    found: dict[int, tuple[str, Tensor]] = {}
-    for path, layer in module.named_modules():
-        for name, tensor in getattr(layer, table).items():
-            if tensor is not None:
-                found.setdefault(id(tensor), (f"{path}.{name}" if path else name, tensor))
-    members = dict(found.values())
+def _unless_ignored(module: nn.Module, members: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    found = dict(members)
     for name in getattr(module, "_ddp_params_and_buffers_to_ignore", ()):
-        members.pop(name, None)
-    return members
+        found.pop(name, None)
+    return found
 
 
 def parameters_of(module: nn.Module) -> dict[str, Tensor]:
-    return _members(module, "_parameters")
+    return _unless_ignored(module, module.named_parameters())
 
 
 def weights_of(module: nn.Module) -> dict[str, Tensor]:
@@ -52,4 +48,5 @@ def weights_of(module: nn.Module) -> dict[str, Tensor]:
 
 def buffers_of(module: nn.Module) -> dict[str, Tensor]:
     """As ordinary tensors."""
-    return parts_of({name: each for name, each in _members(module, "_buffers").items() if each.layout == torch.strided})
+    strided = ((name, each) for name, each in module.named_buffers() if each.layout == torch.strided)
+    return parts_of(_unless_ignored(module, strided))

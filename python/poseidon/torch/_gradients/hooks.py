@@ -50,8 +50,11 @@ class UserHooks:
     def _on_accumulator(self) -> list[Callable[..., Any]]:
         return [hook for hook in _others(self._ours[1]).values() if not _steps_in_backward(hook)]
 
+    def _are_none(self) -> bool:
+        return len(self._after) == 1 and not engine.accumulation_hooks(self._parameter)
+
     def hide(self, syncs: bool) -> None:
-        if len(self._after) == 1 and not engine.accumulation_hooks(self._parameter):
+        if self._are_none():
             return
         on_tensor, on_accumulator = engine.accumulation_hooks(self._parameter), _others(self._ours[1])
         hidden = {key: hook for key, hook in on_accumulator.items() if syncs or _steps_in_backward(hook)}
@@ -68,11 +71,11 @@ class UserHooks:
     def due(self) -> list[Callable[[], object]]:
         """In autograd's order."""
         parameter = self._parameter
-        on_tensor, optimizers = engine.accumulation_hooks(parameter), engine.in_backward_optimizers(parameter)
-        if len(self._after) == 1 and not (on_tensor or optimizers):
+        optimizers = engine.in_backward_optimizers(parameter)
+        if self._are_none() and not optimizers:
             return []
         calls: list[Callable[[], object]] = [
-            *(partial(hook, parameter) for hook in on_tensor.values()),
+            *(partial(hook, parameter) for hook in engine.accumulation_hooks(parameter).values()),
             *(partial(hook, (), (parameter.grad,)) for hook in self._on_accumulator()),
         ]
         return [*calls, partial(_step_optimizers, parameter)] if optimizers else calls
