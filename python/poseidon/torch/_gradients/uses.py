@@ -88,6 +88,8 @@ def factors_of(form: Form, x: Tensor, dy: Tensor, padding: int | None, height: i
     indices, dy = x.reshape(-1), rows(dy)
     if padding is None:
         return indices, dy
+    if dy.is_cuda:  # To leave those rows out, the host would have to wait for their count.
+        return indices, dy.masked_fill((indices == padding % height).unsqueeze(1), 0)
     kept = (indices != padding % height).nonzero().squeeze(1)
     return indices[kept], dy[kept]
 
