@@ -43,12 +43,16 @@ class Part(NamedTuple):
 def _parts() -> dict[str, Part]:
     mpirun = ["mpirun", "--oversubscribe", "--bind-to", "none", "-np", 3, "-x", "POSEIDON_SERVERS=1"]
     pytest = ["python", "-m", "pytest", "-q", "-p", "no:cacheprovider", "-W", "ignore::pytest.PytestUnknownMarkWarning"]
-    torch_tests = f"{KIT}/tests/jobs/python/torch/test_ranks.py::test_on_real_gpus"
+    torch_tests = f"{KIT}/tests/jobs/python/torch/test_real_gpus.py"
     bench = ["python", "-m", "bench", "--links", "shared"]
     tests = {
         "driver": Part(["gpu_driver_tests", "--gtest_filter=Gpu*"]),
         "schemes": Part([*mpirun, "mpi_gpu_tests", "--gtest_filter=*Gpu*"]),
-        **{f"torch-{each}": Part([*pytest, f"{torch_tests}[{each}]"]) for each in ("sfb", "ps", "allreduce")},
+        **{
+            f"torch-{each}": Part([*pytest, f"{torch_tests}::test_the_ranks_tests[{each}]"])
+            for each in ("sfb", "ps", "allreduce")
+        },
+        "torch-jobs": Part([*pytest, torch_tests, "-k", "not test_the_ranks_tests"]),
     }
     return {
         "cpu": Part([*bench, "steps", "--quick"], needs_gpu=False),

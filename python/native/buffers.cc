@@ -20,6 +20,14 @@ using namespace nb::literals;
 /// A buffer's name, form and bytes, and the GPU that it is on.
 using BufferDeclaration = std::tuple<std::string, std::string, PlacedArray, std::optional<int>>;
 
+/// A forked child may evaluate a model on the host, for which nothing waits.
+struct WithoutGilUnlessForked {
+  WithoutGilUnlessForked() {
+    if (is_sessions_process()) without_gil.emplace();
+  }
+  std::optional<WithoutGil> without_gil;
+};
+
 void declare_buffers(SharedBuffers& self, const std::vector<BufferDeclaration>& declarations) {
   std::vector<SharedBuffers::Entry> entries;
   entries.reserve(declarations.size());
@@ -47,11 +55,11 @@ void bind_buffers(nb::module_& module) {
   const auto sum = [](SharedBuffers& self, StreamHandle stream) { self.sum(stream_at(stream)); };
   const auto take_kept = [](SharedBuffers& self, StreamHandle stream) { return self.take_kept(stream_at(stream)); };
   nb::class_<SharedBuffers>(module, "SharedBuffers")
-      .def("declare", &declare_buffers, "declarations"_a, MayWait())
+      .def("declare", &declare_buffers, "declarations"_a, nb::call_guard<WithoutGilUnlessForked>())
       .def("sum", sum, "stream"_a.none(), MayWait())
       .def("keep", &keep_buffers, "root"_a, MayWait())
       .def("kept", &SharedBuffers::kept)
-      .def("take_kept", take_kept, "stream"_a.none(), MayWait())
+      .def("take_kept", take_kept, "stream"_a.none(), nb::call_guard<WithoutGilUnlessForked>())
       .def("fingerprints", &fingerprints_of)
       .def("checksum", &SharedBuffers::checksum);
 }

@@ -175,7 +175,7 @@ void bind_replica(nb::module_& module, nb::class_<Session>& session) {
            "values"_a.noconvert(), stream)
       .def("copy_rows", &BoundReplica::copy_rows, "key"_a, "sparse_dims"_a, "places"_a.noconvert(),
            "values"_a.noconvert(), stream, MayWait())
-      .def("bytes_sent", &BoundReplica::bytes_sent)
+      .def("bytes_sent", &BoundReplica::bytes_sent, nb::call_guard<nb::gil_scoped_release>())
       .def_prop_ro("steps", [](BoundReplica& self) { return self.replica_check().step(); })
       .def_prop_ro("checks_next", [](BoundReplica& self) { return self.replica_check().is_next(); })
       .def("note_weights",

@@ -1,5 +1,6 @@
 #include <array>
 
+#include "core/gpu/nccl_group.h"
 #include "runtime/job/probe.h"
 
 namespace poseidon {
@@ -13,6 +14,18 @@ class GpuProbe {
   GpuProbe(Job& job, Device& gpu) : job_(job), gpu_(gpu) {
     gpu.zero(memory_.resize(most_bytes));
     job.catch_up(gpu, probe_call);
+  }
+
+  /// NCCL takes the memory for a kind of call when it first makes one, and later there may be none.
+  void try_broadcasts() {
+    NcclGroup* const nccl_group = gpu_.nccl_group();
+    if (nccl_group == nullptr) return;
+    for (const int roots : {1, workers()}) {
+      std::vector<Bytes> parts(workers());
+      for (int root = 0; root < roots; ++root) parts[root] = memory_.bytes().subspan(root * kibibyte, kibibyte);
+      collectives_.allgather_bytes(probe_call);
+      collectives_.run(nccl_group->broadcast_each(collectives_.next_id(), 0, std::move(parts)), probe_call);
+    }
   }
 
   /// Of one hop. An allreduce has 2(P-1), and the chief's word before them.
@@ -99,6 +112,7 @@ class GpuProbe {
 GpuRates measure_gpu_rates(Job& job, Device& gpu) {
   if (job.workers().size() == 1) return {};
   GpuProbe probe(job, gpu);
+  probe.try_broadcasts();
   return {{probe.latency_s(), probe.link_bytes_per_s(), probe.gemm_flops_per_s(DType::float32, /*allow_tf32=*/false),
            probe.add_bytes_per_s(), find_unlike_rounding(job, gpu.kind())},
           probe.copy_bytes_per_s(),

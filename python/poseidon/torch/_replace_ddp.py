@@ -4,6 +4,7 @@ So its class, arguments, attributes, buffers, `no_sync` and `Join` are PyTorch's
 another way. poseidon_startup.py calls `take_over` where DDP would make its reducer.
 """
 
+import itertools
 import os
 import weakref
 from collections.abc import Callable
@@ -23,6 +24,8 @@ from poseidon.torch._step.stand_in import ReducerStandIn, say_stepping_aside
 from poseidon.torch._wrapping import attach, open_gpus
 
 MakeReducer = Callable[[DistributedDataParallel], None]
+
+_taken_over = itertools.count()
 
 
 def _has_own_hook(slot: Slot) -> bool:
@@ -102,9 +105,8 @@ def take_over(wrapper: Any, make_pytorchs: MakeReducer) -> None:
         return make_pytorchs(wrapper)
     reducer().comm.native.allow_late_finish()
     ddp.overlook(wrapper)
-    is_first = not reducer().replicas() and not reducer().roll_calls  # A later one may be one worker's own copy.
     wrapper.reducer = wrapper.logger = _Reducer(wrapper, make_pytorchs)
-    if is_first:
+    if next(_taken_over) == 0:  # A later one may be one worker's own copy.
         open_gpus(wrapper.reducer.replica)
     return None
 

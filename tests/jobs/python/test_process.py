@@ -131,7 +131,7 @@ while session.is_chief:
     except KeyboardInterrupt: time.sleep(0.1)
 time.sleep(3600)
 """
-    job = here.start("-n", 2, "--", "python", "-c", code)
+    job = here.start("-n", 2, "--grace", 2, "--", "python", "-c", code)
     assert job.status == 1
     assert job.last_line == f"psd_run: error: worker 0 on {HOST} was interrupted", job
 

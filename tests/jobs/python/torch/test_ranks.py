@@ -1,8 +1,6 @@
-"""Runs the tests in ranks/ on three workers and a server, under each scheme, and on GPUs or their doubles."""
+"""Runs the tests in ranks/ on three workers and a server, under each scheme, and on doubles of the GPUs."""
 
-import importlib
 import re
-import shutil
 from pathlib import Path
 
 import pytest
@@ -49,12 +47,4 @@ def test_the_ranks_tests_of_staleness(mpirun, tmp_path):
 def test_the_ranks_tests_on_doubles_of_the_gpus(mpirun, tmp_path, doubles, scheme, names):
     files = [RANKS / name for name in names]
     output = run_in_job(mpirun, tmp_path, scheme, files, CUDA_DOUBLES=doubles, FAKE_CUDA_UNIFIED=1)
-    assert "Plan for 3 GPU workers" in output
-
-
-@pytest.mark.parametrize("scheme", ["sfb", "ps", "allreduce"])
-def test_on_real_gpus(mpirun, tmp_path, scheme):
-    if not shutil.which("nvidia-smi") or not importlib.import_module("torch").cuda.is_available():
-        pytest.skip("there is no GPU here")
-    output = run_in_job(mpirun, tmp_path, scheme, [RANKS / "test_gpu.py"], NCCL_SOCKET_IFNAME="lo")
     assert "Plan for 3 GPU workers" in output

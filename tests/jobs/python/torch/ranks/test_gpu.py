@@ -55,7 +55,7 @@ def nccl_calls(tmp_path, monkeypatch):
 
 def test_nccl_starts_with_the_first_wrapper_and_not_in_its_backward(nccl_calls):
     DataParallel(linear())
-    assert {"ncclCommInitRankConfig", "ncclAllReduce"} <= set(nccl_calls())
+    assert {"ncclCommInitRankConfig", "ncclAllReduce", "ncclBroadcast"} <= set(nccl_calls())
 
 
 def test_all_buffers_travel_in_one_call(session, nccl_calls):

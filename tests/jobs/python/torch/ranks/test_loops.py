@@ -140,6 +140,29 @@ def test_evaluation_takes_the_chiefs_buffers_and_sends_nothing(session, part):
             session.barrier()
 
 
+def test_buffers_of_any_layout_follow_the_chief_and_those_of_other_shapes_stay(session):
+    def forward(net, x):
+        if net.training:
+            net.transposed += session.rank + 1
+            net.expanded = torch.full((1,), session.rank + 1.0).expand(3)
+            net.flags[session.rank] = True
+        return net.layer(x)
+
+    net = Net(forward, layer=linear())
+    net.register_buffer("flags", torch.zeros(3, dtype=torch.bool))
+    net.register_buffer("transposed", torch.arange(6.0).view(2, 3).t())
+    net.register_buffer("expanded", torch.zeros(3))
+    model = DataParallel(net)
+    net.register_buffer("cache", torch.full((1 + session.rank,), session.rank))
+    for step in range(2):
+        simple(model, session.rank, step)
+    net.eval()(batch(0))
+    assert net.flags.tolist() == [True, False, False]
+    assert net.transposed.t().tolist() == [[2, 3, 4], [5, 6, 7]]
+    assert net.expanded.tolist() == [1, 1, 1]
+    assert net.cache.tolist() == [session.rank] * (1 + session.rank)
+
+
 def test_buffers_that_are_loaded_after_a_backward_stay(session):
     model = DataParallel(nn.BatchNorm1d(WIDTH))
     simple(model, session.rank, 0)

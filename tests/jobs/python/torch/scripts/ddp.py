@@ -1,5 +1,6 @@
 """A script as it is written for torchrun and DistributedDataParallel."""
 
+import copy
 import functools
 import json
 import os
@@ -21,6 +22,7 @@ data = TensorDataset(torch.randn(96, 20), torch.randint(4, (96,)))
 torch.manual_seed(dist.get_rank())
 layers = nn.Sequential(nn.BatchNorm1d(20), nn.Linear(20, 300), nn.Tanh(), nn.Linear(300, 4))
 model = DDP(layers, device_ids=None, find_unused_parameters=True, bucket_cap_mb=1, gradient_as_bucket_view=True)
+average = copy.deepcopy(model) if dist.get_rank() == 0 else None
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 for x, labels in DataLoader(data, 4, sampler=DistributedSampler(data)):
     optimizer.zero_grad()

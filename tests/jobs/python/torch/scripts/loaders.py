@@ -1,5 +1,6 @@
 """The session and the model are made at the top level, so a spawned child makes them again."""
 
+import multiprocessing
 import os
 import time
 
@@ -35,6 +36,11 @@ def train(method):
 
 if __name__ == "__main__":
     train("fork")
+    child = multiprocessing.get_context("fork").Process(target=model.module.eval(), args=[torch.ones(1, 4)])
+    with torch.no_grad():
+        child.start()
+    child.join()
+    assert child.exitcode == 0
     deadline = time.monotonic() + 12
     while session.is_chief and time.monotonic() < deadline:
         model.eval()(torch.randn(2, 4))
