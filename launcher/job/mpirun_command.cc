@@ -38,9 +38,10 @@ std::vector<std::pair<std::string, std::string>> parameters(const JobSpec& job) 
   if (std::ranges::any_of(job.cluster.ranks, [](const Node& node) { return node.host.find('.') != std::string::npos; }))
     all.emplace_back(runtime + "_keep_fqdn_hostnames", "1");
   all.emplace_back("regx", "naive");  // The default hangs on a host name with "_" or ":".
+  const std::string daemon = job.mpirun.ends_with(wheels_mpirun) ? wheels_daemon : runtime + 'd';
   // A shell that stayed the daemon's parent would die of a stop signal.
   all.emplace_back(runtime + "_launch_agent",
-                   (by == Login::By::slurm ? "" : "exec ") + without_stop_signals() + runtime + 'd');
+                   (by == Login::By::slurm ? "" : "exec ") + without_stop_signals() + daemon);
   // Open MPI gives up an idle connection after nine probes.
   all.emplace_back("oob_tcp_keepalive_intvl",
                    std::to_string(std::lround(std::clamp(job.config.timeout_s / 8, 20.0, 3e4))));
