@@ -36,7 +36,11 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=64, help="one worker's")
     arguments, _ = parser.parse_known_args()  # psd_run's quoted form appends flags that `init` does not need.
     if not arguments.data.is_dir():
-        parser.error(f"there is no {arguments.data}; `apt install dataset-fashion-mnist`, or give --data")
+        parser.error(
+            f"there is no {arguments.data}; `apt install dataset-fashion-mnist`, or give --data. Without root: run "
+            "`apt-get download dataset-fashion-mnist && dpkg -x dataset-fashion-mnist_*.deb data`, "
+            f"and give --data data{parser.get_default('data')}"
+        )
 
     session = poseidon.init()
     torch.manual_seed(0)

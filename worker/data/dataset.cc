@@ -183,7 +183,10 @@ std::uint32_t Samples::checksum() const {
 
 Dataset read_dataset(const std::string& folder) {
   if (folder.empty() && !fs::is_directory(fashion_mnist_folder)) {
-    fail("{}: no such folder; install the package dataset-fashion-mnist, or give --data DIR", fashion_mnist_folder);
+    fail(
+        "{0}: no such folder; install the package dataset-fashion-mnist, or give --data DIR. Without root: run "
+        "`apt-get download dataset-fashion-mnist && dpkg -x dataset-fashion-mnist_*.deb data`, and give --data data{0}",
+        fashion_mnist_folder);
   }
   const fs::path root = folder.empty() ? fashion_mnist_folder : folder;
   if (!fs::is_directory(root)) fail("{}: no such folder; --data takes the folder that holds the data files", folder);
