@@ -19,8 +19,10 @@ function(refuse_missing_packages)
 endfunction()
 
 # Nothing can be searched for without a compiler, so then every package is named.
-if(NOT CMAKE_CXX_COMPILER AND NOT DEFINED ENV{CXX})
-  find_program(any_compiler NAMES c++ g++ clang++ icpx nvc++ CC NO_CACHE)
+if(NOT CMAKE_CXX_COMPILER)
+  # Under pip, CXX names the compiler that Python was built with, whether or not it is installed.
+  separate_arguments(named UNIX_COMMAND "$ENV{CXX}")
+  find_program(any_compiler NAMES ${named} c++ g++ clang++ icpx nvc++ CC NO_CACHE)
   need(any_compiler g++ libopenmpi-dev openmpi-bin zlib1g-dev libssl-dev libcli11-dev libfmt-dev nlohmann-json3-dev
     libtomlplusplus-dev pkg-config libevent-dev libdnnl-dev)
   if(POSEIDON_PYTHON)

@@ -21,7 +21,7 @@ def folder(tmp_path_factory):
 
 def configure(folder, *options, **variables):
     argv = [shutil.which("cmake"), "-S", ROOT, "-B", folder, "-GNinja", f"-DCMAKE_MAKE_PROGRAM={shutil.which('ninja')}"]
-    env = {name: value for name, value in os.environ.items() if name != "CXX"} | variables
+    env = os.environ | variables
     return subprocess.run([*argv, *options], env=env, capture_output=True, text=True, timeout=300)
 
 
@@ -39,7 +39,7 @@ def test_one_message_names_every_missing_package(tmp_path):
     options = [f"-DCMAKE_FIND_ROOT_PATH={tmp_path}", *only_there, *hidden, "-DPOSEIDON_PYTHON=ON"]
     with_compiler = named_packages(configure(tmp_path / "a", *options, PKG_CONFIG_LIBDIR=str(tmp_path)))
     no_programs = ["-DCMAKE_FIND_ROOT_PATH_MODE_PROGRAM=ONLY"]
-    without = named_packages(configure(tmp_path / "b", *options, *no_programs))
+    without = named_packages(configure(tmp_path / "b", *options, *no_programs, CXX="pythons-g++ -pthread"))
 
     (installed_by_dev,) = re.findall(r"^build_packages=\(([^)]*)\)", (ROOT / "dev").read_text(), re.MULTILINE)
     # pip brings the first two, and only a job needs the third.
