@@ -49,6 +49,12 @@ Environment environment_to_launch(const JobSpec& job, const Environment& inherit
   if (!job.rendezvous) environment.erase(token_variable);
   if (job.login.by != Login::By::slurm) return environment;
   environment["SLURM_EXPORT_ENV"] = "ALL";  // After `sbatch --export`, srun would drop what the script has set.
+  // srun takes these as its own options. It would ask one node for the GPUs of all, or give Open MPI's daemon, and so
+  // all ranks of its node, the GPUs of one task. Without them, a step gets all that the job has on the node.
+  for (const char* name : {"SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_TRES_PER_TASK",
+                           "SLURM_GPU_BIND", "SLURM_TRES_BIND"}) {
+    environment.erase(name);
+  }
   // srun would send these in clear. The ranks that may have them get them from psd_run.
   std::erase_if(environment, [&](const auto& variable) {
     return job.withheld.contains(variable.first) ||

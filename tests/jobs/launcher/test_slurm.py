@@ -1,4 +1,4 @@
-"""A real Slurm on two test hosts."""
+"""A real Slurm on two test hosts, each with two made-up GPUs."""
 
 import contextlib
 import json
@@ -31,7 +31,8 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0
 MessageTimeout=60
 MailProg=/bin/true
-NodeName=node[0-1] CPUs=4
+GresTypes=gpu
+NodeName=node[0-1] CPUs=4 Gres=gpu:2
 PartitionName=main Nodes=ALL Default=YES
 """
 
@@ -50,6 +51,7 @@ def cluster(root):
             (folder / name).mkdir(parents=True)
         (folder / "slurm.conf").write_text(CONFIG.format(folder))
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+        (folder / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")
         env = {"SLURM_CONF": str(folder / "slurm.conf")}
 
         def start(host, *argv):
@@ -123,6 +125,28 @@ def test_a_scripts_variables_reach_every_node_and_n_stays_on_this_one(slurm):
     assert sorted((slurm.folder / "seen").read_text().splitlines()) == ["0 yes a b", "1 yes a"]
     job = slurm.command("salloc", "-w", "node1", "psd_run", "-n", 2, "--", "hostname")
     assert job.succeeded().stdout == "node0\n"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--gpus=4 --ntasks-per-node=2",
+        "--gpus=4 --ntasks-per-gpu=1",
+        "--gpus-per-node=2 --ntasks-per-gpu=1",
+        "--gpus-per-task=1 --ntasks-per-node=2",
+        "--gpus-per-task=1 --ntasks=4 --gpu-bind=single:1",
+        "--gpus-per-node=2 --ntasks-per-node=2",
+        "--gres=gpu:2 --ntasks-per-node=2",
+        "--gpus=4 --ntasks-per-node=2 --cpus-per-gpu=2",
+        "--gpus-per-task=1 --ntasks-per-node=2 --cpus-per-task=2",
+        "--gpus-per-socket=2 --sockets-per-node=1 --ntasks-per-node=2",
+    ],
+)
+def test_every_worker_sees_all_of_its_nodes_gpus(slurm, options):
+    script = slurm.script("job", "exec psd_run -- sh -c 'echo $(hostname) $LOCAL_RANK $CUDA_VISIBLE_DEVICES >> seen'")
+    assert slurm.command("sbatch", "--wait", "--nodes", 2, *options.split(), script).status == 0, slurm.output()
+    seen = sorted((slurm.folder / "seen").read_text().splitlines())
+    assert seen == ["node0 0 0,1", "node0 1 0,1", "node1 0 0,1", "node1 1 0,1"]
 
 
 def test_srun_works_with_pmix_and_is_refused_without(slurm):
