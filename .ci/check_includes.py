@@ -20,7 +20,10 @@ LAYERS: dict[str, tuple[str, ...]] = {
     "core": ("include", "base", "settings", "keeper", "math", "transport", "scheme", "device", "gpu", "cuda"),
     **dict.fromkeys(SCHEMES, (".",)),
     "runtime": ("include", "progress", "plan", "trace", "checkpoint", "job", "async", "sync", "step", "."),
-    "launcher": ("preload", "os", "job", "net", "master", "describe", "preflight", "tasks", "rank", "supervise", "."),
+    "launcher": (
+        *("preload", "os", "job", "net", "master", "describe"),
+        *("preflight", "ship", "tasks", "rank", "supervise", "."),
+    ),
     "worker": ("base", "data", "network", "."),
     "server": (".",),
     "predict": (".",),

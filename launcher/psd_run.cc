@@ -15,6 +15,7 @@
 #include "launcher/preflight/preflight.h"
 #include "launcher/rank/rank.h"
 #include "launcher/rank/rank_spec.h"
+#include "launcher/ship/ship.h"
 #include "launcher/supervise/supervise.h"
 #include "launcher/tasks/rendezvous_client.h"
 #include "launcher/tasks/rendezvous_server.h"
@@ -107,6 +108,7 @@ int run(const Words& arguments) {
   const Words rest(arguments.begin() + (arguments.empty() ? 0 : 1), arguments.end());
   if (part == "@rank") return run_rank(rest);
   if (part == "@preflight") return check_host(rest);
+  if (part == "@ship") return receive_shipment();
   if (part == "@login") return run_login(rest);
   if (part == "@agent") become_agent(rest);
   if (part == "@daemon") become_daemon();

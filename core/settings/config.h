@@ -25,6 +25,7 @@ struct Config {
   std::optional<int> ssh_port;
   std::vector<std::string> network;  ///< Interfaces' names and subnets.
   std::string command = "psd_worker";
+  bool ship = false;
   std::optional<int> servers;
   std::vector<Role> roles;
   std::string scheme = "auto";  ///< Or a name in core/settings/scheme_list.h.

@@ -98,6 +98,8 @@ constexpr auto keys = std::to_array<SchemaKey>({
     {"network", "For psd_run: the interfaces or subnets for the job's traffic",
      [](Config& c, Value v) { c.network = parse_each(v, parse_network); }},
     {"command", "For psd_run: what the workers run", [](Config& c, Value v) { c.command = parse_command(v); }},
+    {"ship", "For psd_run: copy the current folder to the workers' hosts, without what git ignores",
+     [](Config& c, Value v) { c.ship = parse_boolean(v); }},
     {"servers", "How many ranks serve, where there is no host list (default: none, unless needed)",
      [](Config& c, Value v) { c.servers = parse_integer(v, 0, max_list_entries); },
      [](const Config& c) { return c.servers ? std::to_string(*c.servers) : "unset"; }},

@@ -19,6 +19,7 @@ constexpr const char* description = R"(Starts a Poseidon job on a cluster, and s
   psd_run -c config.json -o logs "python train.py"    appends --distributed, --master_address and --client_id
   psd_run -c config.json -o logs -- python train.py   runs exactly as typed
   psd_run -c config.json                              runs the config's command, or psd_worker
+  psd_run -c config.json --ship -- python train.py    copies this folder to the hosts first
   psd_run -n 2 -- python train.py                     two workers on this host
   psd_run -n 2 --replace_ddp -- python train.py       for a script that uses PyTorch's DDP, unchanged
   psd_run -- python train.py                          inside Slurm, or with TF_CONFIG set
@@ -123,8 +124,11 @@ void add_flags(CLI::App& app, CommandLine& line) {
       ->check(CLI::IsMember({"table", "json", "prometheus", "token"}));
   add("cmd", "", "The workers' command, as one line for the shell", setting("command"));
   for (const SettingKey& key : setting_keys()) {
-    if (key.name != "cluster_config")
+    if (key.name == "ship") {  // It takes no word after it, which may be the quoted command.
+      app.add_flag("--ship{true}")->description(std::string(key.help))->each(setting(key.name));
+    } else if (key.name != "cluster_config") {
       add(flag_names(key.name), "VALUE", key.help, setting(key.name))->group("Settings");
+    }
   }
 }
 

@@ -7,6 +7,7 @@
 #include "core/settings/roles.h"
 #include "core/transport/shared_memory.h"
 #include "launcher/describe/command_line.h"
+#include "launcher/describe/slurm_gpus.h"
 #include "launcher/describe/sources.h"
 #include "launcher/net/network.h"
 #include "launcher/os/process.h"
@@ -99,6 +100,15 @@ void choose_variables(JobSpec& job, Words named, const Environment& environment)
   if (const auto path = job.forwarded.extract("PATH")) job.workload.path = path.mapped();
 }
 
+/// The ranks get the options that srun must not. mpirun's own SLURM_GPUS is not the job's, so they get that too.
+void read_slurms_gpus(JobSpec& job, const Environment& environment) {
+  job.slurm_gpus = slurm_gpus(environment);
+  job.forwarded.merge(slurm_gpu_options(environment));
+  int total = 0;
+  for (const auto& node : job.slurm_gpus) total += node.second;
+  if (total > 0) job.forwarded.try_emplace("SLURM_GPUS", std::to_string(total));
+}
+
 }  // namespace
 
 JobSpec describe_job(const CommandLine& line, const Environment& environment) {
@@ -117,6 +127,8 @@ JobSpec describe_job(const CommandLine& line, const Environment& environment) {
   if (by == Login::By::tasks) job.login.ssh = {"psd_run", "@login", "PORT"};
   if (by == Login::By::tasks && line.recovery.min_workers)
     throw Error("--min_workers cannot leave out tasks that start separately");
+  if (job.rendezvous && config.ship)
+    throw Error("--ship is not for tasks that start separately, since each starts in a folder of its own");
   job.recovery = line.recovery;
   job.shown = line.shown;
   job.replaces_ddp = line.replaces_ddp;
@@ -128,6 +140,7 @@ JobSpec describe_job(const CommandLine& line, const Environment& environment) {
                             count_of(workers, "worker")));
   }
   choose_variables(job, line.variables, environment);
+  if (by == Login::By::slurm) read_slurms_gpus(job, environment);
   job.mpirun = find_program("mpirun", job.workload.path).value_or("mpirun");
   if (by != Login::By::tasks) job.program_folder = own_folder();
   const std::string slurms_name = by == Login::By::slurm ? value_of(environment, "SLURMD_NODENAME") : "";

@@ -1,6 +1,7 @@
 // A job's whole description: what the user has asked for, and what psd_run has found out about the hosts.
 #pragma once
 
+#include <set>
 #include <string>
 
 #include "core/settings/config.h"
@@ -36,6 +37,8 @@ struct JobSpec {
   /// Where the tasks start separately. An evaluator has none.
   std::optional<Rendezvous> rendezvous;
   bool is_in_slurm = false;
+  /// The number on each node, where a step has to ask for them.
+  std::map<std::string, int> slurm_gpus;
   bool has_shared_memory = true;  ///< Whether this host has enough for all ranks.
   std::string mpi;                ///< Open MPI's version. Empty until the hosts have been asked.
   /// By an earlier attempt, whose chief was on another host.
@@ -53,6 +56,8 @@ struct JobSpec {
   std::string hostfile = "hostfile";
   /// The subnets between the hosts. Empty until the hosts have been asked.
   Words subnets;
+  /// The names that the hosts have for their interfaces on those subnets.
+  std::set<std::string> interfaces;
   Endpoint master{"127.0.0.1", 5555};
   bool has_master_ip = false;  ///< Whether the user has chosen it.
   /// Where the chief may listen for torch.distributed.

@@ -24,8 +24,8 @@ Words Login::options() const {
 Words Login::command(const std::string& host, const Words& argv) const {
   if (host == this_host) return argv;
   if (by == By::slurm) {
-    Words words{"srun",       "--overlap",           "--mpi=none",        "--nodes=1",
-                "--ntasks=1", "--ntasks-per-node=1", "--nodelist=" + host};
+    Words words{"srun",      "--overlap",  "--mpi=none",          "--gres=none",
+                "--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--nodelist=" + host};
     append(words, argv);
     return words;
   }

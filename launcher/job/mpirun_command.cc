@@ -14,6 +14,13 @@ namespace {
 
 bool is_on_this_host(const JobSpec& job) { return job.cluster.rank_hosts() == Words{this_host}; }
 
+/// All daemons get one list, and warn of each subnet that they are not on. Pods have a subnet each, but one name for
+/// it.
+std::string daemons_networks(const JobSpec& job) {
+  const bool has_one_name = job.interfaces.size() == 1 && is_alphanumeric(*job.interfaces.begin(), "_-.");
+  return job.subnets.size() > 1 && has_one_name ? *job.interfaces.begin() : join(job.subnets, ",");
+}
+
 /// The MCA parameters whose defaults do not suit, in names that Open MPI 4 and 5 both take.
 std::vector<std::pair<std::string, std::string>> parameters(const JobSpec& job) {
   const Login::By by = job.login.by;
@@ -32,7 +39,7 @@ std::vector<std::pair<std::string, std::string>> parameters(const JobSpec& job) 
 
   // The daemons of Open MPI 5 refuse loopback.
   if (!networks.empty() && (networks != "lo" || job.mpi.starts_with("4.")))
-    all.emplace_back("oob_tcp_if_include", networks);
+    all.emplace_back("oob_tcp_if_include", networks == "lo" ? networks : daemons_networks(job));
   const std::string runtime = job.mpi.starts_with("5.") ? "prte" : "orte";
   // Unless another host's name has a dot, mpirun cuts its own there, and would miss it in the hostfile.
   if (std::ranges::any_of(job.cluster.ranks, [](const Node& node) { return node.host.find('.') != std::string::npos; }))
@@ -86,6 +93,11 @@ MpirunCommand mpirun_command(const JobSpec& job) {
   command.variables[agent_variable] =
       to_line(AgentSpec{job.login.ssh.size() + job.login.options().size(), job.own_program({"psd_run", "@daemon"}),
                         job.login.by == Login::By::ssh});
+  // For the srun that starts a daemon on each host but this one.
+  int gpus = 0;
+  for (const std::string& host : job.cluster.rank_hosts())
+    gpus += job.slurm_gpus.contains(host) ? job.slurm_gpus.at(host) : 0;
+  if (gpus > 0) command.variables["SLURM_GPUS"] = std::to_string(gpus);
   for (const Node& node : job.cluster.ranks)
     command.hostfile += (node.host == this_host ? job.hostname : node.host) + '\n';
 

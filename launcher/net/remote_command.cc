@@ -11,7 +11,7 @@
 namespace poseidon::launcher {
 
 RemoteCommand::RemoteCommand(const Login& login, std::string host, const Words& argv, const Environment& environment)
-    : login_(login), host_(std::move(host)), child_(login.command(host_, argv), environment) {
+    : child_(login.command(host, argv), environment), login_(login), host_(std::move(host)) {
   fcntl(child_.input.get(), F_SETFL, O_NONBLOCK);
 }
 
@@ -41,10 +41,9 @@ bool RemoteCommand::listen() {
 }
 
 void RemoteCommand::await_answers(std::span<RemoteCommand* const> commands) {
-  constexpr double patience_s = 11;
   constexpr double flush_s = 0.1;
   for (RemoteCommand* command : commands) command->answer_ = Json::object();
-  for (const auto start = Clock::now(); seconds_since(start) < patience_s;) {
+  for (const auto start = Clock::now(); seconds_since(start) < login_patience_s;) {
     std::vector<int> awaited{stop_descriptor()};
     for (RemoteCommand* command : commands) {
       if (command->listen()) continue;

@@ -10,6 +10,9 @@
 
 namespace poseidon::launcher {
 
+/// For a host's first answer. ssh's own limit fits in it.
+constexpr double login_patience_s = 11;
+
 class RemoteCommand {
  public:
   RemoteCommand(const Login& login, std::string host, const Words& argv, const Environment& environment);
@@ -22,23 +25,26 @@ class RemoteCommand {
 
   /// Never waits. A program that has a MiB of messages yet to read misses this one.
   void send(const Json& message);
-  /// Returns when each has answered or ended, or after a time that ssh's own limit fits in. Throws if psd_run is
-  /// stopped.
+  /// Returns when each has answered or ended, or after `login_patience_s`. Throws if psd_run is stopped.
   static void await_answers(std::span<RemoteCommand* const> commands);
   /// Empty if none came.
   [[nodiscard]] const Json& answer() const { return answer_; }
   /// Why none came, and the remedy.
   std::string explain_silence();
 
- private:
+ protected:
+  /// Writes as much of `unsent_` as the login takes without waiting.
   void flush();
+
+  Child child_;
+  std::string complaints_;
+  std::string unsent_;
+
+ private:
   bool listen();
 
   const Login& login_;
   std::string host_;
-  Child child_;
-  std::string complaints_;
-  std::string unsent_;
   Json answer_;
 };
 

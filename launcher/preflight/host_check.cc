@@ -104,7 +104,9 @@ HostReport examine(const Words& duties, const Json& request) {
   };
   const auto enter_folder = [&] {
     const std::string what = "cannot enter the launcher's folder " + shell_quote(workload.folder);
-    if (chdir(workload.folder.c_str()) != 0) throw_errno(what);
+    if (chdir(workload.folder.c_str()) == 0) return;
+    if (errno == ENOENT) throw Error(what + ", which is missing; copy it there, or pass --ship");
+    throw_errno(what);
   };
   if (has("worker") && passes(enter_folder) && passes([&] { check_virtualenv(workload); })) {
     passes([&] { check_program(workload, environment); });

@@ -110,11 +110,11 @@ class Preflight {
   void compare_hosts(std::vector<Host*> hosts) {
     std::erase_if(hosts, [](const Host* host) { return host->report.hostname.empty(); });
     for (const Host* host : hosts) {
-      add_problem(host->listed_name(), comparison_.compare_code(host->report.hostname, host->report.code));
+      add_codes_problem(*host, comparison_.compare_code(host->report.hostname, host->report.code));
     }
     for (const Host* host : hosts) {
       if (!duties_.at(host->listed_name()).contains("worker") || !host->report.problems.empty()) continue;
-      if (!job_.rendezvous) add_problem(host->listed_name(), comparison_.find_missing_script(host->report.code));
+      if (!job_.rendezvous) add_codes_problem(*host, comparison_.find_missing_script(host->report.code));
       compare_variables(*host);
       cpu_levels_.insert(host->report.cpu_level);
     }
@@ -169,10 +169,15 @@ class Preflight {
         continue;
       }
       log_.note(fmt::format("{} is {}, and uses {}", host->listed_name(), host->report.hostname, host->address.text()));
-      if (!host->report.mpi.empty()) subnets_.insert(host->address.subnet());
+      if (!host->report.mpi.empty()) note_network(*host);
       if (host->listed_name() == job_.cluster.master && !job_.has_master_ip) job_.master.host = host->address.ip;
       if (host->listed_name() == this_host && spans_hosts_) job_.launcher.host = host->address.ip;
     }
+  }
+
+  void note_network(const Host& host) {
+    subnets_.insert(host.address.subnet());
+    job_.interfaces.insert(host.address.interface);
   }
 
   /// Each host calls the launcher, as its daemon will, and the next host, as its ranks will.
@@ -211,17 +216,20 @@ class Preflight {
     problems_.push_back(fmt::format("{}: {}", host == this_host ? own_hostname() + " (this host)" : host, problem));
   }
 
+  void add_codes_problem(const Host& host, const std::string& problem) {
+    if (problem.empty()) return;
+    const char* const advice = job_.rendezvous    ? ""
+                               : job_.config.ship ? ", since --ship has left it out"
+                                                  : ", or pass --ship";
+    add_problem(host.listed_name(), problem + advice);
+  }
+
   void add_silence(Host& host) {
     add_problem(host.listed_name(), host.explain_silence());
     if (host.listed_name() != this_host) silent_.push_back(host.listed_name());
   }
 
-  void throw_problems() const {
-    if (problems_.empty()) return;
-    const std::string text = "the job was not started:\n  " + join(problems_, "\n  ");
-    if (silent_.empty()) throw Error(text);
-    throw SilentHosts(text, silent_);
-  }
+  void throw_problems() const { throw_hosts_problems(problems_, silent_); }
 
   JobSpec& job_;
   const Environment& environment_;
@@ -238,6 +246,13 @@ class Preflight {
 };
 
 }  // namespace
+
+void throw_hosts_problems(const Words& problems, const Words& silent) {
+  if (problems.empty()) return;
+  const std::string text = "the job was not started:\n  " + join(problems, "\n  ");
+  if (silent.empty()) throw Error(text);
+  throw SilentHosts(text, silent);
+}
 
 JobSpec preflight(JobSpec job, const Environment& environment, const RunLog& log) {
   Preflight(job, environment, log).run();

@@ -15,6 +15,9 @@ struct SilentHosts : Error {
   Words hosts;
 };
 
+/// Unless there is none. Each problem starts with its host's name.
+void throw_hosts_problems(const Words& problems, const Words& silent);
+
 /// Asks all hosts, side by side, whether they can do their part, and reach each other. Throws with each host that
 /// cannot, and why. Otherwise it returns the job with one name for each host, the subnets, and who listens where.
 JobSpec preflight(JobSpec job, const Environment& environment, const RunLog& log);

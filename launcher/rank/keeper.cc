@@ -38,6 +38,7 @@ const char* state_name(SessionState state, Role role) {
 
 Child start_command(const RankSpec& spec, const std::string& interface, int page_file) {
   Environment environment = rank_environment(spec, process_environment(), usable_cores(), interface);
+  keep_own_subnets(environment, spec.subnets, own_addresses());
   environment[status_page_variable] = fmt::format("/proc/{}/fd/{}", getpid(), page_file);
   if (spec.node.role == Role::worker && chdir(spec.workload.folder.c_str()) != 0)
     throw_errno("cannot enter the launcher's folder");

@@ -142,6 +142,13 @@ Environment rank_environment(const RankSpec& spec, Environment own, int cores, c
   return given;
 }
 
+void keep_own_subnets(Environment& environment, Words subnets, const std::vector<Address>& addresses) {
+  const auto list = environment.find("OMPI_MCA_btl_tcp_if_include");
+  if (list == environment.end() || list->second != join(subnets, ",")) return;
+  std::erase_if(subnets, [&](const std::string& subnet) { return !address_on(addresses, {subnet}); });
+  if (!subnets.empty()) list->second = join(subnets, ",");
+}
+
 int usable_cores() {
   cpu_set_t allowed;
   long cores =

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "launcher/job/job_spec.h"
+#include "launcher/net/network.h"
 
 namespace poseidon::launcher {
 
@@ -28,6 +29,9 @@ Environment setting_variables(const JobSpec& job);
 
 /// Takes the keeper's own environment, its host's `cores`, and the `interface` that carries the job's traffic.
 Environment rank_environment(const RankSpec& spec, Environment own, int cores, const std::string& interface);
+
+/// Open MPI warns of each of the job's `subnets` that a host is not on. A list that the user has chosen stays as it is.
+void keep_own_subnets(Environment& environment, Words subnets, const std::vector<Address>& addresses);
 
 /// Those that this process may run on, or fewer if its container has a quota.
 int usable_cores();

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "launcher/describe/slurm_gpus.h"
 #include "launcher/describe/sources.h"
 #include "launcher/job/mpirun_command.h"
 #include "launcher/master/http.h"
@@ -12,6 +13,7 @@
 #include "launcher/os/token.h"
 #include "launcher/os/variables.h"
 #include "launcher/preflight/preflight.h"
+#include "launcher/ship/ship.h"
 #include "launcher/supervise/supervise.h"
 
 namespace poseidon::launcher {
@@ -49,12 +51,7 @@ Environment environment_to_launch(const JobSpec& job, const Environment& inherit
   if (!job.rendezvous) environment.erase(token_variable);
   if (job.login.by != Login::By::slurm) return environment;
   environment["SLURM_EXPORT_ENV"] = "ALL";  // After `sbatch --export`, srun would drop what the script has set.
-  // srun takes these as its own options. It would ask one node for the GPUs of all, or give Open MPI's daemon, and so
-  // all ranks of its node, the GPUs of one task. Without them, a step gets all that the job has on the node.
-  for (const char* name : {"SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_TRES_PER_TASK",
-                           "SLURM_GPU_BIND", "SLURM_TRES_BIND"}) {
-    environment.erase(name);
-  }
+  for (const auto& option : slurm_gpu_options(inherited)) environment.erase(option.first);
   // srun would send these in clear. The ranks that may have them get them from psd_run.
   std::erase_if(environment, [&](const auto& variable) {
     return job.withheld.contains(variable.first) ||
@@ -65,9 +62,11 @@ Environment environment_to_launch(const JobSpec& job, const Environment& inherit
 
 /// Every attempt asks all hosts, so one that has come back takes part again. With `least` workers, silent ones may
 /// drop.
-JobSpec checked_job(JobSpec candidate, std::optional<int> least, const Environment& environment, const RunLog& log) {
+JobSpec checked_job(JobSpec candidate, std::optional<int> least, const Environment& environment, const RunLog& log,
+                    Shipper& shipper) {
   while (true) {
     try {
+      if (candidate.config.ship) shipper.ship(candidate, environment, log);
       return preflight(candidate, environment, log);
     } catch (const SilentHosts& silent) {
       if (!least) throw;
@@ -102,7 +101,8 @@ struct Saved {
   std::string host;
 };
 
-int attempt(JobSpec job, bool is_restart, const Environment& inherited, const RunLog& log, Saved& saved) {
+int attempt(JobSpec job, bool is_restart, const Environment& inherited, const RunLog& log, Saved& saved,
+            Shipper& shipper) {
   // The keepers prove that they have the *key*. The tasks of a rendezvous share their token already. Elsewhere, a
   // token that the user knows may have been sent in clear, so it can only read.
   const std::string given = value_of(inherited, token_variable);
@@ -115,7 +115,7 @@ int attempt(JobSpec job, bool is_restart, const Environment& inherited, const Ru
   const JobFolder folder;
   job.workload.logs = make_new_log_folder(job.out);
   try {
-    job = checked_job(job, is_restart ? job.recovery.min_workers : std::nullopt, environment, log);
+    job = checked_job(job, is_restart ? job.recovery.min_workers : std::nullopt, environment, log, shipper);
   } catch (const Error&) {
     rmdir(job.workload.logs.c_str());
     throw;
@@ -146,12 +146,13 @@ int run_attempts(const JobSpec& job, const Environment& environment, const RunLo
   int status = not_started;
   double pause_s = 0;
   Saved saved;
+  Shipper shipper;
   for (int restarts = 0;; ++restarts) {
     try {
       JobSpec gathered = job;
       gathered.restarts = restarts;
       if (gather) gather(gathered);
-      status = attempt(std::move(gathered), restarts > 0, environment, log, saved);
+      status = attempt(std::move(gathered), restarts > 0, environment, log, saved, shipper);
       pause_s = 0;
     } catch (const std::exception& error) {
       end_descendants(0);

@@ -162,6 +162,16 @@ def test_one_key_chooses_another_network(hosts, network):
     assert site.lab.sent_bytes(1) < 600 * 600 * 4
 
 
+def test_hosts_with_a_subnet_each_get_no_warning(hosts):
+    site = hosts(2)
+    for host in range(2):
+        site.lab.add_network(host, "pod", f"10.88.{host}.1/32")
+        site.lab.run(host, "ip", "route", "add", "10.88.0.0/16", "dev", "pod")
+    job = site.run(*site.config([0, 1], network="pod"), "--", "scenario", "place")
+    assert "worker 0 of 2" in job.stdout
+    assert "An invalid value" not in repr(job) + site.log("worker1")
+
+
 @pytest.mark.parametrize("listed", [["node0", "node1", "node2"], ["node0", "node1", 2]])
 def test_hostnames_may_have_dots(hosts, listed):
     site = hosts(3)

@@ -42,7 +42,7 @@ def test_code_that_differs_on_a_host_is_refused(hosts):
     ]:
         (stale / name).write_text("# An older version.\n")
         assert site.refusal(*config, *command).splitlines()[1:] == [
-            f"  10.77.0.12: its {name} differs from that on node0; copy the same version to every host"
+            f"  10.77.0.12: its {name} differs from that on node0; copy the same version to every host, or pass --ship"
         ]
         write_project(stale)
     (stale / "train.py").unlink()

@@ -94,6 +94,7 @@ def test_hosts_without_poseidon_or_the_folder_or_with_other_versions(hosts):
     found = list(problems(site, *site.config([0, 1, 2, 3, 4, 5])).values())
     assert f"install it in {site.programs}" in found[0]
     assert found[1].startswith(f"cannot enter the launcher's folder {site.folder}")
+    assert found[1].endswith("or pass --ship")
     assert found[2].startswith("has Poseidon 0.0.1, but the launcher has ")
     assert found[3].startswith("has Open MPI 3.1.6, but the launcher has ")
     assert found[4].endswith("unknown argument; install the same version on every host")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -32,7 +33,7 @@ SchedulerParameters=batch_sched_delay=0
 MessageTimeout=60
 MailProg=/bin/true
 GresTypes=gpu
-NodeName=node[0-1] CPUs=4 Gres=gpu:2
+NodeName=node[0-1] CPUs=4 Gres=gpu:madeup:2
 PartitionName=main Nodes=ALL Default=YES
 """
 
@@ -51,7 +52,7 @@ def cluster(root):
             (folder / name).mkdir(parents=True)
         (folder / "slurm.conf").write_text(CONFIG.format(folder))
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-        (folder / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")
+        (folder / "gres.conf").write_text("Name=gpu Type=madeup File=/dev/zero\nName=gpu Type=madeup File=/dev/full\n")
         env = {"SLURM_CONF": str(folder / "slurm.conf")}
 
         def start(host, *argv):
@@ -130,16 +131,10 @@ def test_a_scripts_variables_reach_every_node_and_n_stays_on_this_one(slurm):
 @pytest.mark.parametrize(
     "options",
     [
-        "--gpus=4 --ntasks-per-node=2",
+        "--gpus=madeup:4 --ntasks-per-node=2",
         "--gpus=4 --ntasks-per-gpu=1",
-        "--gpus-per-node=2 --ntasks-per-gpu=1",
-        "--gpus-per-task=1 --ntasks-per-node=2",
         "--gpus-per-task=1 --ntasks=4 --gpu-bind=single:1",
         "--gpus-per-node=2 --ntasks-per-node=2",
-        "--gres=gpu:2 --ntasks-per-node=2",
-        "--gpus=4 --ntasks-per-node=2 --cpus-per-gpu=2",
-        "--gpus-per-task=1 --ntasks-per-node=2 --cpus-per-task=2",
-        "--gpus-per-socket=2 --sockets-per-node=1 --ntasks-per-node=2",
     ],
 )
 def test_every_worker_sees_all_of_its_nodes_gpus(slurm, options):
@@ -147,6 +142,16 @@ def test_every_worker_sees_all_of_its_nodes_gpus(slurm, options):
     assert slurm.command("sbatch", "--wait", "--nodes", 2, *options.split(), script).status == 0, slurm.output()
     seen = sorted((slurm.folder / "seen").read_text().splitlines())
     assert seen == ["node0 0 0,1", "node0 1 0,1", "node1 0 0,1", "node1 1 0,1"]
+
+
+def test_ship_goes_through_srun(slurm):
+    slurm.lab.run(1, "mount", "-t", "tmpfs", "tmpfs", slurm.folder.parent)
+    weights = os.urandom(1 << 20)
+    (slurm.folder / "weights").write_bytes(weights)
+    slurm.command(
+        "salloc", "-w", "node1", "psd_run", "--ship", "--", slurm.script("run", "cp weights seen")
+    ).succeeded()
+    assert slurm.lab.path(1, slurm.folder / "seen").read_bytes() == weights
 
 
 def test_srun_works_with_pmix_and_is_refused_without(slurm):

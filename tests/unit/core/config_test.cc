@@ -61,6 +61,7 @@ TEST(Config, EveryKeyReachesItsField) {
                               {"ssh_port", "2222"},
                               {"network", "eth1, 10.1.0.0/16"},
                               {"command", "python train.py --x 'a b'"},
+                              {"ship", "yes"},
                               {"servers", "2"},
                               {"roles", "worker,ps"},
                               {"scheme", "sfb"},
@@ -86,6 +87,7 @@ TEST(Config, EveryKeyReachesItsField) {
   EXPECT_EQ(config.ssh_port, 2222);
   EXPECT_THAT(config.network, ElementsAre("eth1", "10.1.0.0/16"));
   EXPECT_EQ(config.command, "python train.py --x 'a b'");
+  EXPECT_TRUE(config.ship);
   EXPECT_EQ(config.servers, 2);
   EXPECT_THAT(config.roles, ElementsAre(Role::worker, Role::server));
   EXPECT_EQ(config.scheme, "sfb");

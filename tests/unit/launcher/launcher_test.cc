@@ -88,6 +88,16 @@ TEST(RankEnvironment, SharesAHostsCoresAmongItsWorkers) {
   EXPECT_THAT(threads, ElementsAre("21", "21", "21", "64", "1"));
 }
 
+TEST(RankEnvironment, HasOnlyTheSubnetsOfItsHostUnlessTheUserHasChosenThem) {
+  const auto narrowed = [](const char* list) {
+    Environment environment{{"OMPI_MCA_btl_tcp_if_include", list}};
+    keep_own_subnets(environment, {"10.0.0.0/24", "10.0.1.0/24"}, {{"eth0", "10.0.1.7", 32}});
+    return environment.begin()->second;
+  };
+  EXPECT_EQ(narrowed("10.0.0.0/24,10.0.1.0/24"), "10.0.1.0/24");
+  EXPECT_EQ(narrowed("ib0,eth0"), "ib0,eth0");
+}
+
 TEST(HostReport, AvoidsAnAddressThatAnotherHostHasToo) {
   std::vector<HostReport> hosts(2);
   for (int host = 0; host < 2; ++host) {
