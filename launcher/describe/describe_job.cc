@@ -141,7 +141,7 @@ JobSpec describe_job(const CommandLine& line, const Environment& environment) {
   }
   choose_variables(job, line.variables, environment);
   if (by == Login::By::slurm) read_slurms_gpus(job, environment);
-  job.mpirun = find_program("mpirun", job.workload.path).value_or("mpirun");
+  job.mpirun = job.workload.find_mpirun().value_or("mpirun");
   if (by != Login::By::tasks) job.program_folder = own_folder();
   const std::string slurms_name = by == Login::By::slurm ? value_of(environment, "SLURMD_NODENAME") : "";
   job.hostname = slurms_name.empty() ? own_hostname() : slurms_name;
