@@ -53,6 +53,12 @@ bool may_write_in(fs::path folder) {
   return access((folder / ".").c_str(), W_OK | X_OK) == 0;
 }
 
+/// A file can be moved into place in one step only within its file system.
+dev_t device_of(const fs::path& folder) {
+  struct stat status {};
+  return stat(folder.c_str(), &status) == 0 ? status.st_dev : 0;
+}
+
 void ensure_folder(const fs::path& folder, mode_t mode) {
   const std::string what = "cannot make the folder " + shell_quote(folder.native());
   if (mkdir(folder.c_str(), mode | S_IRWXU) != 0 && errno != EEXIST) throw_errno(what);
@@ -133,10 +139,9 @@ class Deliverer {
   [[nodiscard]] Version staged_version(const Change& change) const {
     Version version = version_at(staging_.path, change.path, pulse_);
     if (!version.has_content_of(change.after)) {
-      throw Error(
-          fmt::format("{} has changed on the launcher's host while it was being shipped; try again, or list it "
-                      "in .gitignore",
-                      shell_quote(change.path)));
+      throw Error(fmt::format(
+          "{} has changed on the launcher's host while it was being shipped; try again, or have git ignore it",
+          shell_quote(change.path)));
     }
     if (version.kind != Version::Kind::file) return version;
     const std::string what = "cannot write " + shell_quote(change.path);
@@ -189,7 +194,7 @@ Survey survey_folder(const fs::path& root, const Words& paths, const Pulse& puls
     if (path.empty()) continue;
     found.version = version_at(root, path, pulse);
     if (!found.version.is_folder()) continue;
-    found.is_writable = may_write_in(root / path);
+    found.is_writable = may_write_in(root / path) && device_of(root / path) == device_of(root);
     if (!found.is_ours()) continue;
     for (std::error_code ignored; const fs::directory_entry& entry : fs::directory_iterator(root / path, ignored)) {
       const std::string inside = path + '/' + entry.path().filename().native();

@@ -95,12 +95,14 @@ class Shipment {
           "path that every host's account can write",
           host, shell_quote(root_.native())));
     } else if (!plan.unwritable.empty()) {
-      problems_.push_back(fmt::format("{}: its account may not write in {}", host, quoted_paths(plan.unwritable)));
+      problems_.push_back(fmt::format(
+          "{}: --ship cannot write in {}, which its account may not change, or which is another file system", host,
+          quoted_paths(plan.unwritable)));
     }
     if (plan.conflicts.empty() || job_.restarts > 0) return;
     problems_.push_back(
         fmt::format("{}: --ship would overwrite or remove what it did not put there, or what has been changed since: "
-                    "{}. Move that away on the host, or list it in .gitignore here",
+                    "{}. Move that away on the host, or have git ignore it here",
                     host, quoted_paths(plan.conflicts)));
   }
 
@@ -113,8 +115,8 @@ class Shipment {
     for (const std::string& path : files_.paths) {
       const Version version = version_at(root_, path, heed_signal);
       if (version.kind == Version::Kind::other && job_.restarts == 0) {
-        throw Error(
-            fmt::format("--ship cannot read {}: {}. List it in .gitignore", shell_quote(path), version.content));
+        throw Error(fmt::format("--ship cannot read {}: {}. Move it away, or have git ignore it", shell_quote(path),
+                                version.content));
       }
       if (version.kind != Version::Kind::file && version.kind != Version::Kind::link) continue;
       source[path] = version;

@@ -172,7 +172,7 @@ std::string excess_of(const Amounts& sizes) {
 
 }  // namespace
 
-SourceFiles list_source_files(const fs::path& root, const Words& withheld, const Environment& environment) {
+SourceFiles list_source_files(const fs::path& root, const Words& withheld, const Environment& environment) try {
   std::error_code ignored;
   const fs::path home = fs::weakly_canonical(value_of(environment, "HOME"), ignored);
   if ((home / "").native().starts_with((root / "").native())) {
@@ -183,11 +183,15 @@ SourceFiles list_source_files(const fs::path& root, const Words& withheld, const
   }
   const Amounts sizes = SourceSearch(root, withheld, environment).sizes;
   if (const std::string excess = excess_of(sizes); !excess.empty()) {
-    return {{}, fmt::format("--ship would copy {}. List what the hosts do not need from here in .gitignore", excess)};
+    return {{},
+            fmt::format("--ship would copy {}. Move away what the hosts do not need from here, or have git ignore it",
+                        excess)};
   }
   SourceFiles files;
   for (const auto& file : sizes) files.paths.push_back(file.first);
   return files;
+} catch (const Error& error) {
+  return {{}, error.what()};
 }
 
 std::string size_text(std::uintmax_t bytes) {

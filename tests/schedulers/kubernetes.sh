@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Has a real API server check the Indexed Job. It runs in a network namespace of its own, and starts no pod.
+# Has a real API server check the Indexed Jobs. It runs in a network namespace of its own, and starts no pod.
 # Usage, as root: kubernetes.sh FOLDER, which has etcd, kube-apiserver and kubectl.
 set -euo pipefail
 [[ -n ${IN_NAMESPACE:-} ]] || IN_NAMESPACE=1 exec unshare --net --pid --fork --kill-child "$0" "$@"
@@ -29,7 +29,7 @@ until ask get namespace default &>/dev/null; do
   sleep 1
 done
 
-ask apply --validate=strict -f "$examples/indexed-job.yaml"
+ask apply --validate=strict -f "$examples/indexed-job.yaml" -f "$examples/gpu-job.yaml"
 if sed 's/subdomain/subdomian/' "$examples/indexed-job.yaml" | ask apply --validate=strict -f - &>/dev/null; then
   echo 'The server takes a misspelt field, so it has checked nothing' >&2
   exit 1

@@ -258,7 +258,7 @@ TEST_F(Listing, LeavesOutWhatGitIgnoresAndWhatIsNoHostsBusiness) {
   EXPECT_THAT(list(launcher / "data").paths, ElementsAre("big")) << "in a folder that is ignored whole";
 
   environment["PATH"] = host;
-  EXPECT_THAT([&] { std::ignore = list(launcher); }, testing::ThrowsMessage<Error>(HasSubstr("needs git")));
+  EXPECT_THAT(list(launcher).refusal, HasSubstr("needs git"));
 }
 
 TEST_F(Listing, RefusesTheHomeFolderAndNamesTheLargestFilesOfOneThatIsTooLarge) {
