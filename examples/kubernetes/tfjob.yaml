@@ -1,4 +1,5 @@
-# It needs version 1 of Kubeflow's training operator, and the secret of indexed-job.yaml. Kubeflow Trainer 2 has no TFJob.
+# It needs version 1 of Kubeflow's training operator, and the secret of indexed-job.yaml.
+# Kubeflow Trainer 2 has no TFJob.
 apiVersion: kubeflow.org/v1
 kind: TFJob
 metadata:
