@@ -14,8 +14,7 @@ namespace {
 
 bool is_on_this_host(const JobSpec& job) { return job.cluster.rank_hosts() == Words{this_host}; }
 
-/// All daemons get one list, and warn of each subnet that they are not on. Pods have a subnet each, but one name for
-/// it.
+/// All daemons get one list, and warn of each subnet that they are not on. Pods have a subnet each, but all have eth0.
 std::string daemons_networks(const JobSpec& job) {
   const bool has_one_name = job.interfaces.size() == 1 && is_alphanumeric(*job.interfaces.begin(), "_-.");
   return job.subnets.size() > 1 && has_one_name ? *job.interfaces.begin() : join(job.subnets, ",");

@@ -10,11 +10,21 @@
 
 #include <array>
 #include <memory>
+#include <tuple>
 
 namespace poseidon::launcher {
 namespace {
 
 Version unreadable() { return {Version::Kind::other, std::generic_category().message(errno)}; }
+
+/// A large file takes long enough to read for someone to write over its start, or to put another in its place.
+bool is_untouched(const std::filesystem::path& path, const struct stat& before) {
+  const auto stamp = [](const struct stat& of) {
+    return std::tuple(of.st_ino, of.st_size, of.st_mtim.tv_sec, of.st_mtim.tv_nsec);
+  };
+  struct stat now {};
+  return lstat(path.c_str(), &now) == 0 && stamp(now) == stamp(before);
+}
 
 Version version_of_file(const std::filesystem::path& path, const Pulse& pulse) {
   const Descriptor file(open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
@@ -30,6 +40,7 @@ Version version_of_file(const std::filesystem::path& path, const Pulse& pulse) {
     if (size < 0) return unreadable();
     EVP_DigestUpdate(hash.get(), chunk.data(), size);
   }
+  if (!is_untouched(path, status)) return {Version::Kind::other, "It is being written"};
   std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
   if (EVP_DigestFinal(hash.get(), digest.data(), nullptr) != 1) return {Version::Kind::other, "OpenSSL has no SHA-256"};
   return {Version::Kind::file, fmt::format("{:02x}", fmt::join(digest, "")), (status.st_mode & S_IXUSR) != 0};

@@ -16,7 +16,7 @@ constexpr std::uintmax_t most_shipped_bytes = 500 << 20;
 constexpr std::size_t most_shipped_files = 20'000;
 
 struct Version {
-  /// `other` is what cannot have been shipped: a pipe, or a file that is too large or may not be read.
+  /// `other` is what cannot have been shipped: a pipe, or a file that is too large, unreadable or in flux.
   enum class Kind : std::uint8_t { none, folder, file, link, other };
 
   Kind kind = Kind::none;

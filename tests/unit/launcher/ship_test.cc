@@ -209,6 +209,16 @@ TEST_F(Shipping, NothingChangesIfEitherSideWritesWhileTheFilesTravel) {
   EXPECT_EQ(first_line_of(host / "z"), host.native());
 }
 
+TEST_F(Shipping, AFileThatIsReplacedWhileItIsReadHasNoVersion) {
+  put_file(host / "result", "shipped");
+  put_file(host / "draft", "the host's");
+  int pulses = 0;
+  const Pulse replace = [&] {
+    if (++pulses == 2) fs::rename(host / "draft", host / "result");
+  };
+  EXPECT_EQ(version_at(host, "result", replace).kind, Version::Kind::other);
+}
+
 TEST_F(Shipping, OfTwoHostsThatShareAFolderTheSecondNeedsNoFile) {
   put_file(launcher / "nets/small.py");
   const ShipPlan of_both = plan();
