@@ -48,10 +48,10 @@ grep '"workers": 2' report.json
 grep '"servers": 2' report.json
 grep -E '"test_accuracy": 0\.[7-9]' report.json
 
-# Outside the virtualenv, and with another mpirun on the PATH.
+# Outside the virtualenv, with another mpirun on the PATH, and with more ranks than cores.
 mkdir -p other
 ln -sf /usr/bin/false other/mpirun
-PATH=$HOME/other:/usr/bin venv/bin/psd_run -n 2 -- psd_worker --data $data --max_steps 5 </dev/null
+PATH=$HOME/other:/usr/bin venv/bin/psd_run -n 2 --servers "$(nproc)" -- psd_worker --data $data --max_steps 5 </dev/null
 
 # Whichever comes first, PyTorch and Poseidon share one OpenMP and one C++ runtime.
 for order in 'torch, poseidon' 'poseidon, torch'; do

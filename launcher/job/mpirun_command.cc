@@ -101,10 +101,11 @@ MpirunCommand mpirun_command(const JobSpec& job) {
   for (const Node& node : job.cluster.ranks)
     command.hostfile += (node.host == this_host ? job.hostname : node.host) + '\n';
 
-  // "seq" gives each line of the hostfile one rank, whatever the host's count of cores.
+  // "seq" gives each line of the hostfile one rank, whatever the host's count of cores. Open MPI 5 stops at that count
+  // all the same where several names in /etc/hosts stand for loopback.
   Words& argv = command.argv;
   append(argv, {"--allow-run-as-root", "-np", std::to_string(job.cluster.ranks.size()), "--hostfile", job.hostfile,
-                "--map-by", "seq"});
+                "--map-by", job.mpi.starts_with("4.") ? "seq" : "seq:oversubscribe"});
   if (!job.options.given.contains("bind-to")) append(argv, {"--bind-to", "none"});
   for (const auto& [name, value] : parameters(job)) {
     if (!is_given(job.options, name)) append(argv, {"--mca", name, value});
