@@ -31,7 +31,7 @@ def resnet50() -> list[nn.Module]:
             layers.append(_Bottleneck(inputs, width, stride=2 if block == 0 and width > 64 else 1))
             inputs = 4 * width
     layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000)]
-    return [each.to(memory_format=torch.channels_last) for each in layers]  # type: ignore[call-overload]
+    return [each.to(memory_format=torch.channels_last) for each in layers]
 
 
 class _Block(nn.Module):

@@ -157,7 +157,8 @@ def main() -> None:
     rank, barrier = join(arguments.engines, arguments.device)
     trainers = [Trainer(engine, arguments.model, rank, arguments.device) for engine in arguments.engines]
     for trainer in trainers:
-        trainer.train(arguments.warmup_steps)
+        for _ in range(arguments.warmup_steps):
+            trainer.train(1)
     for _ in range(arguments.turns):
         for trainer in trainers:
             trainer.take_turn(arguments.steps, barrier, arguments.run_ahead)

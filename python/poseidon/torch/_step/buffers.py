@@ -45,7 +45,7 @@ class SharedBuffers:
         """Returns the handle of the current stream."""
         tensors = self.tensors()
         values = [each if is_plain(each) and not each.is_conj() else packed(each) for each in tensors.values()]
-        layout = [*tensors, *[(each.data_ptr(), each.shape, each.dtype) for each in values]]
+        layout: list[object] = [*tensors, *[(each.data_ptr(), each.shape, each.dtype) for each in values]]
         if layout != self._layout:
             gpus = [cuda.index_of(each) for each in values]
             arrays = (export(as_bytes(each.data)) for each in values)
