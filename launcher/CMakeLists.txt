@@ -1,5 +1,5 @@
 # It is preloaded into other programs, so it brings neither a C++ library nor a sanitizer's.
-add_library(poseidon_bind SHARED preload/bind.cc)
+add_library(poseidon_bind SHARED preload/admission.cc preload/bind.cc)
 target_include_directories(poseidon_bind PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_options(poseidon_bind PRIVATE -fno-exceptions -fno-sanitize=all)
 target_link_options(poseidon_bind PRIVATE -fno-sanitize=all LINKER:--as-needed)

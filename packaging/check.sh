@@ -53,6 +53,9 @@ mkdir -p other
 ln -sf /usr/bin/false other/mpirun
 PATH=$HOME/other:/usr/bin venv/bin/psd_run -n 2 --servers "$(nproc)" -- psd_worker --data $data --max_steps 5 </dev/null
 
+# A plain user may start torch.distributed too.
+psd_run -n 2 -- python -c "import torch.distributed as d, poseidon; d.init_process_group('gloo'); poseidon.init()" </dev/null
+
 # Whichever comes first, PyTorch and Poseidon share one OpenMP and one C++ runtime.
 for order in 'torch, poseidon' 'poseidon, torch'; do
   python -c "import $order; print(open('/proc/self/maps').read())" >maps

@@ -4,7 +4,6 @@
 #include <arpa/inet.h>
 #include <dlfcn.h>
 #include <ifaddrs.h>
-#include <linux/filter.h>
 #include <net/if.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
@@ -17,17 +16,10 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "launcher/preload/admission.h"
+
 namespace poseidon::launcher {
 namespace {
-
-/// This host's IPv4 addresses on the job's networks, in the host's byte order.
-struct JobAddresses {
-  static constexpr std::size_t most = 64;
-  std::array<std::uint32_t, most> ips{};
-  std::size_t count = 0;
-
-  [[nodiscard]] bool is_this_machine_only() const { return count == 0 || (count == 1 && ips[0] == INADDR_LOOPBACK); }
-};
 
 bool has_ipv4(const ifaddrs& entry) { return entry.ifa_addr != nullptr && entry.ifa_addr->sa_family == AF_INET; }
 
@@ -80,29 +72,6 @@ JobAddresses addresses_on(const char* networks, bool sees_all = false) {
   }
   freeifaddrs(all);
   return found;
-}
-
-/// A socket can be bound to one address only. This has the kernel drop each packet, unless it is from this machine, or
-/// for one of the addresses.
-int admit_only(int socket, const JobAddresses& addresses) {
-  constexpr std::uint32_t loopback_interface = 1;
-  constexpr int destination_offset = 16;
-  const auto load = [](std::uint16_t width, int offset) {
-    return sock_filter{static_cast<std::uint16_t>(BPF_LD | width | BPF_ABS), 0, 0, static_cast<std::uint32_t>(offset)};
-  };
-  std::array<sock_filter, 2 * JobAddresses::most + 5> code{};
-  std::uint16_t size = 0;
-  const auto admit = [&](std::uint32_t value) {
-    code[size++] = {BPF_JMP | BPF_JEQ | BPF_K, 0, 1, value};
-    code[size++] = {BPF_RET | BPF_K, 0, 0, UINT32_MAX};
-  };
-  code[size++] = load(BPF_W, SKF_AD_OFF + SKF_AD_IFINDEX);
-  admit(loopback_interface);
-  code[size++] = load(BPF_W, SKF_NET_OFF + destination_offset);
-  for (std::size_t at = 0; at < addresses.count; ++at) admit(addresses.ips[at]);
-  code[size++] = {BPF_RET | BPF_K, 0, 0, 0};
-  const sock_fprog filter{size, code.data()};
-  return setsockopt(socket, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof(filter));
 }
 
 int system_bind(int socket, const void* address, socklen_t size) {

@@ -66,6 +66,13 @@ def answers(site, host, address, port):
     return site.lab.run(host, "sh", "-c", call) == "yes\n"
 
 
+def is_served(site, host, address, port):
+    """Whether PyTorch's store there gives back a number that it is sent, after the word with which a client opens."""
+    ping = r"\x00\xce\xf7\x85\x3c\x0dping"
+    call = f"exec 3<>/dev/tcp/{address}/{port}; printf '{ping}' >&3; head -c 4 <&3"
+    return site.lab.run(host, "sh", "-c", 'timeout "$0" bash -c "$1" 2>/dev/null; true', str(2 if host else 60), call) == "ping"
+
+
 def ask_for_metrics(site, host, address, token):
     """As the documented curl does. Returns the HTTP status."""
     request = rf"GET /metrics HTTP/1.1\r\nAuthorization: Bearer {token}\r\n\r\n"
@@ -74,8 +81,12 @@ def ask_for_metrics(site, host, address, token):
 
 
 def test_a_job_on_one_machine_listens_only_on_loopback(hosts):
+    """It lacks root's powers over the network, so a newer kernel lets it filter no packets."""
     site = hosts(2)
-    job = site.start("-n", 2, "--", sys.executable, "-c", STORE + WORKER).wait_for("step 3")
+    own_store = "; store = d.TCPStore('localhost', 7005 + d.get_rank(), is_master=True)"
+    script = ["--", sys.executable, "-c", STORE + own_store + WORKER]
+    job = site.start("-n", 2, *script, through=["setpriv", "--bounding-set=-net_admin,-net_raw"]).wait_for("step 3")
+    assert [is_served(site, host, site.lab.addresses[0], 7005) for host in (1, 0)] == [False, True]
     found = listeners(site, 0)
     assert set.union(*found.values()) <= {"127.0.0.1", "::1"}, found
     assert {"mpirun", "psd_run", "ps_master", "python"} <= {name.rstrip("3.0124") for name in found}
