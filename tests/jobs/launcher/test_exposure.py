@@ -70,7 +70,10 @@ def is_served(site, host, address, port):
     """Whether PyTorch's store there gives back a number that it is sent, after the word with which a client opens."""
     ping = r"\x00\xce\xf7\x85\x3c\x0dping"
     call = f"exec 3<>/dev/tcp/{address}/{port}; printf '{ping}' >&3; head -c 4 <&3"
-    return site.lab.run(host, "sh", "-c", 'timeout "$0" bash -c "$1" 2>/dev/null; true', str(2 if host else 60), call) == "ping"
+    return (
+        site.lab.run(host, "sh", "-c", 'timeout "$0" bash -c "$1" 2>/dev/null; true', str(2 if host else 60), call)
+        == "ping"
+    )
 
 
 def ask_for_metrics(site, host, address, token):

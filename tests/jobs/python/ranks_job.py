@@ -6,8 +6,9 @@ from xml.etree import ElementTree
 
 # Python's collector would walk the framework again and again as that is imported. The folder's conftest.py turns it on.
 PYTEST = "import gc; gc.disable(); import pytest, sys; sys.exit(pytest.main())"
+# These jobs are the longest by far. Where root may give them more of the processors, they end when the other tests do.
 PICK = """
-if [ "$OMPI_COMM_WORLD_RANK" = "$1" ]; then exec "$0"; fi
+if [ "$OMPI_COMM_WORLD_RANK" = "$1" ]; then { echo -5 >/proc/self/autogroup; } 2>/dev/null; exec "$0"; fi
 shift
 exec "$@" --junitxml="worker$OMPI_COMM_WORLD_RANK.xml"
 """

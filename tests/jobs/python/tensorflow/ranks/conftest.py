@@ -5,6 +5,7 @@ import os
 
 import keras
 import pytest
+import tensorflow as tf
 
 import poseidon
 from poseidon.tensorflow._weights import first_call
@@ -12,6 +13,10 @@ from poseidon.tensorflow._weights import first_call
 
 def pytest_configure(config):
     config.scheme = os.environ.get("POSEIDON_SCHEME", "auto")
+    # An iterator that the collector frees late may wait for its autotuning thread to wake, which takes up to a minute.
+    untuned = tf.data.Options()
+    untuned.autotune.enabled = False
+    tf.data.Dataset._apply_debug_options = lambda dataset: dataset.with_options(untuned)
 
 
 def pytest_collection_finish():
