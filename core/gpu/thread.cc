@@ -102,7 +102,7 @@ void GpuThread::connect(ConstBytes id, int worker, int workers) {
 
 void GpuThread::call_nccl(const std::function<void(Nccl&)>& call) {
   call(*nccl_);
-  for (const auto start = Clock::now(); !is_nccl_ready();) nap(nap_since(start));
+  for (const auto start = Clock::now(); !is_nccl_ready(); collect()) nap(nap_since(start));
 }
 
 /// A queue keeps its order, so only its first event needs asking.
