@@ -1,6 +1,7 @@
 """Runs Poseidon's benchmarks, and writes each suite's JSON, table and plot. Nothing else should run meanwhile."""
 
 import argparse
+import importlib.util
 import json
 import os
 import re
@@ -119,7 +120,7 @@ def run(suite: Suite, options: Options) -> None:
         (options.out / f"{name}.md").write_text(f"{heading}{format_table(rows)}\n")
         print("done:", *map(format_cell, list(row.values())[:2]), file=sys.stderr, flush=True)
     print(format_table(rows), flush=True)
-    if suite in PLOTTED and options.device == "cpu":
+    if suite in PLOTTED and options.device == "cpu" and importlib.util.find_spec("matplotlib"):  # The GPU kit has none.
         from bench.plots import PLOTS, save  # Importing Matplotlib takes a second.
 
         save(PLOTS[name], rows, options.out / f"{name}.svg")
