@@ -5,6 +5,7 @@
 
 #include <cmath>
 #include <random>
+#include <string>
 #include <vector>
 
 #include "core/math/combine.h"
@@ -14,16 +15,25 @@ namespace poseidon::test {
 class Values {
  public:
   Values(DType dtype, Shape shape)
-      : view_(nullptr, dtype, std::move(shape)), memory_(view_.size_bytes() / sizeof(double) + 1) {}
+      : view_(nullptr, dtype, std::move(shape)), memory_(view_.size_bytes() + 2 * sizeof(double), '\0') {}
 
   /// Floating-point values, rounded to the type.
   Values(DType dtype, Shape shape, const std::vector<double>& values) : Values(dtype, std::move(shape)) {
     convert(DType::float64, values.data(), dtype, memory_.data(), view_.count());
   }
 
-  static Values filled(DType dtype, const Shape& shape, double value) {
-    return {dtype, shape, std::vector<double>(Tensor(nullptr, dtype, shape).count(), value)};
+  static Values repeated(DType dtype, const Shape& shape, const std::vector<double>& period) {
+    Values result(dtype, shape);
+    const std::size_t count = result.view_.count();
+    auto* const bytes = reinterpret_cast<std::byte*>(result.memory_.data());
+    convert(DType::float64, period.data(), dtype, bytes, std::min(period.size(), count));
+    for (std::size_t done = period.size(); done < count; done *= 2) {
+      std::memcpy(bytes + done * size_of(dtype), bytes, std::min(done, count - done) * size_of(dtype));
+    }
+    return result;
   }
+
+  static Values filled(DType dtype, const Shape& shape, double value) { return repeated(dtype, shape, {value}); }
 
   static Values random(DType dtype, const Shape& shape, std::mt19937_64& generator) {
     std::vector<double> values(Tensor(nullptr, dtype, shape).count());
@@ -58,7 +68,8 @@ class Values {
 
  private:
   Tensor view_;
-  std::vector<double> memory_;
+  std::string
+      memory_;  ///< Too long to lie within the string, and so aligned. A vector would be cleared by a slow loop.
 };
 
 /// A sum in float64, with the sum of its terms' magnitudes, to which rounding errors are proportional.

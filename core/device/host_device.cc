@@ -41,7 +41,7 @@ class HostDevice final : public Device {
   void copy_each(std::span<const Copy> copies) override {
     for (const auto& [from, to] : copies) copy(from, to);
   }
-  void zero(Bytes bytes) override { std::ranges::fill(bytes, std::byte{0}); }
+  void zero(Bytes bytes) override { zero_out(bytes); }
 
   void convert(const ConstTensor& from, const Tensor& to, double scale) override {
     if (from.dtype == DType::int64) return copy(bytes_of(from), bytes_of(to));

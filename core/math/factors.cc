@@ -184,7 +184,7 @@ void rebuild_embedding(std::span<const ScaledFactors> pairs, const Tensor& gradi
   std::stable_sort(sources.begin(), sources.end(), [](const Source& a, const Source& b) { return a.index < b.index; });
 
   const DefaultRounding rounding;
-  if (!add) std::ranges::fill(bytes_of(gradient), std::byte{0});
+  if (!add) zero_out(bytes_of(gradient));
   const std::size_t width = extent(gradient, 1);
   const DType wide = sum_type(gradient.dtype);
   Buffer memory;

@@ -25,8 +25,7 @@ Task shift_along_ring(const Communicator& workers, MessageId id, ConstBytes out,
 class Probe {
  public:
   explicit Probe(Job& job) : job_(job) {
-    std::ranges::fill(first_.resize(probe_bytes), std::byte{0});
-    std::ranges::fill(second_.resize(probe_bytes), std::byte{0});
+    for (Buffer* each : {&first_, &second_}) host_device().zero(each->resize(probe_bytes));
   }
 
   double latency_s() {

@@ -38,7 +38,7 @@ class Placed {
 
   /// Overwrites it now, as whoever gets the memory next would.
   void spoil() {
-    std::ranges::fill(bytes_of(values_.view()), std::byte{0xff});
+    std::memset(values_.view().data, 0xff, values_.view().size_bytes());
     if (gpu_) assign(values_);
     fetch();
   }

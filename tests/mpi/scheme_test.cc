@@ -182,17 +182,17 @@ TEST_P(EveryScheme, TensorsLargerThanEveryWindowGiveTheReference) {
         const int size = session.size();
         for (const DType dtype : {DType::float32, DType::bfloat16}) {
           // Small whole numbers, so that the sum is exact, in a pattern that does not repeat with any block size.
-          std::vector<double> mine(Tensor(nullptr, dtype, shape).count());
-          std::vector<double> mean(mine.size());
-          for (std::size_t i = 0; i < mine.size(); ++i) {
-            mine[i] = static_cast<double>(i % 101) + 2 * rank;
-            mean[i] = static_cast<double>(i % 101) + size - 1;
-          }
-          Placed buffer = place.put({dtype, shape, mine});
+          const auto counting_from = [&](int first) {
+            std::vector<double> period(101);
+            std::iota(period.begin(), period.end(), first);
+            return Values::repeated(dtype, shape, period);
+          };
+          Placed buffer = place.put(counting_from(2 * rank));
           Model model = place.add_model({{"large", {nullptr, dtype, shape}, FactorKind::linear, 4}});
           model.push(0, {buffer.view()}, place.stream());
           EXPECT_TRUE(model.wait(0, place.stream()));
-          EXPECT_TRUE(buffer.doubles() == mean) << name_of(dtype);
+          const Values mean = counting_from(size - 1);
+          EXPECT_TRUE(text_of(bytes_of(buffer.fetch().view())) == text_of(bytes_of(mean.view()))) << name_of(dtype);
         }
       });
 }

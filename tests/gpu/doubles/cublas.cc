@@ -79,8 +79,15 @@ struct Product {
     for (std::int64_t k = 0; k < a.columns; ++k) {
       for (std::int64_t row = 0; row < height; ++row) left[k * height + row] = static_cast<Wide>(a.at(row, k, as_tf32));
     }
+    const bool is_zero = beta == 0 && std::ranges::all_of(left, [](Wide value) { return value == 0; });
     std::vector<Wide> sums;
     for (std::int64_t column = 0; column < c.columns && height > 0; ++column) {
+      Wide* const out = reinterpret_cast<Wide*>(c.bytes) + column * c.leading;
+      // Each session's probe multiplies large matrices of zeros, which would take seconds under a sanitizer.
+      if (is_zero && a.columns == 1 && b.at(0, column, as_tf32) == 0) {
+        std::memset(out, 0, height * sizeof(Wide));
+        continue;
+      }
       sums.assign(height, 0);
       Wide* const sum = sums.data();
       for (std::int64_t k = 0; k < a.columns; ++k) {
@@ -88,7 +95,6 @@ struct Product {
         const Wide* const terms = left.data() + k * height;
         for (std::int64_t row = 0; row < height; ++row) sum[row] += terms[row] * right;
       }
-      Wide* const out = reinterpret_cast<Wide*>(c.bytes) + column * c.leading;
       for (std::int64_t row = 0; row < height; ++row) out[row] = alpha * sum[row] + (beta == 0 ? 0 : beta * out[row]);
     }
     return true;

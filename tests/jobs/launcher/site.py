@@ -135,6 +135,7 @@ class Site:
             enter += ["setpriv", f"--reuid={USER_ID}", f"--regid={USER_ID}", "--clear-groups"]
         environment = {
             "PATH": self.path,
+            "OMP_WAIT_POLICY": "passive",  # Each test host takes all the cores for its own.
             "HOME": str(self.lab.private if self.lab else self._top),
             "TMPDIR": str(self.lab.private if self.lab else self._top),
         }

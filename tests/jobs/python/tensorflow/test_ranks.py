@@ -12,10 +12,13 @@ STALENESS = RANKS / "test_staleness.py"
 pytestmark = pytest.mark.xdist_group("tensorflow")
 
 
-def test_the_ranks_tests(mpirun, tmp_path):
+@pytest.mark.parametrize("workers", [2, 3])
+def test_the_ranks_tests(mpirun, tmp_path, workers):
     files = [file for file in sorted(RANKS.glob("test_*.py")) if file != STALENESS]
+    files = [file for file in files if workers == 2 or "mark.three_workers" in file.read_text()]
     # With one thread, TensorFlow runs an operation early only if it is made to.
-    assert "Plan for 3 workers" in run_in_job(mpirun, tmp_path, "sfb", files, TF_NUM_INTEROP_THREADS=1)
+    output = run_in_job(mpirun, tmp_path, "sfb", files, workers, TF_NUM_INTEROP_THREADS=1)
+    assert f"Plan for {workers} workers" in output
 
 
 @pytest.mark.parametrize("scheme", ["auto", "ps"])

@@ -223,6 +223,7 @@ def test_what_the_chiefs_callback_does_after_the_last_epoch_is_saved(tmp_path):
     assert model.get_weights()[0].tolist() == [[0.5 * 0.75]]
 
 
+@pytest.mark.three_workers
 def test_a_save_and_a_resume_while_other_workers_have_run_out_of_batches(tmp_path):
     """Only the last worker has more than two. Its callback ends the fit, which does not end the run."""
 

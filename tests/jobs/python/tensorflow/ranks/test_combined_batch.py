@@ -175,10 +175,11 @@ def test_the_collectives_carry_gradients(session, wrap):
         optimizer.apply([tape.gradient(loss, weight)], [weight])
         return session.allreduce(tf.constant(session.rank), "mean")
 
-    assert float(wrap(step)(tf.constant(x[session.rank]))) == 1
+    assert float(wrap(step)(tf.constant(x[session.rank]))) == (WORKERS - 1) / 2
     assert_same([weight.numpy()], [expected], 1e-4)
 
 
+@pytest.mark.three_workers
 def test_a_loop_writes_a_masked_loss_with_the_collectives(session):
     """The workers have 1, 2 and 3 terms, each with a gradient of that count."""
     weight, optimizer = tf.Variable(0.0), DistributedOptimizer(keras.optimizers.SGD(6.0))

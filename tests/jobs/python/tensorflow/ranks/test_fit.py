@@ -42,8 +42,9 @@ def both(build=classifier, **options):
 
 
 def test_callbacks_see_the_combined_metrics_and_decide_alike(session):
-    """The workers have 2, 1 and 1 batches to validate on, and the chief evaluates by itself as well."""
-    train, validation = labelled(24), tuple(each[24:] for each in labelled(37))
+    """Only the chief has a second batch to validate on, and it evaluates by itself as well."""
+    count = 2 * WORKERS * BATCH
+    train, validation = labelled(count), tuple(each[count:] for each in labelled(count + WORKERS * BATCH + 1))
     seen = []
 
     def fit(model, train, validation, batch, *more):
@@ -88,7 +89,7 @@ def test_one_workers_callback_stops_all(session):
     callbacks = keras.callbacks.CallbackList(
         [keras.callbacks.LambdaCallback(on_train_batch_end=stop)], True, model=model
     )
-    assert len(model.fit(*mine(*labelled(36)), BATCH, 5, 0, callbacks).history["loss"]) == 1
+    assert len(model.fit(*mine(*labelled(3 * WORKERS * BATCH)), BATCH, 5, 0, callbacks).history["loss"]) == 1
     assert_equal_on_all_workers(model.get_weights())
     assert model.optimizer.iterations.numpy() == 3
 
@@ -96,7 +97,7 @@ def test_one_workers_callback_stops_all(session):
 def test_mixed_float16_keeps_its_factors_under_the_scaler():
     keras.mixed_precision.set_global_policy("mixed_float16")
     alone, model = both()
-    data = labelled(24)
+    data = labelled(2 * WORKERS * BATCH)
     weights, *_ = fit_alone(alone, *data, BATCH * WORKERS, 1, 0, shuffle=False)
     model.fit(*mine(*data), BATCH, 1, 0, shuffle=False)
     assert isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
@@ -104,6 +105,7 @@ def test_mixed_float16_keeps_its_factors_under_the_scaler():
     assert bytes_sent(model.optimizer, 0) == 2 * (WORKERS - 1) * BATCH * (5 + 16) * 2
 
 
+@pytest.mark.three_workers
 def test_models_that_differ_show_both_sides(session):
     model = classifier(layers.Dense(3 + session.rank // 2))
     model.compile(DistributedOptimizer(sgd()), "mse")

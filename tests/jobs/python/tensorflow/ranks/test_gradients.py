@@ -117,6 +117,7 @@ def test_other_types(policy, tolerance):
 
 
 @pytest.mark.parametrize("outside", [False, True])
+@pytest.mark.three_workers
 def test_an_overflow_on_one_worker_makes_all_skip_the_step(session, outside):
     weight = tf.Variable(tf.ones((2, 2)))
     scaled = keras.optimizers.LossScaleOptimizer
@@ -160,6 +161,7 @@ def test_side_effects_between_backward_and_the_update_make_no_cycle():
     compare_loops(step=step)
 
 
+@pytest.mark.three_workers
 def test_workers_may_use_different_heads(session):
     heads = [tf.Variable([1.0]) for _ in range(4)]
     optimizer = DistributedOptimizer(keras.optimizers.SGD(1.0))
@@ -182,6 +184,7 @@ def test_workers_at_different_optimizers_are_refused(session):
     assert_same([weight.numpy()], [-3])
 
 
+@pytest.mark.three_workers
 def test_regularisers_that_differ_travel(session):
     """The last worker does not use the layer, and the others' coefficients differ."""
     weight, optimizer = tf.Variable(tf.ones((2, 2))), DistributedOptimizer(keras.optimizers.SGD(1.0))
@@ -218,6 +221,7 @@ def test_an_exchange_in_a_cond_keeps_its_place():
     assert cond.control_inputs  # With one thread, the order would hold by chance.
 
 
+@pytest.mark.three_workers
 def test_bare_variables_that_differ_in_an_eager_loop_are_refused_before_the_first_update(session):
     weight = tf.Variable([10.0 * (1 + session.rank)], name="bare")
     optimizer = DistributedOptimizer(keras.optimizers.SGD(0.1))
@@ -265,6 +269,7 @@ def test_weights_that_a_script_changes_for_a_moment_are_left(session, wrap, orde
 
 
 @pytest.mark.parametrize("is_bare", [False, True])
+@pytest.mark.three_workers
 def test_noise_before_the_first_eager_step_is_left_too(session, is_bare):
     model = layers.Dense(1, use_bias=False, kernel_initializer="ones")
     model.build((None, 1))
@@ -333,6 +338,7 @@ def test_a_monitored_session_with_hooks_and_a_step_in_a_cond(session):
     assert final.final_ops_values == 1
 
 
+@pytest.mark.three_workers
 def test_a_sessions_statistics_agree(session):
     with tf.Graph().as_default():
         weight, mean = v1.Variable(1.0), v1.Variable(0.0, trainable=False, name="norm/moving_mean")
@@ -392,6 +398,7 @@ def test_a_step_that_raises_on_one_worker_raises_on_all_and_training_goes_on(ses
     assert not np.array_equal(first.numpy(), before)
 
 
+@pytest.mark.three_workers
 def test_the_collectives_take_tensors(session):
     total = session.allreduce(tf.constant([session.rank], tf.bfloat16))
     assert (tf.is_tensor(total), total.dtype, float(total[0])) == (True, tf.bfloat16, 3)

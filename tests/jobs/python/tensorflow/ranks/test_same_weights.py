@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from tf_reference import assert_equal_on_all_workers, assert_same, made
+from tf_reference import WORKERS, assert_equal_on_all_workers, assert_same, made
 
 import poseidon
 from poseidon.tensorflow import DistributedOptimizer
 
 X = np.full((2, 1), poseidon.init().rank + 1.0, "float32")
-AFTER_A_STEP = 1 - 0.1 * 2 * (1 + 4 + 9) / 3
+AFTER_A_STEP = 1 - 0.1 * 2 * np.mean(np.arange(1, WORKERS + 1) ** 2)
 
 
 def compiled(*before, optimizer=None):
@@ -95,10 +95,11 @@ def test_normalization_takes_the_chiefs_statistics_into_every_graph(session):
     model = compiled(norm)
     model.predict(X, verbose=0)
     model.fit(X, 0 * X, verbose=0)
-    kernel = 1 - 0.1 * 2 * (0.25 + 0 + 0.25) / 3
+    kernel = 1 - 0.1 * 2 * np.mean(((np.arange(WORKERS) - 1) / 2) ** 2)
     assert_same([model.get_weights()[-1], model.predict(np.array([[4.0]]), verbose=0)], [[[kernel]]] * 2)
 
 
+@pytest.mark.three_workers
 @pytest.mark.parametrize(
     "make", [layers.IntegerLookup, layers.Normalization, lambda: layers.Discretization(num_bins=2)]
 )
