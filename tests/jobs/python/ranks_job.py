@@ -1,17 +1,36 @@
 """Runs a folder's tests inside a job: pytest on every worker at once, and a server beside them, under bare mpirun."""
 
+import contextlib
+import os
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from xml.etree import ElementTree
 
-# Python's collector would walk the framework again and again as that is imported. The folder's conftest.py turns it on.
-PYTEST = "import gc; gc.disable(); import pytest, sys; sys.exit(pytest.main())"
-# These jobs are the longest by far. Where root may give them more of the processors, they end when the other tests do.
+# Without -I, the test folders named after the frameworks would be imported in their place.
+FORK_SERVER = [sys.executable, "-I", Path(__file__).with_name("fork_server.py")]
+INDUCTOR_CACHE = f"{sys.prefix}/inductor"  # Its first compilation takes half a minute.
 PICK = """
-if [ "$OMPI_COMM_WORLD_RANK" = "$1" ]; then { echo -5 >/proc/self/autogroup; } 2>/dev/null; exec "$0"; fi
+if [ "$OMPI_COMM_WORLD_RANK" = "$1" ]; then exec "$0"; fi
 shift
 exec "$@" --junitxml="worker$OMPI_COMM_WORLD_RANK.xml"
 """
+
+
+@contextlib.contextmanager
+def fork_server(*modules):
+    """Yields the command that runs pytest with those modules imported."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        command, env = [*FORK_SERVER, "serve", f"{folder}/socket", *modules], os.environ | {"OMP_NUM_THREADS": "1"}
+        env["TORCHINDUCTOR_CACHE_DIR"] = INDUCTOR_CACHE
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(command, env=env, start_new_session=True, **pipes) as server:
+            # These jobs are the longest. Where root may give them more of the processors, they end when the others do.
+            with contextlib.suppress(OSError):
+                Path(f"/proc/{server.pid}/autogroup").write_text("-5")
+            assert server.stdout.readline() == b"ready\n"
+            yield [*FORK_SERVER, "run", f"{folder}/socket"]
 
 
 def passed_tests(report):
@@ -20,11 +39,11 @@ def passed_tests(report):
     return [(case.get("classname").split(".")[-1], case.get("name")) for case in cases if case.find("skipped") is None]
 
 
-def run_in_job(mpirun, folder, scheme, files, workers=3, **variables):
+def run_in_job(mpirun, pytest, folder, scheme, files, workers=3, **variables):
     """Every worker must pass the same tests, and some of each file. Returns the job's output."""
-    tests = [sys.executable, "-c", PYTEST, "-x", "-q", "-s", "-p", "no:cacheprovider", "--confcutdir", files[0].parent]
+    tests = [*pytest, "-x", "-q", "-s", "-p", "no:cacheprovider", "--confcutdir", files[0].parent]
     env = {"POSEIDON_SCHEME": scheme, "POSEIDON_SERVERS": 1, "POSEIDON_TIMEOUT": 600} | variables
-    env["TORCHINDUCTOR_CACHE_DIR"] = Path(sys.prefix, "inductor")  # Its first compilation takes half a minute.
+    env["TORCHINDUCTOR_CACHE_DIR"] = INDUCTOR_CACHE
     server = Path(sys.executable).with_name("ps_server")
     result = mpirun(workers + 1, "sh", "-c", PICK, server, workers, *tests, *files, env=env, timeout=2400, cwd=folder)
     assert result.returncode == 0, result.stdout[-20000:] + result.stderr

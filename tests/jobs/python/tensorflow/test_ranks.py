@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from ..ranks_job import run_in_job
+from ..ranks_job import fork_server, run_in_job
 
 RANKS = Path(__file__).with_name("ranks")
 STALENESS = RANKS / "test_staleness.py"
@@ -12,20 +12,26 @@ STALENESS = RANKS / "test_staleness.py"
 pytestmark = pytest.mark.xdist_group("tensorflow")
 
 
+@pytest.fixture(scope="module")
+def forked():
+    with fork_server("tensorflow", "keras") as command:
+        yield command
+
+
 @pytest.mark.parametrize("workers", [2, 3])
-def test_the_ranks_tests(mpirun, tmp_path, workers):
+def test_the_ranks_tests(mpirun, forked, tmp_path, workers):
     files = [file for file in sorted(RANKS.glob("test_*.py")) if file != STALENESS]
     files = [file for file in files if workers == 2 or "mark.three_workers" in file.read_text()]
     # With one thread, TensorFlow runs an operation early only if it is made to.
-    output = run_in_job(mpirun, tmp_path, "sfb", files, workers, TF_NUM_INTEROP_THREADS=1)
+    output = run_in_job(mpirun, forked, tmp_path, "sfb", files, workers, TF_NUM_INTEROP_THREADS=1)
     assert f"Plan for {workers} workers" in output
 
 
 @pytest.mark.parametrize("scheme", ["auto", "ps"])
-def test_the_three_styles_under_the_other_schemes(mpirun, tmp_path, scheme):
+def test_the_three_styles_under_the_other_schemes(mpirun, forked, tmp_path, scheme):
     """To the adapter, the two dense schemes look alike."""
-    assert "Plan for 2 workers" in run_in_job(mpirun, tmp_path, scheme, [RANKS / "test_styles.py"], workers=2)
+    assert "Plan for 2 workers" in run_in_job(mpirun, forked, tmp_path, scheme, [RANKS / "test_styles.py"], workers=2)
 
 
-def test_the_ranks_tests_of_staleness(mpirun, tmp_path):
-    run_in_job(mpirun, tmp_path, "auto", [STALENESS], POSEIDON_STALENESS=2)
+def test_the_ranks_tests_of_staleness(mpirun, forked, tmp_path):
+    run_in_job(mpirun, forked, tmp_path, "auto", [STALENESS], POSEIDON_STALENESS=2)

@@ -5,11 +5,17 @@ from pathlib import Path
 
 import pytest
 
-from ..ranks_job import run_in_job
+from ..ranks_job import fork_server, run_in_job
 
 RANKS = Path(__file__).with_name("ranks")
 
 pytestmark = pytest.mark.xdist_group("torch")
+
+
+@pytest.fixture(scope="module")
+def forked():
+    with fork_server("torch._dynamo") as command:
+        yield command
 
 
 def files_for(case, *names):
@@ -29,13 +35,15 @@ def files_for(case, *names):
     [("sfb", []), ("auto", []), ("ps", ["test_layers.py", "test_samples.py"]), ("allreduce", ["test_loops.py"])],
     ids=["sfb", "auto", "ps", "allreduce"],
 )
-def test_the_ranks_tests(mpirun, tmp_path, scheme, names):
+def test_the_ranks_tests(mpirun, forked, tmp_path, scheme, names):
     """To the adapter, the two dense schemes look alike, and `auto` mostly takes one of them here."""
-    assert "Plan for 3 workers" in run_in_job(mpirun, tmp_path, scheme, files_for(scheme, *names))
+    assert "Plan for 3 workers" in run_in_job(mpirun, forked, tmp_path, scheme, files_for(scheme, *names))
 
 
-def test_the_ranks_tests_of_staleness(mpirun, tmp_path):
-    output = run_in_job(mpirun, tmp_path, "auto", files_for("staleness", "test_staleness.py"), POSEIDON_STALENESS=2)
+def test_the_ranks_tests_of_staleness(mpirun, forked, tmp_path):
+    output = run_in_job(
+        mpirun, forked, tmp_path, "auto", files_for("staleness", "test_staleness.py"), POSEIDON_STALENESS=2
+    )
     assert "add 1/3 of each worker's update" in output
 
 
@@ -44,7 +52,7 @@ def test_the_ranks_tests_of_staleness(mpirun, tmp_path):
     [("sfb", ["test_gpu.py", "test_layers.py", "test_loops.py", "test_traffic.py"]), ("ps", ["test_gpu.py"])],
     ids=["sfb", "ps"],
 )
-def test_the_ranks_tests_on_doubles_of_the_gpus(mpirun, tmp_path, doubles, scheme, names):
+def test_the_ranks_tests_on_doubles_of_the_gpus(mpirun, forked, tmp_path, doubles, scheme, names):
     files = [RANKS / name for name in names]
-    output = run_in_job(mpirun, tmp_path, scheme, files, CUDA_DOUBLES=doubles, FAKE_CUDA_UNIFIED=1)
+    output = run_in_job(mpirun, forked, tmp_path, scheme, files, CUDA_DOUBLES=doubles, FAKE_CUDA_UNIFIED=1)
     assert "Plan for 3 GPU workers" in output

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ..ranks_job import run_in_job
+from ..ranks_job import fork_server, run_in_job
 
 HERE = Path(__file__).parent
 
@@ -20,7 +20,8 @@ def gpu():
 
 @pytest.mark.parametrize("scheme", ["sfb", "ps", "allreduce"])
 def test_the_ranks_tests(mpirun, tmp_path, scheme):
-    output = run_in_job(mpirun, tmp_path, scheme, [HERE / "ranks/test_gpu.py"], NCCL_SOCKET_IFNAME="lo")
+    with fork_server() as forked:  # CUDA does not survive a fork, so nothing is imported before it.
+        output = run_in_job(mpirun, forked, tmp_path, scheme, [HERE / "ranks/test_gpu.py"], NCCL_SOCKET_IFNAME="lo")
     assert "Plan for 3 GPU workers" in output
 
 
