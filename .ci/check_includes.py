@@ -17,9 +17,9 @@ LIBRARY = SCHEMES | {"core", "runtime"}
 # The folders within each top folder, from the lowest layer to the highest. "." holds the top folder's own files.
 # A file may include from its own layer and from lower ones.
 LAYERS: dict[str, tuple[str, ...]] = {
-    "core": ("include", "base", "settings", "keeper", "math", "transport", "scheme", "device", "gpu", "cuda"),
+    "core": ("include", "base", "settings", "keeper", "math", "code", "transport", "scheme", "device", "gpu", "cuda"),
     **dict.fromkeys(SCHEMES, (".",)),
-    "runtime": ("include", "progress", "plan", "trace", "checkpoint", "job", "async", "sync", "step", "."),
+    "runtime": ("include", "progress", "plan", "trace", "checkpoint", "job", "updates", "async", "sync", "step", "."),
     "launcher": (
         *("preload", "os", "job", "net", "master", "describe"),
         *("preflight", "ship", "tasks", "rank", "supervise", "."),

@@ -11,7 +11,7 @@ from bench.table import Row
 
 
 def kernels(options: Options) -> Iterator[Row]:
-    """The sums and the rebuild, on one thread."""
+    """The sums, the codes and the rebuild, on one thread."""
     flags = ["--benchmark_format=json", *(["--benchmark_filter=mean/float32/2/32768"] if options.quick else [])]
     output = subprocess.check_output([BIN / "bench_kernels", *flags], env=os.environ | {"OMP_NUM_THREADS": "1"})
     for result in json.loads(output)["benchmarks"]:

@@ -1,12 +1,15 @@
-// The kernels of an exchange: sums, and the rebuild of a gradient from its factors.
+// The kernels of an exchange: sums, codes, and the rebuild of a gradient from its factors.
 #include <benchmark/benchmark.h>
 #include <oneapi/dnnl/dnnl.h>
 
 #include <algorithm>
+#include <functional>
 #include <random>
 #include <vector>
 
 #include "core/base/buffer.h"
+#include "core/code/packing.h"
+#include "core/code/quantiser.h"
 #include "core/math/combine.h"
 #include "core/math/factors.h"
 
@@ -43,6 +46,54 @@ void mean_sizes(benchmark::internal::Benchmark* benchmark) { benchmark->ArgsProd
 BENCHMARK_CAPTURE(mean, float32, DType::float32)->Apply(mean_sizes);
 BENCHMARK_CAPTURE(mean, float16, DType::float16)->Apply(mean_sizes);
 BENCHMARK_CAPTURE(mean, bfloat16, DType::bfloat16)->Apply(mean_sizes);
+
+/// 64 MiB, which no cache holds. The codes' rates count these bytes once, for the way there and back.
+std::vector<float> gradient_values() {
+  std::vector<float> values(16 << 20);
+  std::minstd_rand random(values.size());
+  std::normal_distribution<float> normal(0, 1e-3F);
+  for (float& value : values) value = normal(random);
+  return values;
+}
+
+void time_round_trips(benchmark::State& state, const std::function<void(std::span<float>, Bytes)>& there_and_back) {
+  constexpr std::size_t run_values = 1 << 16;
+  static const std::vector<float> original = gradient_values();
+  std::vector<float> values = original;
+  ByteString code(most_packed_bytes(run_values));
+  for ([[maybe_unused]] const auto iteration : state) {
+    for (std::size_t first = 0; first < values.size(); first += run_values) {
+      there_and_back(std::span(values).subspan(first, run_values), code);
+    }
+    benchmark::DoNotOptimize(values.data());
+  }
+  state.SetBytesProcessed(state.iterations() * std::ssize(values) * std::int64_t{sizeof(float)});
+}
+
+void memcpy_there_and_back(benchmark::State& state) {
+  time_round_trips(state, [](std::span<float> values, Bytes code) {
+    std::memcpy(code.data(), values.data(), values.size_bytes());
+    benchmark::ClobberMemory();
+    std::memcpy(values.data(), code.data(), values.size_bytes());
+  });
+}
+BENCHMARK(memcpy_there_and_back)->Unit(benchmark::kMillisecond);
+
+void pack_and_unpack(benchmark::State& state) {
+  time_round_trips(state, [](std::span<float> values, Bytes code) {
+    unpack(code.first(pack(values, /*packs_exponents=*/true, code)), values);
+  });
+}
+BENCHMARK(pack_and_unpack)->Unit(benchmark::kMillisecond);
+
+/// Argument: the bits a value. The code's error is worked out too.
+void quantise_and_back(benchmark::State& state) {
+  time_round_trips(state, [bits = static_cast<int>(state.range(0))](std::span<float> values, Bytes code) {
+    quantise(bits, Fit::closest, 0, values, code);
+    add_dequantised(bits, code, 1, values);
+  });
+}
+BENCHMARK(quantise_and_back)->Arg(1)->Arg(2)->Arg(4)->Arg(8)->Unit(benchmark::kMillisecond);
 
 /// Zeros at random places, as behind a ReLU.
 Buffer with_zeros(std::size_t count, std::int64_t percent) {
