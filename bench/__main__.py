@@ -16,6 +16,7 @@ from bench.fine_tuning import fine_tuning
 from bench.footprint import memory, scaling
 from bench.kernels import kernels
 from bench.launch import launch
+from bench.loss import loss
 from bench.options import GPU_MODELS, LINKS, MODELS, SPARSE_MODELS, Options
 from bench.prediction import prediction
 from bench.recovery import restart, soak
@@ -29,11 +30,11 @@ from bench.training import schemes
 Suite = Callable[[Options], Iterator[Row]]
 
 USUAL: list[Suite] = [kernels, exchanges, steps, fine_tuning, ablation, prediction, scaling]
-FURTHER: list[Suite] = [link, schemes, memory, pytorch_memory, tensorflow, launch, stragglers, restart, soak]
-ON_CLUSTERS: list[Suite] = [exchanges, steps, ablation, pytorch_memory, tensorflow]
+FURTHER: list[Suite] = [loss, link, schemes, memory, pytorch_memory, tensorflow, launch, stragglers, restart, soak]
+ON_CLUSTERS: list[Suite] = [exchanges, steps, loss, ablation, pytorch_memory, tensorflow]
 ON_GPUS: list[Suite] = [exchanges, link, steps, adapter]
 WITHOUT_HOSTS: list[Suite] = [kernels, prediction, scaling, memory, stragglers, adapter]
-PLOTTED: list[Suite] = [exchanges, steps, ablation, prediction]
+PLOTTED: list[Suite] = [exchanges, steps, loss, ablation, prediction]
 
 
 def names_of(suites: Sequence[Suite]) -> str:
@@ -61,6 +62,7 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--hosts", type=int, default=2, metavar="N", help="the test hosts, with a worker and a server each (default: 2)"
     )
+    add("--seeds", type=int, default=1, metavar="N", help="for `loss`: the runs of each contender (default: 1)")
     add("-c", "--cluster_config", type=Path, metavar="FILE", help="your own cluster, in place of the test hosts")
     add("--gbit", type=float, metavar="RATE", help="that cluster's links, for the limit and the prediction")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="where the tensors lie")
@@ -95,6 +97,8 @@ def choose_suites(names: Sequence[str], options: Options) -> list[Suite]:
 def check_options(options: Options) -> None:
     if not 2 <= options.hosts <= 200:
         raise BenchError("--hosts must be from 2 to 200")
+    if options.seeds < 1:
+        raise BenchError("--seeds must be at least 1")
     if options.cluster_config and (options.links or options.hosts != 2):
         raise BenchError("--links and --hosts are for the test hosts, so they do not go with --cluster_config")
     if options.gbit is not None and not (options.cluster_config and 1e-3 <= options.gbit <= 1e4):

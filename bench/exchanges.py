@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bench.jobs import BIN, GIGABIT, MIB, Job
 from bench.lab import Lab, make_lab
-from bench.options import LINKS, Options
+from bench.options import USUAL_LINKS, Options
 from bench.sites import CROWDED, BenchError, Site, sites
 from bench.table import Row, spread
 
@@ -107,5 +107,5 @@ def exchanges(options: Options) -> Iterator[Row]:
     if options.device == "cuda":
         yield from (between_gpus(size_bytes, turns=1 if options.quick else 3) for size_bytes in sizes)
         return
-    for site in sites(options, ["10gbit", "shared"] if options.quick else list(LINKS)):
+    for site in sites(options, ["10gbit", "shared"] if options.quick else USUAL_LINKS):
         yield from (_beside_mpi(site, size_bytes, options.quick) for size_bytes in sizes)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # In bits a second. Shared memory is no link at all: the workers run on this machine.
-LINKS = {"100mbit": 1e8, "1gbit": 1e9, "10gbit": 1e10, "shared": None}
+LINKS = {"10mbit": 1e7, "100mbit": 1e8, "1gbit": 1e9, "10gbit": 1e10, "shared": None}
+USUAL_LINKS = list(LINKS)[1:]
 MODELS = ["mlp", "vgg", "recsys", "transformer", "conv"]
 GPU_MODELS = ["vgg", "gpt2", "resnet50", "resnet50-batch64"]
 SPARSE_MODELS = ["recsys-sparse", "transformer-sparse"]
@@ -19,6 +20,7 @@ class Options:
     links: Sequence[str] | None
     models: Sequence[str] | None
     hosts: int
+    seeds: int
     cluster_config: Path | None
     gbit: float | None
     horovod: Path | None

@@ -73,6 +73,19 @@ def _exchanges(rows: Rows) -> Figure:
     return _panels(rows, "One allreduce (higher is better)", draw)
 
 
+def _loss(rows: Rows) -> Figure:
+    def draw(axes: Axes, own: Rows) -> None:
+        for row in own:
+            style = "-" if row["contender"].startswith("Poseidon") else "--"
+            axes.plot(*zip(*row["curve"], strict=True), style, linewidth=1, label=row["contender"])
+        axes.set(xscale="log", xlabel="seconds", ylabel="training loss")
+        axes.xaxis.set_major_formatter("{x:g}")
+
+    figure = _panels(rows, "A small language model (lower and further left is better)", draw)
+    figure.set_figheight(figure.get_figheight() + 1.5)
+    return figure
+
+
 def _prediction(rows: Rows) -> Figure:
     figure = Figure(figsize=(6, 3.6), layout="constrained")
     axes = figure.add_subplot(
@@ -88,7 +101,7 @@ def _prediction(rows: Rows) -> Figure:
     return figure
 
 
-PLOTS = {"steps": _steps, "ablation": _ablation, "exchanges": _exchanges, "prediction": _prediction}
+PLOTS = {"steps": _steps, "ablation": _ablation, "exchanges": _exchanges, "prediction": _prediction, "loss": _loss}
 
 
 def save(draw: Callable[[Rows], Figure], rows: Rows, path: Path) -> None:

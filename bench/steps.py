@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from bench.options import GPU_MODELS, LINKS, MODELS, SPARSE_MODELS, Options
+from bench.options import GPU_MODELS, MODELS, SPARSE_MODELS, USUAL_LINKS, Options
 from bench.prediction import predict_step_ms
 from bench.race import Race
 from bench.sites import Site, lone_worker, sites
@@ -48,7 +48,7 @@ def _compare(options: Options, site: Site, model: str) -> Row:
 
 def steps(options: Options) -> Iterator[Row]:
     """A PyTorch step beside DDP at the better of two buckets, Horovod, and no exchange. MB are the chief's."""
-    for site in sites(options, ["10gbit"] if options.quick else list(LINKS)):
+    for site in sites(options, ["10gbit"] if options.quick else USUAL_LINKS):
         for model in _all_models(options):
             yield _compare(options, site, model)
 

@@ -3,7 +3,8 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
-Cell = str | int | float | None
+Cell = str | int | float | list[list[float]] | None
+"""A list is the points of a curve, for a plot."""
 Row = Mapping[str, Cell]
 
 
@@ -20,11 +21,11 @@ def format_cell(cell: Cell) -> str:
 
 
 def format_table(rows: Sequence[Row]) -> str:
-    """Leaves out the columns that are empty in every row."""
+    """Leaves out curves, and the columns that are empty in every row."""
     columns = [
         [name, *(format_cell(row[name]) for row in rows)]
         for name in rows[0]
-        if any(row[name] is not None for row in rows)
+        if any(not isinstance(row[name], list | None) for row in rows)
     ]
     padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
     lines = [" | ".join(cells) for cells in zip(*padded, strict=True)]

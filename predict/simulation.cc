@@ -120,4 +120,17 @@ double predict_step_s(const Profile& profile, const CostModel& costs, std::span<
   return simulation.finish();
 }
 
+double predict_step_of_updates_s(const Profile& profile, const CostModel& costs, Compression compression) {
+  // A core takes as long for the passes over the weights and for their codes as for so many sums.
+  constexpr double sums_per_update = 20;
+  const CostModel alone({{0}, {}}, costs.host);
+  double computing_s = predict_step_s(profile, alone, std::vector<Choice>(profile.layers.size()));
+  double link_s = 0;
+  for (const Layer& layer : profile.layers) {
+    link_s += estimate_updates(layer, costs, compression).worker_link_s;
+    computing_s += sums_per_update * layer.size_bytes() / costs.host.add_bytes_per_s;
+  }
+  return std::max(computing_s, link_s) + profile.gathered_bytes * (costs.workers - 1) / costs.host.link_bytes_per_s;
+}
+
 }  // namespace poseidon

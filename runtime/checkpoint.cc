@@ -68,6 +68,10 @@ class __attribute__((visibility("hidden"))) CheckpointFolder::State {
     });
     divergence_ = std::move(divergence);
     if (!file) return std::nullopt;
+    CompressionControl& compression = job_->compression();
+    if (const auto saved = Carried::compression_in(file->checkpoint, job_->config())) compression.adopt(*saved);
+    job_->carried().take_from(file->checkpoint, job_->workers().size());
+    if (!compression.current().of_updates()) job_->carried().forget_resumed(/*keeps_errors=*/compression.is_on());
     job_->plans().adopt(file->plans, job_->placement(), job_->config());
     if (job_->is_chief()) own_status_page().saved_step = file->checkpoint.step;
     job_->print_on_chief(fmt::format("resumed from step {} ({})\n", file->checkpoint.step, found.path));
@@ -82,7 +86,8 @@ class __attribute__((visibility("hidden"))) CheckpointFolder::State {
     write_file(checkpoint, {});
   }
 
-  void save_together(const Checkpoint& mine) {
+  void save_together(Checkpoint mine) {
+    job_->carried().add_to(mine, job_->config(), job_->compression().current());
     const std::string call = fmt::format("the save of step {}", mine.step);
     CheckpointSummary summary;
     together(call, [&] {
@@ -161,8 +166,10 @@ class __attribute__((visibility("hidden"))) CheckpointFolder::State {
                                         const std::set<std::string>& buffers) const try {
     CheckpointFile file = decode_checkpoint(bytes);
     Checkpoint& checkpoint = file.checkpoint;
+    const bool goes_on_with_updates =
+        Carried::compression_in(checkpoint, job_->config()).value_or(Compression()).of_updates();
     checkpoint.is_own = std::ssize(checkpoint.differences) == job_->workers().size() &&
-                        (job_->is_asynchronous() || !file.is_asynchronous);
+                        (job_->is_asynchronous() || goes_on_with_updates || !file.is_asynchronous);
     if (checkpoint.is_own) apply_difference(checkpoint.differences[job_->workers().me()], checkpoint);
     check_same_job(with_shapes(file.facts, checkpoint.model, buffers), with_shapes(facts_, model, buffers));
     return file;
@@ -188,7 +195,8 @@ class __attribute__((visibility("hidden"))) CheckpointFolder::State {
     const std::int64_t step = checkpoint.step;
     checkpoint.differences = std::move(differences);
     const std::string plans = job_->plans().encode(job_->placement(), job_->config());
-    files_.write(step, encode_checkpoint({std::move(checkpoint), facts_, plans, job_->is_asynchronous()}));
+    const bool has_own_optimizers = job_->is_asynchronous() || job_->compression().current().of_updates();
+    files_.write(step, encode_checkpoint({std::move(checkpoint), facts_, plans, has_own_optimizers}));
     own_status_page().saved_step = step;
   }
 

@@ -88,6 +88,12 @@ int Session::local_size() const { return neighbours_among(my_kind(*state_->job),
 bool Session::is_chief() const { return state_->job->is_chief(); }
 int Session::server_count() const { return state_->job->servers().size(); }
 bool Session::is_asynchronous() const { return state_->job->is_asynchronous(); }
+bool Session::compresses() const { return state_->job->compression().is_on(); }
+std::string Session::compression() const { return state_->job->compression().current().describe(); }
+bool Session::exchanges_updates() const { return state_->job->compression().current().of_updates(); }
+bool Session::review_compression(bool can_exchange_updates) {
+  return state_->job->compression().end_step(can_exchange_updates);
+}
 
 bool Session::should_stop() const {
   StatusPage& page = own_status_page();
@@ -121,6 +127,13 @@ void Session::require_equal(const std::string& subject, const NamedValues& mine)
 void Session::close() { state_->job->close(); }
 
 Job& Adapter::job_of(const Session& session) { return *session.state_->job; }
+
+std::shared_ptr<Job> Adapter::share_job(const Session& session) { return session.state_->job; }
+
+Model Adapter::add_model(Session& session, std::vector<Parameter> parameters, const std::optional<Gpu>& gpu,
+                         const Model* earlier) {
+  return session.state_->add_model(std::move(parameters), gpu, earlier);
+}
 
 std::vector<ByteString> Adapter::allgather(Session& session, const std::string& call, ConstBytes mine) {
   return job_of(session).collectives().allgather_bytes(call, mine);

@@ -58,17 +58,24 @@ poseidon::Checkpoint Checkpoints::describe(const Position& next) const {
   return checkpoint;
 }
 
-bool Checkpoints::is_due(std::int64_t step) const {
-  if (!folder_ || !session_.is_chief() || step == tried_step_) return false;
+bool Checkpoints::is_due(std::int64_t step) {
+  if (!folder_ || !(session_.is_chief() || session_.compresses()) || step == tried_step_) return false;
   if (const auto steps = options_.checkpoint_steps) return step / *steps > tried_step_ / *steps;
-  return std::chrono::duration<double>(Clock::now() - tried_at_).count() >= options_.checkpoint_seconds;
+  double passed_s = std::chrono::duration<double>(Clock::now() - tried_at_).count();
+  if (session_.compresses()) {
+    if (step < next_look_) return false;
+    session_.broadcast({&passed_s, {1}});
+    const double share_left = std::clamp(options_.checkpoint_seconds / passed_s - 1, 0.0, 1.0);
+    next_look_ = step + static_cast<std::int64_t>(share_left * static_cast<double>(step - tried_step_));
+  }
+  return passed_s >= options_.checkpoint_seconds;
 }
 
 void Checkpoints::save_at_interval(const Position& next) {
   try {
-    if (folder_) folder_->save(describe(next));
+    if (folder_) session_.compresses() ? folder_->save_together(describe(next)) : folder_->save(describe(next));
   } catch (const poseidon::SaveFailed& error) {
-    warn(error.what());
+    if (session_.is_chief()) warn(error.what());
   }
   tried_step_ = next.step;
   tried_at_ = Clock::now();
@@ -76,8 +83,9 @@ void Checkpoints::save_at_interval(const Position& next) {
 
 void Checkpoints::save_at_end(const Position& next) {
   if (!folder_ || saved_step_ == next.step) return;
-  // Under staleness, each worker has velocities of its own.
-  session_.is_asynchronous() ? folder_->save_together(describe(next)) : folder_->save(describe(next));
+  // Each worker may have velocities of its own, and something that it has not sent yet.
+  session_.is_asynchronous() || session_.compresses() ? folder_->save_together(describe(next))
+                                                      : folder_->save(describe(next));
   saved_step_ = next.step;
 }
 

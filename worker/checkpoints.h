@@ -21,8 +21,8 @@ class Checkpoints {
 
   [[nodiscard]] Position start() const { return start_; }
   [[nodiscard]] bool should_stop() const { return folder_ && session_.should_stop(); }
-  /// Only on the chief.
-  [[nodiscard]] bool is_due(std::int64_t step) const;
+  /// Only on the chief, unless the job compresses. Each worker then has a part to save, and this is a collective.
+  [[nodiscard]] bool is_due(std::int64_t step);
 
   /// The network must have settled. This only warns if it fails, since the disk may have room again next time.
   void save_at_interval(const Position& next);
@@ -42,6 +42,7 @@ class Checkpoints {
   std::optional<poseidon::CheckpointFolder> folder_;
   Position start_;
   std::int64_t tried_step_ = 0;
+  std::int64_t next_look_ = 0;  ///< The step at which the workers next ask the chief for the time.
   Clock::time_point tried_at_ = Clock::now();
   std::optional<std::int64_t> saved_step_;
 };

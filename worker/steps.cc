@@ -55,7 +55,7 @@ Ending run_steps(poseidon::Session& session, const Options& options, const Sampl
     if (step == last_step) break;
     const Position position = batches.position(step);
     if (checkpoints.is_due(step)) {
-      network.settle();
+      network.show();
       check_finite(network, step, options);
       checkpoints.save_at_interval(position);
     }

@@ -121,6 +121,7 @@ Json test_and_report(poseidon::Session& session, const Options& options, const S
   Json report = {{"workers", session.size()},
                  {"servers", session.server_count()},
                  {"threads", omp_get_max_threads()},
+                 {"compression", session.compression()},
                  {"batch", options.batch},
                  {"steps", ending.next.step},
                  {"median_step_ms", ending.median_step_ms ? Json(*ending.median_step_ms) : Json()},

@@ -56,6 +56,8 @@ Task in_pieces(Executor& executor, Device& device, std::vector<Bytes> buffers, A
   co_await done;
 }
 
+std::size_t piece_offset_bytes(std::uint64_t parts) { return (parts >> 32) * piece_bytes; }
+
 Task allgather_through_host(const Communicator& workers, Device& device, MessageId id, Priority priority,
                             std::vector<Bytes> parts) {
   Executor& executor = workers.transport().executor();

@@ -81,6 +81,9 @@ void make_dense(Device& device, FactorKind kind, const Gradient& gradient);
 Task in_pieces(Executor& executor, Device& device, std::vector<Bytes> buffers, Access access,
                std::function<Task(std::uint64_t parts, Bytes piece)> use);
 
+/// Where the piece with that number starts, if there is one buffer.
+std::size_t piece_offset_bytes(std::uint64_t parts);
+
 /// Worker k's `parts[k]`, on the device, goes straight to each of the others. The parts may differ in size.
 Task allgather_through_host(const Communicator& workers, Device& device, MessageId id, Priority priority,
                             std::vector<Bytes> parts);

@@ -10,6 +10,8 @@
 #include <optional>
 #include <string>
 
+#include "core/settings/compression.h"
+
 namespace poseidon {
 
 /// The variable that names the page's file.
@@ -64,6 +66,8 @@ class StatusPage {
   std::atomic<std::int64_t> saved_step = 0;
   /// From psd_run, if an earlier attempt has saved it with its chief on another host.
   std::atomic<std::int64_t> step_saved_elsewhere = 0;
+
+  std::atomic<Compression> compression = Compression();
 
   /// Of several models, the one with the most steps counts.
   void reach_step(std::uint64_t step) {

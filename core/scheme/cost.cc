@@ -21,6 +21,7 @@ CostModel::CostModel(const Placement& placement, const Rates& host_rates, const 
     crossings = std::max(crossings, count * (workers - count));
     if (pooled) group_size = std::max(group_size, count);
   }
+  if (!one_host) direct_crossings_ = crossings / (workers - 1);
   if (one_host || uses_nccl()) crossings = workers - 1;
   if (servers == 0) return;
 

@@ -54,6 +54,19 @@ struct GpuRates {
   std::size_t call_bytes = 0;  ///< From `gpu_call_bytes_for`, or from a checkpoint.
 };
 
+/// How far a lossless code goes: to 16-bit types where the values fit one, or on to packed exponents.
+enum class Packing : std::uint8_t { none, narrow, exponents };
+
+/// What a scheme does to the bytes that it moves.
+struct Code {
+  int bits = 0;  ///< For each value, in a lossy code.
+  Packing packing = Packing::none;
+  double share = 1;  ///< The part of the bytes that is expected to be left.
+};
+
+/// Smaller tensors have too few bytes to be worth any loss.
+constexpr std::size_t least_lossy_values = 4096;
+
 struct Layer {
   std::string name;
   ConstTensor weights;  ///< The shape and type.
@@ -64,6 +77,8 @@ struct Layer {
   std::optional<DType> expected_factor_type = {};
   bool allow_tf32 = false;
   std::size_t earlier_bytes = 0;  ///< Of the weights of all layers before it.
+  bool fits_16_bits = false;      ///< Expected of a float32 gradient.
+  bool stays_exact = false;
 
   [[nodiscard]] DType factor_type() const { return expected_factor_type.value_or(weights.dtype); }
   [[nodiscard]] double size_bytes() const { return static_cast<double>(weights.size_bytes()); }
@@ -78,6 +93,7 @@ struct Cost {
   double latency_s = 0;
   double bytes_sent = 0;    ///< By one worker, to other ranks.
   double memory_bytes = 0;  ///< Of the runtime's own, on one worker.
+  Code code = {};
 };
 
 /// A cluster, as far as the costs depend on it.
@@ -90,6 +106,13 @@ struct CostModel {
   [[nodiscard]] bool rebuilds_alike(const Layer& layer) const {
     return !has_product(layer.factors) || rates.unlike_rounding.empty();
   }
+  /// For each value of the layer's dense gradient, or 0 if that is exact.
+  [[nodiscard]] int lossy_bits(const Layer& layer) const {
+    const bool is_exact = layer.stays_exact || layer.factors == FactorKind::sparse;
+    return is_exact || layer.weights.count() < least_lossy_values ? 0 : gradient_bits;
+  }
+  /// When each worker sends to all others by way of the host: the busiest link's bytes, for each byte that one sends.
+  [[nodiscard]] double direct_crossings() const { return direct_crossings_; }
   [[nodiscard]] bool uses_nccl() const { return gpu && gpu->uses_nccl; }
   [[nodiscard]] std::size_t most_bucket_bytes() const { return std::max(gpu ? gpu->call_bytes : 0, host_bucket_bytes); }
   /// If the layer goes dense: the room that it takes in a shared bucket, and its part of the bucket's latency.
@@ -106,6 +129,10 @@ struct CostModel {
   double nearby_share = 0;  ///< The most that the servers on one worker's host own.
   double group_size = 1;    ///< The most workers that pool their values for the servers.
   ShardLoads server_loads;
+  int gradient_bits = 0;  ///< From the job's compression.
+
+ private:
+  double direct_crossings_ = 1;
 };
 
 }  // namespace poseidon

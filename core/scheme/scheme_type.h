@@ -16,7 +16,7 @@ namespace poseidon {
 class Device;
 struct SchemeType;
 
-/// What one tensor's `Scheme` is made with. The last three are for a scheme that sends factors.
+/// What one tensor's `Scheme` is made with. `factors` and the next two are for a scheme that sends factors.
 struct SchemeContext {
   const Communicator& workers;
   const Communicator& servers;
@@ -26,6 +26,8 @@ struct SchemeContext {
   /// If set, a step in which any worker has a dense part, or larger factors than this, goes by `dense` alone.
   std::optional<double> most_factor_bytes = {};
   const SchemeType* dense = nullptr;  ///< For the dense parts, in the steps in which some worker has one.
+  Code code = {};                     ///< The one in the scheme's own `Cost`.
+  std::span<float> error = {};        ///< For a lossy code: what it has rounded away so far, for each value.
 };
 
 /// `SchemeType::make`, for a class whose constructor takes the context.

@@ -161,8 +161,13 @@ Config load_config(const Settings& arguments, const Environment& environment) {
   return config;
 }
 
-void check_staleness(const Config& config, std::size_t workers, std::size_t servers) {
-  if (config.staleness == 0 || workers == 1) return;
+void check_training(const Config& config, std::size_t workers, std::size_t servers) {
+  if (workers == 1) return;
+  if (config.compression != 1 && (config.staleness != 0 || config.scheme == "ps")) {
+    throw Error(fmt::format("'compression' works among the workers, but with {} all traffic goes to the servers",
+                            config.staleness != 0 ? "'staleness'" : "the 'scheme' ps"));
+  }
+  if (config.staleness == 0) return;
   if (config.scheme != "auto" && config.scheme != "ps") {
     throw Error(
         fmt::format("with 'staleness', the servers hold the parameters, so 'scheme' cannot be {}", config.scheme));

@@ -34,6 +34,7 @@ struct Config {
   int num_push_threads = 4;
   int num_pull_threads = 8;
   std::optional<std::int64_t> staleness = 0;  ///< Empty: "unbounded".
+  std::optional<double> compression = 1;      ///< The ratio. 1: "off". Empty: "auto".
   double timeout_s = 30;
   double stall_timeout_s = 1800;
   std::string trace;  ///< The file. Empty: none.
@@ -58,8 +59,8 @@ std::string variable_of(std::string_view key);
 /// (flag, variable, or file and line), the key and the cause.
 Config load_config(const Settings& arguments, const Environment& environment);
 
-/// Throws if a job of that size cannot train as `staleness` says.
-void check_staleness(const Config& config, std::size_t workers, std::size_t servers);
+/// Throws if a job of that size cannot train as `staleness` and `compression` say.
+void check_training(const Config& config, std::size_t workers, std::size_t servers);
 
 /// The settings that must be equal on every rank of a job, each in one canonical spelling.
 Settings shared_settings(const Config& config);

@@ -50,6 +50,21 @@ std::optional<std::int64_t> parse_staleness(Value value) {
   }
 }
 
+std::optional<double> parse_compression(Value value) {
+  constexpr double largest_ratio = 4096;
+  if (is_word(value, "auto")) return std::nullopt;
+  if (is_word(value, "off") || is_word(value, "false")) return 1;  // YAML reads a bare `off` as false.
+  const std::optional<double> ratio = to_number<double>(trim(value.text));
+  if (ratio && *ratio >= 1 && *ratio <= largest_ratio) return ratio;
+  throw Error(fmt::format(R"(expected "off", "auto" or a ratio from 1 to {}, but found {})", largest_ratio,
+                          value.form == SettingValue::Form::list ? "a list" : excerpt(value.text)));
+}
+
+std::string spell_compression(const Config& config) {
+  if (!config.compression) return "auto";
+  return config.compression == 1 ? "off" : fmt::to_string(*config.compression);
+}
+
 std::optional<int> parse_client_id(Value value) {
   const int id = parse_integer(value, -1, max_list_entries - 1);
   return id < 0 ? std::nullopt : std::optional(id);
@@ -122,6 +137,8 @@ constexpr auto keys = std::to_array<SchemaKey>({
     {"staleness", "Steps by which a worker may lead the slowest, or unbounded (default: {})",
      [](Config& c, Value v) { c.staleness = parse_staleness(v); },
      [](const Config& c) { return c.staleness ? std::to_string(*c.staleness) : "unbounded"; }},
+    {"compression", "Lossy codes for slow links: off, auto, or the wanted ratio to float32 (default: {})",
+     [](Config& c, Value v) { c.compression = parse_compression(v); }, spell_compression},
     {"timeout", "Seconds of silence after which a rank counts as dead (default: {})",
      [](Config& c, Value v) { c.timeout_s = parse_seconds(v); },
      [](const Config& c) { return fmt::to_string(c.timeout_s); }},

@@ -131,7 +131,7 @@ std::vector<Role> assign_roles(const Config& config, const std::vector<std::stri
         "scheme ps needs a server, but every rank is a worker; start a rank for one (see servers, server_nodes and "
         "roles), or use scheme auto");
   }
-  check_staleness(config, hosts.size() - servers, servers);
+  check_training(config, hosts.size() - servers, servers);
   return config.roles.empty() ? place_servers(servers, config.server_nodes, hosts, hints) : config.roles;
 }
 

@@ -24,6 +24,7 @@ class Communicator {
 
   /// The members stand in a ring in which those of one host are neighbours, so that it leaves each host once.
   [[nodiscard]] int ring_position() const { return static_cast<int>(std::ranges::find(ring_, me_) - ring_.begin()); }
+  [[nodiscard]] int in_ring(int position) const { return ring_[position]; }
   /// This member's neighbours in the ring. Bytes travel from left to right.
   [[nodiscard]] int left() const { return ring_[(ring_position() + size() - 1) % size()]; }
   [[nodiscard]] int right() const { return ring_[(ring_position() + 1) % size()]; }

@@ -44,6 +44,9 @@ struct MessageId {
 /// The lower one gets the link first.
 using Priority = std::int64_t;
 
+/// See sized_message.h.
+constexpr std::size_t size_prefix_bytes = sizeof(std::uint64_t);
+
 struct Outgoing {
   static constexpr std::size_t all_bytes = std::numeric_limits<std::size_t>::max();
 
@@ -62,6 +65,8 @@ struct Incoming {
   std::byte* into = nullptr;
   /// Optional. Sees the fragments in order. They end on a multiple of 64 bytes, or where the sender released.
   std::function<void(std::size_t offset, ConstBytes fragment)> on_fragment = {};
+  /// Whether it may be shorter than `size_bytes`. It then starts with the count of the bytes that follow.
+  bool is_sized = false;
 };
 
 }  // namespace poseidon

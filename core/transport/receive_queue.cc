@@ -61,6 +61,11 @@ void ReceiveQueue::deliver_complete(int rank) {
 
 void ReceiveQueue::deliver_fragment(Peer& peer, const Arrival& arrival) {
   Slot& slot = peer.slots[arrival.tag - 1];
+  if (slot.message.is_sized && arrival.offset == 0) {
+    const std::size_t size_bytes = size_prefix_bytes + ByteReader(arrival.bytes).read<std::uint64_t>();
+    if (!peer.is_local) due_network_bytes_ -= slot.message.size_bytes - size_bytes;
+    slot.message.size_bytes = size_bytes;
+  }
   if (slot.message.on_fragment) slot.message.on_fragment(arrival.offset, arrival.bytes);
   if (arrival.offset + arrival.bytes.size() < slot.message.size_bytes) return;
   slot.done->count_down();

@@ -29,18 +29,19 @@ void SendQueue::release(int peer, const MessageId& id, std::size_t released_byte
   queue_if_sendable(entry);
 }
 
-void SendQueue::grant(int peer, const MessageId& id, int tag, std::size_t size_bytes) {
+void SendQueue::grant(int peer, const MessageId& id, int tag, std::size_t size_bytes, bool may_be_shorter) {
   if (cancelled_) return;
   Entry& entry = peers_[peer].entries[id];
   entry.tag = tag;
   entry.granted_bytes = size_bytes;
+  entry.may_be_shorter = may_be_shorter;
   queue_if_sendable(entry);
 }
 
 void SendQueue::queue_if_sendable(Entry& entry) {
   if (entry.done == nullptr || !entry.tag) return;
   const Outgoing& message = entry.message;
-  if (entry.granted_bytes != message.bytes.size()) {
+  if (entry.may_be_shorter ? entry.granted_bytes < message.bytes.size() : entry.granted_bytes != message.bytes.size()) {
     throw Error(fmt::format("rank {} expects a message of {} bytes, but it has {}", message.peer, entry.granted_bytes,
                             message.bytes.size()));
   }
@@ -77,17 +78,27 @@ void SendQueue::send_fragment(Peer& peer) {
   peer.last_turn = ++counter_;
   peer.burst_bytes += fragment.size();
   const std::size_t to_confirm = peer.burst_bytes >= pacing.burst_bytes ? std::exchange(peer.burst_bytes, 0) : 0;
+  // The burst's earlier fragments may have crossed long ago, if the link was idle.
+  const bool was_idle = peer.link->unconfirmed_bytes == 0;
+  const std::size_t timed_bytes = was_idle ? fragment.size() : to_confirm;
+  if (was_idle && to_confirm > 0) peer.link->busy_since = Clock::now();
   peer.unconfirmed_bytes += to_confirm;
   peer.link->unconfirmed_bytes += to_confirm;
 
-  wire_.send(message.peer, *entry.tag, fragment, to_confirm > 0, [this, &peer, link = peer.link, &entry, to_confirm] {
-    peer.unconfirmed_bytes -= to_confirm;
-    link->unconfirmed_bytes -= to_confirm;
-    if (cancelled_ || --entry.fragments_on_wire > 0 || entry.sent_bytes < entry.message.bytes.size()) return;
-    entry.done->count_down();
-    timeline_.close_message(entry.message.id);
-    peer.entries.erase(MessageId(entry.message.id));
-  });
+  wire_.send(message.peer, *entry.tag, fragment, to_confirm > 0,
+             [this, &peer, link = peer.link, &entry, to_confirm, timed_bytes] {
+               peer.unconfirmed_bytes -= to_confirm;
+               link->unconfirmed_bytes -= to_confirm;
+               if (to_confirm > 0) {
+                 const auto now = Clock::now();
+                 link->use.busy_s += seconds_between(std::exchange(link->busy_since, now), now);
+                 link->use.bytes += timed_bytes;
+               }
+               if (cancelled_ || --entry.fragments_on_wire > 0 || entry.sent_bytes < entry.message.bytes.size()) return;
+               entry.done->count_down();
+               timeline_.close_message(entry.message.id);
+               peer.entries.erase(MessageId(entry.message.id));
+             });
 }
 
 bool SendQueue::pump() {

@@ -7,6 +7,7 @@
 #include <set>
 #include <vector>
 
+#include "core/base/clock.h"
 #include "core/base/task.h"
 #include "core/transport/message.h"
 #include "core/transport/timeline.h"
@@ -24,6 +25,13 @@ struct Pacing {
   std::size_t window_bytes = 0;
 };
 
+/// For how long a link has had bytes that awaited confirmation, and how many were confirmed in that time. The ratio is
+/// the rate at which this rank's traffic really gets through, with the latency in it.
+struct LinkUse {
+  double busy_s = 0;
+  std::uint64_t bytes = 0;
+};
+
 /// Sends the granted and released bytes of the most urgent message, in turns among peers that are equally urgent.
 class SendQueue {
  public:
@@ -36,12 +44,13 @@ class SendQueue {
 
   void add(const Outgoing& message, Latch& done);
   void release(int peer, const MessageId& id, std::size_t released_bytes);
-  void grant(int peer, const MessageId& id, int tag, std::size_t size_bytes);
+  void grant(int peer, const MessageId& id, int tag, std::size_t size_bytes, bool may_be_shorter);
 
   /// Puts fragments on the wire until the windows are full. Returns whether there were any.
   bool pump();
 
   [[nodiscard]] std::size_t unconfirmed_network_bytes() const { return network_.unconfirmed_bytes; }
+  [[nodiscard]] LinkUse network_use() const { return network_.use; }
   [[nodiscard]] bool has_message(int peer, Channel channel) const;
   /// Drops every message, without telling those who wait. Fragments on the wire stay there.
   void cancel();
@@ -50,6 +59,8 @@ class SendQueue {
   struct Link {
     Pacing pacing;
     std::size_t unconfirmed_bytes = 0;
+    LinkUse use = {};
+    Clock::time_point busy_since = {};
   };
 
   /// Made by the message or by its grant, whichever comes first.
@@ -59,6 +70,7 @@ class SendQueue {
     std::uint64_t sequence = 0;
     std::optional<int> tag;
     std::size_t granted_bytes = 0;
+    bool may_be_shorter = false;
     std::size_t sent_bytes = 0;
     std::size_t fragments_on_wire = 0;
   };

@@ -25,7 +25,8 @@ Pacing network_pacing(double bytes_per_s) {
 
 struct Grant {
   std::uint64_t size_bytes;
-  std::int64_t tag;
+  std::int32_t tag;
+  std::int32_t is_sized;
   MessageId id;
 };
 
@@ -37,7 +38,7 @@ Transport::Transport(Wire& wire)
       receive_queue_(wire, timeline_, [this](int peer, ConstBytes packet) { take_control(peer, packet); }) {
   listen(grant_channel, [this](int peer, ConstBytes payload) {
     const auto grant = ByteReader(payload).read<Grant>();
-    send_queue_.grant(peer, grant.id, static_cast<int>(grant.tag), grant.size_bytes);
+    send_queue_.grant(peer, grant.id, grant.tag, grant.size_bytes, grant.is_sized != 0);
   });
   listen(link_rate_channel,
          [this](int /*peer*/, ConstBytes payload) { set_link_rate(ByteReader(payload).read<double>()); });
@@ -51,7 +52,7 @@ void Transport::attach(CompletionQueue& completion_queue) {
 void Transport::receive(Incoming message, Latch& done) {
   if (message.size_bytes == 0) return;
   const int peer = message.peer;
-  Grant grant{.size_bytes = message.size_bytes, .tag = 0, .id = message.id};
+  Grant grant{.size_bytes = message.size_bytes, .tag = 0, .is_sized = message.is_sized ? 1 : 0, .id = message.id};
   grant.tag = receive_queue_.add(std::move(message), done);
   send_control(peer, {grant_channel}, bytes_of_value(grant));
 }

@@ -69,6 +69,7 @@ class Transport {
   /// For how long the link stays busy without another poll.
   [[nodiscard]] std::chrono::nanoseconds link_reserve() const;
 
+  [[nodiscard]] LinkUse link_use() const { return send_queue_.network_use(); }
   [[nodiscard]] std::uint64_t packets_from(int peer) const { return receive_queue_.packets_from(peer); }
   /// The peers from which a control message is expected on the channel.
   [[nodiscard]] std::vector<int> expected_peers(Channel channel) const;

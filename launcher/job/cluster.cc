@@ -40,7 +40,7 @@ void check_settings(const Config& config, std::size_t workers, std::size_t serve
   if (servers == 0 && config.scheme == "ps") {
     throw Error("scheme ps needs a server; name one in 'server_nodes' (with -n: add --servers 1), or use scheme auto");
   }
-  check_staleness(config, workers, servers);
+  check_training(config, workers, servers);
   if (!config.distributed) throw Error("'distributed' is false; to train alone, run the command without psd_run");
 }
 

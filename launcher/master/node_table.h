@@ -23,8 +23,10 @@ struct NodeReport {
   std::int64_t waited_ms = 0;
   /// The rank's own clock, so that a report's delay does not bend a rate.
   std::int64_t clock_ms = 0;
+  std::string compression = "off";
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NodeReport, role, index, host, address, state, step, waited_ms, clock_ms)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NodeReport, role, index, host, address, state, step, waited_ms, clock_ms,
+                                   compression)
 
 struct NodeStatus {
   NodeReport report;

@@ -21,6 +21,12 @@ std::optional<double> waited_s(const NodeStatus& node) {
   return of_worker(node, static_cast<double>(node.report.waited_ms) / 1000);
 }
 
+/// All workers have the same.
+std::string_view compression_of(std::span<const NodeStatus> nodes) {
+  const auto chief = std::ranges::find(nodes, Role::worker, [](const NodeStatus& node) { return node.report.role; });
+  return chief == nodes.end() ? "off" : std::string_view(chief->report.compression);
+}
+
 Words row_of(const NodeStatus& node) {
   const NodeReport& report = node.report;
   const bool works = report.role == Role::worker;
@@ -53,6 +59,9 @@ std::string status_table(std::span<const NodeStatus> nodes) {
   }
   std::string table;
   for (const Words& row : rows) table += fmt::format("{}\n", trim(join(row, "  ")));
+  if (const std::string_view compression = compression_of(nodes); compression != "off") {
+    table += fmt::format("compression: {}\n", compression);
+  }
   const auto is_silent = [](const NodeStatus& node) { return node.report.state == "silent"; };
   if (std::ranges::all_of(nodes, is_silent))
     table += "psd_run passes the reports on, and may be suspended, or waiting for a reader of its output\n";
@@ -61,6 +70,7 @@ std::string status_table(std::span<const NodeStatus> nodes) {
 
 std::string status_json(std::span<const NodeStatus> nodes) {
   nlohmann::ordered_json status{{"nodes", nlohmann::ordered_json::array()}, {"straggler", nullptr}};
+  status["compression"] = compression_of(nodes);
   for (const NodeStatus& node : nodes) {
     const NodeReport& report = node.report;
     status["nodes"].push_back({{"role", name_of(report.role)},

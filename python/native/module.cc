@@ -77,6 +77,9 @@ void bind_session(nb::module_& module) {
       .def_prop_ro("local_size", &Session::local_size)
       .def_prop_ro("server_count", &Session::server_count)
       .def_prop_ro("is_asynchronous", &Session::is_asynchronous)
+      .def_prop_ro("compresses", &Session::compresses)
+      .def_prop_ro("compression", &Session::compression)
+      .def_prop_ro("exchanges_updates", &Session::exchanges_updates)
       .def_prop_ro("should_stop", &Session::should_stop)
       .def_prop_ro("is_traced", &Adapter::is_traced)
       .def_prop_ro("forces_factors", &Adapter::forces_factors)
@@ -94,6 +97,7 @@ void bind_session(nb::module_& module) {
   bind_buffers(module);
   bind_replica(module, session);
   bind_store(module, session);
+  bind_updates(module, session);
   module.def("open_session", &open_session, "settings"_a, nb::rv_policy::reference);
   module.def("empty_torchs_cache_when_full", [] { Adapter::when_gpu_is_full(empty_torchs_cache); });
   module.def("watch_ctrl_c", &watch_ctrl_c);

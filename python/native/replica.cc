@@ -33,8 +33,8 @@ std::vector<Fingerprint> fingerprints_in(const nb::dict& fingerprints) {
 /// Keeps each part's memory alive for as long as the runtime uses it.
 class BoundReplica final : public Replica {
  public:
-  /// A parameter's key, name, type, shape, kind of factors, and why it may have none.
-  using Declaration = std::tuple<Key, std::string, std::string, Shape, FactorKind, std::string>;
+  /// A parameter's key, name, type, shape, kind of factors, why it may have none, and whether it stays exact.
+  using Declaration = std::tuple<Key, std::string, std::string, Shape, FactorKind, std::string, bool>;
   using FactorArrays = std::vector<std::pair<ConstPlacedArray, ConstPlacedArray>>;
 
   explicit BoundReplica(Session& session) : Replica(session), session_(session) {}
@@ -42,8 +42,9 @@ class BoundReplica final : public Replica {
 
   void declare(const std::vector<Declaration>& declarations) {
     std::vector<std::pair<Key, Parameter>> parameters;
-    for (const auto& [key, name, dtype, shape, factors, why_no_factors] : declarations) {
+    for (const auto& [key, name, dtype, shape, factors, why_no_factors, stays_exact] : declarations) {
       parameters.push_back({key, {name, {nullptr, dtype_named(dtype), shape}, factors, 0, why_no_factors}});
+      parameters.back().second.stays_exact = stays_exact;
     }
     set_parameters(parameters);
   }
@@ -144,8 +145,8 @@ class BoundReplica final : public Replica {
 
 auto answer(Session& session, const std::string& call, int stage, const std::string& note,
             const std::vector<int>& models, std::optional<std::int64_t> samples, bool has_raised, bool counts_when_idle,
-            const std::function<BoundReplica*(int)>& find) {
-  const Answer mine{stage, note, models, samples, has_raised, counts_when_idle};
+            bool allows_updates, const std::function<BoundReplica*(int)>& find) {
+  const Answer mine{stage, note, models, samples, has_raised, counts_when_idle, allows_updates};
   const RollCall result = answer_roll_call(session, call, mine, std::cref(find));
   return std::tuple(result.stages, result.notes, result.models, result.refusal);
 }
@@ -164,6 +165,7 @@ void bind_replica(nb::module_& module, nb::class_<Session>& session) {
       .def(nb::init<Session&>())
       .def("declare", &BoundReplica::declare)
       .def("set_samples", &BoundReplica::set_samples, MayWait())
+      .def("drop_plan", &BoundReplica::drop_plan, MayWait())
       .def("count_rows", &BoundReplica::count_rows)
       .def("expect_factors", [](BoundReplica& self, Replica::Key key, const std::string& dtype,
                                 bool allow_tf32) { self.expect_factors(key, dtype_named(dtype), allow_tf32); })
@@ -183,7 +185,7 @@ void bind_replica(nb::module_& module, nb::class_<Session>& session) {
       .def(
           "check_weights", [](BoundReplica& self) { self.check_weights(false); }, MayWait());
   session.def("answer_roll_call", &answer, "call"_a, "stage"_a, "note"_a, "models"_a, "samples"_a.none(),
-              "has_raised"_a, "counts_when_idle"_a, "find"_a, MayWait());
+              "has_raised"_a, "counts_when_idle"_a, "allows_updates"_a, "find"_a, MayWait());
 }
 
 }  // namespace poseidon::python

@@ -28,6 +28,9 @@ class Communicator:
         self.unfinished: list[Callable[[], None]] = []
         """Each ends what a step that raised has left under way. They run before any other traffic."""
         self.is_asynchronous = native is not None and native.is_asynchronous
+        self.compresses = native is not None and native.compresses
+        self.equalisers: list[Callable[[], None]] = []
+        """Collectives that make the replicas equal, where compression lets them differ."""
         self.exchanges = size > 1 or (native is not None and native.is_traced)
         """Whether gradients pass through the runtime. A lone worker's do only for the sake of the trace."""
         self.samples = SampleCount()

@@ -31,6 +31,8 @@ class Slot(abc.ABC):
 
     why_no_factors = ""
     """What the plan says if there are none."""
+    stays_exact = False
+    """Whatever the compression."""
 
     def __init__(self) -> None:
         self.key = next(_keys)
@@ -91,7 +93,9 @@ class Replica(_native.Replica):
         """In the order of forward, and by names that are the same on every worker."""
         self._declared = {slot.key: slot for slot in slots.values()}
         self.slots_by_key = {key: slot for key, slot in self.slots_by_key.items() if slot.scheme} | self._declared
-        self.declare([(slot.key, name, *slot.describe(), slot.why_no_factors) for name, slot in slots.items()])
+        self.declare(
+            [(slot.key, name, *slot.describe(), slot.why_no_factors, slot.stays_exact) for name, slot in slots.items()]
+        )
 
     # The runtime calls these. runtime/step/replica.h says when.
 
@@ -174,13 +178,15 @@ def roll_calls(
     samples: int | None = None,
     has_raised: bool = False,
     counts_when_idle: bool = False,
+    allows_updates: bool = False,
 ) -> Iterator[RollCall]:
     """Answers until this worker's stage is the earliest, and yields each roll call. runtime/step/step.h has the rules.
 
     `call` names it in errors, and may hold "{step}". The `note` goes by way of JSON.
     """
     found: dict[int, Replica] = {}  # This keeps them alive while the runtime uses them.
-    mine = int(stage), json.dumps(note), [replica.enrol() for replica in reached], samples, has_raised, counts_when_idle
+    numbers = [replica.enrol() for replica in reached]
+    mine = int(stage), json.dumps(note), numbers, samples, has_raised, counts_when_idle, allows_updates
     while True:
         with comm.all_or_nothing(remedy_for_uneven_data):
             stages, notes, ended, refusal = comm.native.answer_roll_call(

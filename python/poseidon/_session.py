@@ -53,6 +53,11 @@ class Session:
         return self._comm.count_steps()
 
     @property
+    def compression(self) -> str:
+        """What that setting comes to at present, as in "off", "gradients at 4 bits" or "updates at 1 bit"."""
+        return self._comm.native.compression
+
+    @property
     def should_stop(self) -> bool:
         """Whether psd_run has been told to stop. It changes in the same step on every worker, and costs nothing.
 
@@ -73,17 +78,21 @@ class Session:
         return Allgather(self._comm)(value)
 
     def barrier(self) -> None:
-        """Under staleness, it also gives every worker the same parameters, with all updates so far."""
+        """Under staleness or compression, it also gives every worker the same parameters, with all updates so far."""
         native = self._comm.settled()
+        for make_equal in self._comm.equalisers:
+            make_equal()
         stores_of(self._comm).finish() if self._comm.is_asynchronous else native.barrier()
 
     def close(self) -> None:
         """Waits until every worker has finished, and leaves the job. Otherwise that happens when the process exits.
 
-        Under staleness, every worker then has the final parameters.
+        Under staleness or compression, every worker then has the final parameters.
         """
         native = self._comm.settled()
         if not self._is_closed:
             self._is_closed = True
+            for make_equal in self._comm.equalisers:
+                make_equal()
             stores_of(self._comm).finish()
         native.close()

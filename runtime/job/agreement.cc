@@ -29,16 +29,18 @@ void check_parameter(Device& device, const Parameter& parameter) {
   }
 }
 
-/// What one worker expects of a layer's factors.
+/// What one worker expects of a layer's factors and gradient.
 struct ExpectedFactors {
   std::int64_t rows = 0;
   DType type = DType::float32;
   bool allow_tf32 = false;
+  bool fits_16_bits = false;
 
-  static auto fields(auto& self) { return std::tie(self.rows, self.type, self.allow_tf32); }
+  static auto fields(auto& self) { return std::tie(self.rows, self.type, self.allow_tf32, self.fits_16_bits); }
 
   /// The plan goes by the dearest of the workers' factors.
   void add_to(Layer& layer) const {
+    layer.fits_16_bits |= fits_16_bits;  // Another worker may have had no gradient to look at.
     if (rows == 0) return;
     const bool is_first = layer.total_rows == 0;
     if (is_first || size_of(type) > size_of(layer.factor_type())) layer.expected_factor_type = type;
@@ -55,6 +57,7 @@ std::string signature(const Parameter& parameter) {
   if (parameter.factors == FactorKind::embedding) text += " with an embedding's factors";
   if (parameter.factors == FactorKind::tied) text += " with a tied weight's factors";
   if (parameter.factors == FactorKind::sparse) text += " with a sparse gradient";
+  if (parameter.stays_exact) text += " that stays exact";
   if (parameter.weights.data == nullptr && parameter.weights.count() > 0) text += " without weights";
   return text;
 }
@@ -93,8 +96,10 @@ std::vector<Layer> agree_on_model(Job& job, Device& device, const std::vector<Pa
   for (const Parameter& parameter : parameters) {
     signatures.emplace_back(fmt::format("parameter {}", layers.size()), signature(parameter));
     layers.push_back({parameter.name, parameter.weights, parameter.factors, 0, 0, parameter.why_no_factors});
+    layers.back().stays_exact = parameter.stays_exact;
     layers.back().earlier_bytes = std::exchange(earlier_bytes, earlier_bytes + parameter.weights.size_bytes());
-    expected.push_back({parameter.rows, parameter.factor_type.value_or(parameter.weights.dtype), parameter.allow_tf32});
+    expected.push_back({parameter.rows, parameter.factor_type.value_or(parameter.weights.dtype), parameter.allow_tf32,
+                        parameter.fits_16_bits});
   }
   const auto everyones = job.collectives().allgather_values("add_model()", expected);
   require_equal_values(job, "models", signatures);

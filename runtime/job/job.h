@@ -11,7 +11,9 @@
 #include "core/settings/config.h"
 #include "core/settings/roles.h"
 #include "core/transport/communicator.h"
+#include "runtime/job/carried.h"
 #include "runtime/job/collectives.h"
+#include "runtime/job/compression_control.h"
 #include "runtime/job/recorder.h"
 #include "runtime/job/worker_clock.h"
 #include "runtime/plan/plan_cache.h"
@@ -49,6 +51,11 @@ class Job {
   WorkerClock* clock() { return clock_.get(); }
   Collectives& collectives() { return collectives_; }
   PlanCache& plans() { return plans_; }
+  /// The first call is a collective, which measures the cluster in a fraction of a second. All get the same figures.
+  const Rates& rates();
+  [[nodiscard]] bool has_rates() const { return rates_.has_value(); }
+  CompressionControl& compression() { return compression_; }
+  Carried& carried() { return carried_; }
   Recorder& recorder() { return recorder_; }
   Timeline& timeline() { return engine_.transport().timeline(); }
   void print_on_chief(const std::string& text) const;
@@ -96,6 +103,9 @@ class Job {
   std::unique_ptr<WorkerClock> clock_;
   Collectives collectives_{*this};
   PlanCache plans_;
+  std::optional<Rates> rates_;
+  CompressionControl compression_{*this};
+  Carried carried_;
   Recorder recorder_{*this};
   std::atomic<bool> has_agreed_to_stop_ = false;
   bool has_connected_gpus_ = false;

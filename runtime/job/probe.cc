@@ -135,13 +135,18 @@ double slowest_best_s(Job& job, int tries, const std::function<void()>& action) 
   return std::max(std::ranges::max(job.collectives().allgather_values(probe_call, mine_s)), 1e-9);
 }
 
-Rates measure_rates(Job& job) {
-  const bool is_alone = job.workers().size() == 1;
-  if (is_alone && job.config().trace.empty()) return {};
-  Probe probe(job);
-  if (is_alone) return {.gemm_flops_per_s = probe.gemm_flops_per_s(), .add_bytes_per_s = probe.add_bytes_per_s()};
-  return {probe.latency_s(), probe.link_bytes_per_s(), probe.gemm_flops_per_s(), probe.add_bytes_per_s(),
-          find_unlike_rounding(job, host_device().kind(), checksum_of_products())};
+const Rates& Job::rates() {
+  if (rates_) return *rates_;
+  const bool is_alone = workers().size() == 1;
+  if (is_alone && config().trace.empty()) return rates_.emplace();
+  Probe probe(*this);
+  if (is_alone) {
+    return rates_.emplace(
+        Rates{.gemm_flops_per_s = probe.gemm_flops_per_s(), .add_bytes_per_s = probe.add_bytes_per_s()});
+  }
+  return rates_.emplace(Rates{probe.latency_s(), probe.link_bytes_per_s(), probe.gemm_flops_per_s(),
+                              probe.add_bytes_per_s(),
+                              find_unlike_rounding(*this, host_device().kind(), checksum_of_products())});
 }
 
 }  // namespace poseidon

@@ -6,9 +6,7 @@
 
 namespace poseidon {
 
-/// Measures the cluster, in a fraction of a second. Every worker calls it, and gets the same figures.
-Rates measure_rates(Job& job);
-/// The same for the workers' GPUs, and the traffic among them.
+/// As `Job::rates`, for the workers' GPUs and the traffic among them.
 GpuRates measure_gpu_rates(Job& job, Device& gpu);
 
 constexpr const char* probe_call = "the planner's measurements";

@@ -19,7 +19,8 @@ constexpr double spare_memory_bytes = 32 * mebibyte;
 /// `Budget::factor_bytes`.
 double most_factor_bytes(const Layer& layer, const CostModel& costs) {
   if (costs.workers == 1) return std::numeric_limits<double>::infinity();
-  return plain_allreduce().estimate(layer, costs).bytes_sent / costs.crossings;
+  const Cost dense = plain_allreduce().estimate(layer, costs);
+  return dense.bytes_sent / dense.code.share / costs.crossings;  // A dense step has no code.
 }
 
 /// Takes layers one by one, and gives each the scheme that adds least to the step. The workers' and the servers' links
@@ -47,16 +48,22 @@ class Planner {
     if (forced_ != nullptr && (has_factors || !forced_->sends_factors)) return {forced_, "set by 'scheme'"};
 
     const Budget budget{most_factor_bytes(layer, costs_), memory_left_bytes_};
+    const Cost coded = plain_allreduce().estimate(layer, costs_);
     std::multimap<double, const SchemeType*> by_time;
     std::string obstacles;
     for (const SchemeType* scheme : all_schemes()) {
       if (scheme->uses_servers() && costs_.servers == 0) continue;
       const std::string_view obstacle = scheme->obstacle ? scheme->obstacle(layer, costs_, config_, budget) : "";
-      if (obstacle.empty()) {
-        by_time.emplace(added_s(scheme->estimate(layer, costs_)), scheme);
-      } else {
+      if (!obstacle.empty()) {
         obstacles += fmt::format("; {}", obstacle);
+        continue;
       }
+      // Whoever asks for compression wants few bytes, which exact factors may give too.
+      const Cost cost = scheme->estimate(layer, costs_);
+      if (coded.code.bits > 0 && scheme->sends_factors && cost.bytes_sent <= coded.bytes_sent) {
+        return {scheme, "factors smaller than the code"};
+      }
+      if (cost.code.bits == coded.code.bits) by_time.emplace(added_s(cost), scheme);
     }
     if (costs_.workers == 1) {
       // With factors, a trace has the time of each layer's product, for psd_predict.
@@ -90,8 +97,11 @@ Choice make_choice(const SchemeType& scheme, std::string why, const Layer& layer
                    const Config& config) {
   const bool is_limited =
       scheme.sends_factors && config.scheme == "auto" && costs.workers > 1 && layer.factors != FactorKind::sparse;
-  return {&scheme, static_cast<std::uint64_t>(std::llround(scheme.estimate(layer, costs).bytes_sent)), std::move(why),
-          is_limited ? std::optional(most_factor_bytes(layer, costs)) : std::nullopt};
+  const Cost cost = scheme.estimate(layer, costs);
+  if (cost.code.bits > 0) why = fmt::format("{} bits a value; {}", cost.code.bits, why);
+  if (cost.code.packing != Packing::none) why = "packed; " + why;
+  return {&scheme, static_cast<std::uint64_t>(std::llround(cost.bytes_sent)), std::move(why),
+          is_limited ? std::optional(most_factor_bytes(layer, costs)) : std::nullopt, cost.code};
 }
 
 std::vector<Choice> choose_schemes(std::span<const Layer> layers, const CostModel& costs, const Config& config) {
@@ -124,7 +134,8 @@ std::vector<std::vector<std::size_t>> form_buckets(std::span<const Layer> layers
     const std::size_t size_bytes = layers[index].weights.size_bytes();
     const std::size_t bucket_bytes = bucket_bytes_after(earlier_bytes, most_bytes);
     earlier_bytes += size_bytes;
-    if (choices[index].scheme->sends_factors || !is_fused(size_bytes, bucket_bytes)) {
+    // A lossy code would mix a bucket's members, of which some may have no gradient.
+    if (choices[index].scheme->sends_factors || choices[index].code.bits > 0 || !is_fused(size_bytes, bucket_bytes)) {
       buckets.push_back({index});
       continue;
     }

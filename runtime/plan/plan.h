@@ -16,6 +16,7 @@ struct Choice {
   std::string why;
   /// For factors, unless the settings force them: a step in which any worker's factors are larger goes dense.
   std::optional<double> most_factor_bytes = {};
+  Code code = {};
 };
 
 /// Fills in what follows from the scheme.

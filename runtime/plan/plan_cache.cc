@@ -27,8 +27,10 @@ nlohmann::json cluster_of(const Placement& placement, const Config& config) {
 
 PlanCache::Plan PlanCache::choose(std::span<const Layer> layers, const CostModel& costs, const Config& config) {
   const std::lock_guard lock(mutex_);
-  Entry& entry = entries_[model_key(layers, costs.gpu.has_value())];
-  Plan plan{{}, !std::exchange(entry.is_shown, true)};
+  const std::string key = model_key(layers, costs.gpu.has_value());
+  Entry& entry = entries_[key];
+  Plan plan;
+  entry.is_adopted &= entry.gradient_bits == costs.gradient_bits;
   for (std::size_t index = 0; entry.is_adopted && index < layers.size(); ++index) {
     const Layer& layer = layers[index];
     const SchemeType* scheme = find_scheme(entry.schemes.at(index));
@@ -37,13 +39,14 @@ PlanCache::Plan PlanCache::choose(std::span<const Layer> layers, const CostModel
     entry.is_adopted = scheme != nullptr && (factors_fit || !scheme->sends_factors);
     if (entry.is_adopted) plan.choices.push_back(make_choice(*scheme, "as in the checkpoint", layer, costs, config));
   }
-  if (entry.is_adopted) return plan;
-  plan.choices = choose_schemes(layers, costs, config);
-  Entry chosen{.schemes = {}, .rows = {}, .is_shown = true};
-  for (const Choice& choice : plan.choices) chosen.schemes.emplace_back(choice.scheme->name);
-  for (const Layer& layer : layers) chosen.rows.push_back(layer.total_rows);
-  plan.is_new |= chosen.schemes != entry.schemes;
-  entry = std::move(chosen);
+  if (!entry.is_adopted) {
+    plan.choices = choose_schemes(layers, costs, config);
+    entry = {.schemes = {}, .rows = {}, .gradient_bits = costs.gradient_bits};
+    for (const Choice& choice : plan.choices) entry.schemes.emplace_back(choice.scheme->name);
+    for (const Layer& layer : layers) entry.rows.push_back(layer.total_rows);
+  }
+  const auto [shown, is_first] = shown_.try_emplace({key, costs.gradient_bits});
+  plan.is_new = std::exchange(shown->second, entry.schemes) != entry.schemes || is_first;
   return plan;
 }
 
@@ -56,7 +59,10 @@ std::size_t PlanCache::gpu_call_bytes(double link_bytes_per_s) {
 std::string PlanCache::encode(const Placement& placement, const Config& config) const {
   const std::lock_guard lock(mutex_);
   nlohmann::json models = nlohmann::json::object();
-  for (const auto& [key, entry] : entries_) models[key] = {{"schemes", entry.schemes}, {"rows", entry.rows}};
+  for (const auto& [key, entry] : entries_) {
+    models[key] = {{"schemes", entry.schemes}, {"rows", entry.rows}};
+    if (entry.gradient_bits > 0) models[key]["bits"] = entry.gradient_bits;
+  }
   nlohmann::json encoded{{"cluster", cluster_of(placement, config)}, {"models", models}};
   if (gpu_call_bytes_ > 0) encoded["gpu_call_bytes"] = gpu_call_bytes_;
   return encoded.dump();
@@ -68,7 +74,7 @@ void PlanCache::adopt(const std::string& encoded, const Placement& placement, co
   if (saved.at("cluster") != cluster_of(placement, config)) return;
   if (gpu_call_bytes_ == 0) gpu_call_bytes_ = saved.value("gpu_call_bytes", std::size_t{0});
   for (const auto& [key, plan] : saved.at("models").items()) {
-    entries_[key] = {plan.at("schemes"), plan.at("rows"), /*is_adopted=*/true};
+    entries_[key] = {plan.at("schemes"), plan.at("rows"), plan.value("bits", 0), /*is_adopted=*/true};
   }
 }
 

@@ -15,7 +15,7 @@ class PlanCache {
  public:
   struct Plan {
     std::vector<Choice> choices;
-    bool is_new = false;  ///< Whether the schemes differ from this session's last ones for such a model.
+    bool is_new = false;  ///< Whether the schemes differ from this session's last ones for such a model and code.
   };
 
   /// The checkpoint's plan, unless a layer's factors have over twice the rows that it was made for. Or else a new one.
@@ -33,12 +33,14 @@ class PlanCache {
   struct Entry {
     std::vector<std::string> schemes;
     std::vector<std::int64_t> rows;
+    int gradient_bits = 0;
     bool is_adopted = false;
-    bool is_shown = false;
   };
 
   mutable std::mutex mutex_;
   std::map<std::string, Entry> entries_;
+  /// By model and bits: the schemes that were shown last. `auto` may go to and fro between two compressions.
+  std::map<std::pair<std::string, int>, std::vector<std::string>> shown_;
   std::size_t gpu_call_bytes_ = 0;
 };
 

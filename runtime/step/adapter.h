@@ -16,6 +16,11 @@ class Job;
 
 struct POSEIDON_API Adapter {
   static Job& job_of(const Session& session);
+  static std::shared_ptr<Job> share_job(const Session& session);
+
+  /// As `Session::add_model`, in the place of an `earlier` model, if there is one.
+  static Model add_model(Session& session, std::vector<Parameter> parameters, const std::optional<Gpu>& gpu,
+                         const Model* earlier);
 
   /// A collective: every worker's bytes, whatever their count. `call` says what it is for, and must be the same on all.
   static std::vector<ByteString> allgather(Session& session, const std::string& call, ConstBytes mine);

@@ -4,6 +4,9 @@
 
 #include <algorithm>
 
+#include "core/code/packing.h"
+#include "core/math/tensor_view.h"
+#include "runtime/job/job.h"
 #include "runtime/plan/schemes.h"
 #include "runtime/step/adapter.h"
 
@@ -201,6 +204,7 @@ void Replica::plan(const std::set<std::pair<std::string, int>>& added) {
     entry.parameter.rows = entry.history.plan();
     entry.parameter.factor_type = entry.factor_type;
     entry.parameter.allow_tf32 = entry.allow_tf32;
+    entry.parameter.fits_16_bits = entry.fits_16_bits || is_half(entry.factor_type.value_or(DType::float32));
     for (auto& [sparse_dims, route] : entry.routes) {
       if (!route.index) continue;
       const bool is_second = !keys.empty() && keys.back() == key;
@@ -211,7 +215,16 @@ void Replica::plan(const std::set<std::pair<std::string, int>>& added) {
     }
   }
   const std::optional<int> gpu = gpu_of(keys);
-  model_ = std::make_unique<Model>(gpu ? session_.add_model(parameters, {*gpu}) : session_.add_model(parameters));
+  for (std::size_t index = 0; !gpu && index < members.size(); ++index) {
+    Entry& entry = entries_.at(members[index].key);
+    for (const Part& part : members[index].route->held) {
+      if (part.gradient.has_dense)
+        parameters[index].fits_16_bits = entry.fits_16_bits = look_16_bit(part.gradient.buffer);
+    }
+  }
+  model_ = std::make_unique<Model>(
+      Adapter::add_model(session_, parameters, gpu ? std::optional(Gpu{*gpu}) : std::nullopt, model_.get()));
+  planned_bits_ = Adapter::job_of(session_).compression().gradient_bits();
   model_->set_samples(samples_);
 
   for (const Planned& earlier : std::exchange(planned_, std::move(members))) earlier.route->index.reset();
@@ -225,6 +238,16 @@ void Replica::plan(const std::set<std::pair<std::string, int>>& added) {
     route->index = index++;
   }
   follow_plan(schemes);
+}
+
+void Replica::follow_compression() {
+  const Compression compression = Adapter::job_of(session_).compression().current();
+  if (model_ && !compression.of_updates() && compression.bits != planned_bits_) plan({});
+}
+
+void Replica::drop_plan() {
+  model_.reset();
+  for (const Planned& earlier : std::exchange(planned_, {})) earlier.route->index.reset();
 }
 
 void Replica::end_step(bool has_result) {

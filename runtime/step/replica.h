@@ -88,6 +88,8 @@ class POSEIDON_API Replica {
   /// Returns whether the part has left. Its buffer, and the factors of one that is held, are in use until `receive`.
   bool add(Key key, Part part, Stream stream);
   [[nodiscard]] std::uint64_t bytes_sent(Key key) const;
+  /// Between two steps, once the workers exchange updates.
+  void drop_plan();
   ReplicaCheck& replica_check() { return replica_check_; }
   /// If it has any, the adapter has called `sum` by the end of `summarise`.
   SharedBuffers& buffers() { return buffers_; }
@@ -100,6 +102,8 @@ class POSEIDON_API Replica {
   const StepReport& report(std::int64_t samples, bool takes_part);
   /// A collective, with the reports of the workers that train. It takes as many rounds as any of them needs.
   void exchange(std::span<const StepReport* const> reports, bool takes_part);
+  /// A collective, after `end_step`. It plans again if the job's compression has changed.
+  void follow_compression();
   /// Hands the means back, or drops them.
   void end_step(bool has_result);
   /// Returns why the mean would be wrong. Every worker takes the same notes, and must give the same answer.
@@ -147,6 +151,7 @@ class POSEIDON_API Replica {
     RowHistory history;
     std::optional<DType> factor_type;
     bool allow_tf32 = false;
+    bool fits_16_bits = false;
     bool goes_by_factors = false;
     // In this step:
     std::int64_t rows = 0;
@@ -173,6 +178,7 @@ class POSEIDON_API Replica {
   std::unique_ptr<Model> model_;
   ReplicaCheck replica_check_;
   SharedBuffers buffers_;
+  int planned_bits_ = 0;
   std::int64_t samples_ = 1;
 
   // From `report` until `end_step`:

@@ -17,10 +17,11 @@ struct Reply {
   std::string note;
   bool has_count = false;
   bool has_raised = false;
+  bool allows_updates = false;
   std::map<int, StepReport> reports;
 
   static auto fields(auto& self) {
-    return std::tie(self.stage, self.note, self.has_count, self.has_raised, self.reports);
+    return std::tie(self.stage, self.note, self.has_count, self.has_raised, self.allows_updates, self.reports);
   }
 };
 
@@ -52,12 +53,16 @@ class Step {
       replica->end_step(!result.refusal);
       result.models.push_back(number);
     }
+    if (result.refusal || trainers_.size() < replies_.size()) return result;
+    job_.compression().end_step(std::ranges::all_of(replies_, &Reply::allows_updates));
+    for (const auto& [number, replica] : models_) replica->follow_compression();
     return result;
   }
 
  private:
   void call_roll(std::int64_t samples) {
-    Reply mine{answer_.stage, answer_.note, answer_.samples.has_value(), answer_.has_raised, {}};
+    Reply mine{answer_.stage,      answer_.note,           answer_.samples.has_value(),
+               answer_.has_raised, answer_.allows_updates, {}};
     for (const auto& [number, replica] : models_) mine.reports[number] = replica->report(samples, takes_part_);
     replies_ = job_.collectives().allgather_values(call_, mine);
   }

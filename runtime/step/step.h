@@ -30,6 +30,7 @@ struct Answer {
   std::optional<std::int64_t> samples;  ///< Without a count, all trainers weigh the same.
   bool has_raised = false;              ///< Backward did not finish, so the step has no result on any worker.
   bool counts_when_idle = false;  ///< Unless samples are counted, it then weighs as a trainer with a zero gradient.
+  bool allows_updates = false;    ///< Whether the adapter could exchange updates from the next step on.
 };
 
 struct RollCall {

@@ -10,16 +10,18 @@
 namespace poseidon {
 
 Bucket::Bucket(Job& job, Device& device, const Choice& choice, Priority priority,
-               const std::vector<const Parameter*>& parameters)
+               const std::vector<const Parameter*>& parameters, CarriedError error)
     : job_(job),
       device_(device),
       type_(*choice.scheme),
       channel_(job.new_channel()),
       priority_(priority),
-      dtype_(parameters.front()->weights.dtype) {
+      dtype_(parameters.front()->weights.dtype),
+      error_(std::move(error)) {
   for (const Parameter* parameter : parameters) members_.emplace_back().factors = parameter->factors;
-  scheme_ = type_.make({job.workers(), job.servers(), job.config(), device, members_.front().factors,
-                        choice.most_factor_bytes, &plain_allreduce()});
+  scheme_ =
+      type_.make({job.workers(), job.servers(), job.config(), device, members_.front().factors,
+                  choice.most_factor_bytes, &plain_allreduce(), choice.code, error_ ? *error_ : std::span<float>()});
   for (const Parameter* parameter : parameters) size_bytes_ += parameter->weights.size_bytes();
   if (!is_fused()) return;
   Bytes rest = fused_.resize(size_bytes_);

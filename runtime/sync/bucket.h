@@ -17,8 +17,12 @@ namespace poseidon {
 /// Its calls come from one caller at a time. Between the last `push` of a step and `arrived`, its task owns it.
 class Bucket : public std::enable_shared_from_this<Bucket> {
  public:
+  /// The error is for a lossy code.
   Bucket(Job& job, Device& device, const Choice& choice, Priority priority,
-         const std::vector<const Parameter*>& parameters);
+         const std::vector<const Parameter*>& parameters, CarriedError error);
+
+  /// For one that takes over in mid-training.
+  void start_at(std::uint64_t finished_steps) { finished_steps_ = finished_steps; }
 
   void push_input(const ConstTensor& input);
   /// The push that completes the bucket starts its exchange.
@@ -72,6 +76,7 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   std::size_t size_bytes_ = 0;  ///< Of all the members' weights.
   std::vector<Member> members_;
   Buffer fused_{device_.memory()};
+  CarriedError error_;
   std::unique_ptr<Scheme> scheme_;
 
   std::size_t pushed_ = 0;

@@ -14,7 +14,7 @@
 #include "runtime/job/probe.h"
 #include "runtime/job/session_state.h"
 #include "runtime/sync/background_check.h"
-#include "runtime/sync/bucket.h"
+#include "runtime/sync/buckets.h"
 
 namespace poseidon {
 namespace {
@@ -54,36 +54,17 @@ void check_gradient(Device& device, const Parameter& parameter, const Gradient& 
 
 class __attribute__((visibility("hidden"))) Model::State {
  public:
-  State(std::shared_ptr<Job> job, Device& device, std::vector<Parameter> parameters, std::span<const Layer> layers,
-        std::span<const Choice> choices, const CostModel& costs)
+  State(std::shared_ptr<Job> job, Device& device, std::vector<Parameter> parameters, std::vector<Layer> layers,
+        const CostModel& costs, const State* earlier)
       : job_(std::move(job)),
         device_(device),
         parameters_(std::move(parameters)),
+        compression_(job_->compression().add(layers, costs)),
+        buckets_(*job_, device, parameters_, std::move(layers), costs,
+                 earlier != nullptr ? &earlier->buckets_ : nullptr),
         routes_(parameters_.size()),
         replica_check_(*job_, device, parameters_) {
-    for (std::size_t index = 0; index < parameters_.size(); ++index) {
-      const Choice& choice = choices[index];
-      plan_.push_back({parameters_[index].name, std::string(choice.scheme->name), choice.bytes_per_step, choice.why});
-    }
-    for (const std::vector<std::size_t>& indices : form_buckets(layers, choices, costs.most_bucket_bytes())) {
-      std::vector<const Parameter*> members;
-      members.reserve(indices.size());
-      for (const std::size_t index : indices) members.push_back(&parameters_[index]);
-      const Choice& choice = choices[indices.front()];
-      const auto bucket =
-          std::make_shared<Bucket>(*job_, device, choice, static_cast<Priority>(indices.front()), members);
-      for (std::size_t member = 0; member < indices.size(); ++member) routes_[indices[member]] = {bucket, member};
-      if (choice.scheme->sends_factors) factor_routes_.push_back(&routes_[indices.front()]);
-    }
-    std::vector<Channel> channels;
-    for (const Route& route : routes_) channels.push_back(route.bucket->channel());
-    // A program runs ahead of its GPU, so there the times of its calls say nothing of the computing.
-    const std::vector<LayerId> ids = job_->recorder().register_layers(
-        layers, std::move(channels), device.is_gpu() ? std::nullopt : std::optional(costs.host));
-    for (std::size_t index = 0; index < routes_.size(); ++index) {
-      routes_[index].id = ids[index];
-      routes_[index].gradient_name = fmt::format("the gradient of '{}'", parameters_[index].name);
-    }
+    route();
   }
   State(const State&) = delete;
   State& operator=(const State&) = delete;
@@ -146,7 +127,9 @@ class __attribute__((visibility("hidden"))) Model::State {
     ++route.pushes;
     route.awaits_wait = true;
     record_span(Span::Kind::push, route, begin, /*has_product=*/gradient.has_dense && gradient.factors.empty());
+    if (compression_ && pushes_in_step_ == 0) first_push_ = Clock::now();
     if (++pushes_in_step_ < routes_.size()) return;
+    if (compression_) compression_->backward_s = seconds_since(first_push_);
     pushes_in_step_ = 0;
     replica_check_.start_if_due();
     own_status_page().reach_step(++whole_steps_);
@@ -241,10 +224,7 @@ class __attribute__((visibility("hidden"))) Model::State {
 
   void mend_replicas(Stream stream) {
     const std::lock_guard lock(mutex_);
-    if (const auto open = std::ranges::find(routes_, true, &Route::awaits_wait); open != routes_.end()) {
-      throw Error(
-          fmt::format("'{}' must be waited for before mend_replicas", parameters_[open - routes_.begin()].name));
-    }
+    check_all_are_waited_for("mend_replicas");
     device_.follow(stream);
     replica_check_.mend();
     device_.lead(stream);
@@ -253,22 +233,45 @@ class __attribute__((visibility("hidden"))) Model::State {
   std::uint64_t bytes_sent(std::size_t index) {
     const std::lock_guard lock(mutex_);
     const Route& route = route_of(index);
-    return route.bucket->bytes_sent(route.member);
+    return route.earlier_bytes + route.bucket->bytes_sent(route.member);
+  }
+
+  void replan() {
+    const std::lock_guard lock(mutex_);
+    check_all_are_waited_for("replan");
+    for (Route& route : routes_) route.earlier_bytes += route.bucket->bytes_sent(route.member);
+    buckets_.plan();
+    route();
   }
 
   Job& job() { return *job_; }
-  [[nodiscard]] const std::vector<LayerPlan>& plan() const { return plan_; }
+  [[nodiscard]] const std::vector<LayerPlan>& plan() const { return buckets_.layer_plans(); }
 
  private:
-  struct Route {
-    std::shared_ptr<Bucket> bucket;
-    std::size_t member = 0;
+  struct Route : Buckets::Seat {
     std::uint64_t pushes = 0;
     bool awaits_wait = false;
-    LayerId id = no_layer;
     /// For errors. Making it at each push would take longer than the rest of the push.
     std::string gradient_name = {};
+    std::uint64_t earlier_bytes = 0;  ///< Sent under other plans.
   };
+
+  void route() {
+    factor_routes_.clear();
+    for (std::size_t index = 0; index < routes_.size(); ++index) {
+      Route& route = routes_[index];
+      static_cast<Buckets::Seat&>(route) = buckets_.seats()[index];
+      route.bucket->start_at(whole_steps_);
+      route.gradient_name = fmt::format("the gradient of '{}'", parameters_[index].name);
+      if (route.bucket->sends_factors()) factor_routes_.push_back(&route);
+    }
+  }
+
+  void check_all_are_waited_for(std::string_view call) const {
+    const auto open = std::ranges::find(routes_, true, &Route::awaits_wait);
+    if (open == routes_.end()) return;
+    throw Error(fmt::format("'{}' must be waited for before {}", parameters_[open - routes_.begin()].name, call));
+  }
 
   Route& route_of(std::size_t index) {
     if (index >= routes_.size()) {
@@ -358,7 +361,8 @@ class __attribute__((visibility("hidden"))) Model::State {
   std::shared_ptr<Job> job_;
   Device& device_;
   std::vector<Parameter> parameters_;
-  std::vector<LayerPlan> plan_;
+  std::shared_ptr<CompressionControl::Entry> compression_;  ///< Null without any.
+  Buckets buckets_;
   std::vector<const Route*> factor_routes_;  ///< By priority.
 
   std::mutex mutex_;
@@ -366,6 +370,7 @@ class __attribute__((visibility("hidden"))) Model::State {
   BackgroundCheck replica_check_;
   std::uint64_t whole_steps_ = 0;  ///< Those in which every parameter has been pushed.
   std::size_t pushes_in_step_ = 0;
+  Clock::time_point first_push_;
   std::int64_t samples_ = 1;
 };
 
@@ -381,34 +386,33 @@ void Session::State::size_gpu_calls(Device& gpu) {
   job->engine().locked([&] { gpu.nccl_group()->fit_link(gpu_rates->rates.link_bytes_per_s, gpu_rates->call_bytes); });
 }
 
-Model Session::State::add_model(Device& device, std::vector<Parameter> parameters) {
+Model Session::State::add_model(std::vector<Parameter> parameters, const std::optional<Gpu>& gpu,
+                                const Model* earlier) {
   if (job->is_asynchronous()) {
     throw Error(
         "this program averages gradients, so 'staleness' must be 0. To train asynchronously, it needs add_store");
   }
-  const std::vector<Layer> layers = agree_on_model(*job, device, parameters);
-  if (!rates) rates = measure_rates(*job);
-  if (device.is_gpu()) size_gpu_calls(device);
-  const CostModel costs(job->placement(), *rates, device.is_gpu() ? gpu_rates : std::nullopt);
-  const PlanCache::Plan plan = job->plans().choose(layers, costs, job->config());
-  if (plan.is_new) job->print_on_chief(format_plan(layers, plan.choices, costs));
+  Device& device = gpu ? job->open_gpus(*gpu) : host_device();
+  return job->guarded([&] {
+    std::vector<Layer> layers = agree_on_model(*job, device, parameters);
+    const Rates& rates = job->rates();
+    if (gpu) size_gpu_calls(device);
+    const CostModel costs(job->placement(), rates, gpu ? gpu_rates : std::nullopt);
 
-  std::vector<Bytes> weights;
-  for (const Parameter& parameter : parameters) {
-    if (parameter.weights.data != nullptr) weights.push_back(bytes_of(parameter.weights));
-  }
-  if (!weights.empty()) job->catch_up(device, "the weights");
-  job->collectives().copy_from(0, device, weights, "the chief's weights");
-  return Model(std::make_unique<Model::State>(job, device, std::move(parameters), layers, plan.choices, costs));
+    std::vector<Bytes> weights;
+    for (const Parameter& parameter : parameters) {
+      if (parameter.weights.data != nullptr) weights.push_back(bytes_of(parameter.weights));
+    }
+    if (!weights.empty()) job->catch_up(device, "the weights");
+    job->collectives().copy_from(0, device, weights, "the chief's weights");
+    return Model(std::make_unique<Model::State>(job, device, std::move(parameters), std::move(layers), costs,
+                                                earlier != nullptr ? earlier->state_.get() : nullptr));
+  });
 }
 
-Model Session::add_model(std::vector<Parameter> parameters) {
-  return state_->add_model(host_device(), std::move(parameters));
-}
-
+Model Session::add_model(std::vector<Parameter> parameters) { return state_->add_model(std::move(parameters), {}); }
 Model Session::add_model(std::vector<Parameter> parameters, const Gpu& gpu) {
-  Device& device = state_->job->open_gpus(gpu);
-  return state_->job->guarded([&] { return state_->add_model(device, std::move(parameters)); });
+  return state_->add_model(std::move(parameters), gpu);
 }
 
 Model::Model(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -435,6 +439,9 @@ std::vector<std::pair<std::size_t, bool>> Model::wait_some(Stream stream) {
 std::int64_t Model::row_count(std::size_t parameter) const { return state_->row_count(parameter); }
 void Model::read_rows(std::size_t parameter, const Tensor& indices, const Tensor& values, Stream stream) {
   state_->job().guarded([&] { state_->read_rows(parameter, indices, values, stream); });
+}
+void Model::replan() {
+  state_->job().guarded([&] { state_->replan(); });
 }
 void Model::mend_replicas(Stream stream) {
   state_->job().guarded([&] { state_->mend_replicas(stream); });

@@ -33,7 +33,8 @@ Network::Network(const Architecture& architecture, std::int64_t batch, std::uint
 }
 
 void Network::join(poseidon::Session& session, std::int64_t first_step) {
-  steps_ = first_step;
+  session_ = &session;
+  steps_ = joined_at_ = first_step;
   std::vector<poseidon::Parameter> parameters;
   for (std::size_t i = 0; i < variables_.size(); ++i) {
     parameters.push_back({variables_[i].name, variables_[i].weights()});
@@ -42,7 +43,7 @@ void Network::join(poseidon::Session& session, std::int64_t first_step) {
       parameters.back().rows = batch_;
     }
   }
-  if (session.is_asynchronous()) {
+  if (session.is_asynchronous() || session.exchanges_updates()) {
     store_.emplace(session.add_store(parameters, first_step));
   } else {
     model_.emplace(session.add_model(std::move(parameters)));
@@ -119,7 +120,25 @@ Score Network::train(std::span<const std::uint8_t> labels, const Sgd& sgd) {
   backward(sgd);
   pending_ = sgd;
   ++steps_;
+  if (model_) follow_compression();
   return result;
+}
+
+void Network::follow_compression() {
+  if (!session_->review_compression(/*can_exchange_updates=*/true)) return;
+  settle();
+  if (!session_->exchanges_updates()) return model_->replan();
+  model_.reset();
+  join(*session_, steps_);
+}
+
+void Network::show() {
+  settle();
+  if (!session_->exchanges_updates()) return;
+  for (std::size_t variable = 0; variable < variables_.size(); ++variable) {
+    store_->peek(variable, variables_[variable].weights());
+  }
+  pending_.emplace();
 }
 
 void Network::settle() {
@@ -139,7 +158,10 @@ std::int64_t Network::finish() {
 std::vector<Traffic> Network::traffic() const {
   std::vector<Traffic> all;
   for (std::size_t i = 0; i < variables_.size(); ++i) {
-    const poseidon::LayerPlan stored{variables_[i].name, "ps", variables_[i].weights().size_bytes(), ""};
+    poseidon::LayerPlan stored{variables_[i].name, "ps", variables_[i].weights().size_bytes(), ""};
+    if (session_->exchanges_updates()) {
+      stored = {stored.name, "allreduce", store_->bytes_sent(i) / std::max<std::int64_t>(steps_ - joined_at_, 1), ""};
+    }
     all.push_back(store_ ? Traffic{stored, store_->bytes_sent(i)} : Traffic{model_->plan()[i], model_->bytes_sent(i)});
   }
   return all;

@@ -43,7 +43,8 @@ struct Score {
 ///
 /// Steps are pipelined. Backward pushes each gradient as soon as it exists, and returns without waiting. The next
 /// forward waits for a layer's mean and applies it just before that layer runs, while the later layers still travel.
-/// Under staleness, backward updates each layer itself and pushes its weights, and the next forward pulls them.
+/// Under staleness or strong compression, backward updates each layer itself and pushes its weights, and the next
+/// forward pulls them.
 ///
 /// The kernels are built for a full batch. A short one is filled with blank images, whose gradient is zero.
 class Network {
@@ -63,6 +64,8 @@ class Network {
 
   /// Applies the last step's update.
   void settle();
+  /// For a save. The same, but where the workers exchange updates, it gives the weights that they have in common.
+  void show();
   /// A collective. Every worker then has the same weights. Returns the job's count of steps.
   std::int64_t finish();
 
@@ -82,6 +85,7 @@ class Network {
   Port add_variable(std::string name, const poseidon::Shape& shape);
   void add_stage(const FittedLayer& layer, std::uint64_t seed);
 
+  void follow_compression();
   void blank_spare_rows(std::int64_t rows);
   void apply_update(std::size_t variable);
   Score score(std::span<const std::uint8_t> labels);
@@ -98,7 +102,9 @@ class Network {
   Port top_;  ///< The last stage's output.
   Buffer probabilities_;
   std::unique_ptr<Layer> softmax_;
+  poseidon::Session* session_ = nullptr;
   std::int64_t steps_ = 0;
+  std::int64_t joined_at_ = 0;
   std::optional<poseidon::Store> store_;
   std::optional<Sgd> pending_;            ///< The update for the gradients that are travelling.
   std::optional<poseidon::Model> model_;  ///< Last, since the buffers must outlive it.

@@ -46,6 +46,7 @@ def join(reducer: Reducer, named: Sequence[Stateful], counts: bool, refuses_unev
         cleanup.callback(reducer.on_uneven_step.remove, on_uneven_step)
         yield
         reducer.shadow(counts)
+    reducer.updater.finish()
     if not behind:
         return
     reducer.comm.global_step = max(reducer.comm.allgather("the steps at the end of join()", reducer.comm.global_step))
@@ -61,12 +62,14 @@ class ShadowHook(JoinHook):
 
     def __init__(self, reducer: Reducer, replica: Replica, counts: bool) -> None:
         self._reducer, self._replica, self._counts = reducer, replica, counts
+        reducer.uses_pytorchs_join = True
 
     def main_hook(self) -> None:
         self._reducer.shadow_iteration_of(self._replica, self._counts)
 
     def post_hook(self, is_last_joiner: bool) -> None:
         comm, replica = self._reducer.comm, self._replica
+        self._reducer.updater.finish()
         everyones = comm.allgather("the end of Join", (is_last_joiner, comm.global_step))
         leader = max(worker for worker, (is_last, _) in enumerate(everyones) if is_last)
         comm.global_step = everyones[leader][1]

@@ -63,6 +63,7 @@ class _Reducer(ReducerStandIn):
 
     def _set_uneven_input_join(self) -> None:
         self.replica.enrol()  # This worker may have no batch at all.
+        reducer().uses_pytorchs_join = True
 
     def step_aside(self, reason: str) -> DistributedDataParallel:
         wrapper = self._wrapper()

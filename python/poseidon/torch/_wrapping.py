@@ -18,7 +18,7 @@ def attach(holder: object, module: nn.Module, rule: SyncRule | DdpRule, shares_b
     if reducer().comm.size > 1:
         _batch_norm.take_over()
         updates.watch()
-    replica = Replica(module, reducer().comm, reducer().on_backward, shares_buffers, rule)
+    replica = Replica(module, reducer().comm, reducer().on_forward, reducer().on_backward, shares_buffers, rule)
     weakref.finalize(holder, replica.detach).atexit = False
     return replica
 

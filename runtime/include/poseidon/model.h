@@ -33,6 +33,11 @@ struct Parameter {
   /// planner reads this and the next, which is the expected `Gradient::allow_tf32`.
   std::optional<DType> factor_type = {};
   bool allow_tf32 = false;
+  /// Whether a float32 gradient's values are expected to fit a 16-bit type, as under mixed precision. Between hosts,
+  /// those that do then travel in that type. No bit is lost if they do not.
+  bool fits_16_bits = false;
+  /// Keeps `compression` away from it, as for a statistic that is averaged along with the gradients.
+  bool stays_exact = false;
 };
 
 /// How one parameter's gradient travels.
@@ -89,6 +94,10 @@ class POSEIDON_API Model {
   /// A collective, for a point at which the replicas should be equal: after all waits and updates of a step. Weights
   /// that differ from the chief's are overwritten with those. Only checksums travel for the others.
   void mend_replicas(Stream stream = nullptr);
+
+  /// Plans again for the session's present compression: see `Session::review_compression`. Every worker calls it, after
+  /// all waits of a step. It sends nothing.
+  void replan();
 
   /// One entry a parameter.
   [[nodiscard]] const std::vector<LayerPlan>& plan() const;

@@ -62,6 +62,12 @@ class POSEIDON_API Session {
   [[nodiscard]] int server_count() const;
   /// Whether `staleness` is above 0 and there are several workers. Models then take `add_store`, not `add_model`.
   [[nodiscard]] bool is_asynchronous() const;
+  /// Whether `compression` is set and there are several workers. Only `save_together` then saves all of the job.
+  [[nodiscard]] bool compresses() const;
+  /// What that comes to at present, as in "off", "gradients at 4 bits" or "updates at 1 bit".
+  [[nodiscard]] std::string compression() const;
+  /// Whether it is one of updates. Models then take `add_store`.
+  [[nodiscard]] bool exchanges_updates() const;
 
   /// Whether the job has been asked to stop. The request travels with the gradients and the collectives, so the answer
   /// changes in the same call on every worker, and asking costs nothing. With a Store, it changes in `claim_step`.
@@ -81,8 +87,13 @@ class POSEIDON_API Session {
   [[nodiscard]] Model add_model(std::vector<Parameter> parameters);
   /// The same for a model on the GPU.
   [[nodiscard]] Model add_model(std::vector<Parameter> parameters, const Gpu& gpu);
-  /// Compares the workers' models, and copies the chief's weights to all workers and to the servers.
+  /// Compares the workers' models, and copies the chief's weights to all workers, and to the servers if it needs them.
   [[nodiscard]] Store add_store(const std::vector<Parameter>& parameters, std::int64_t first_step = 0);
+
+  /// For a program whose Models should follow `compression`, after the last push of each step. Now and then it is a
+  /// collective. True means that the compression has changed. The program then waits for its gradients, and calls
+  /// `Model::replan`, or else, if `exchanges_updates`, puts a Store in the place of its Model.
+  [[nodiscard]] bool review_compression(bool can_exchange_updates);
 
   /// The collectives take host memory. This one works in place, and every worker gets the same bits.
   void allreduce(const Tensor& values, Reduction reduction = Reduction::sum);

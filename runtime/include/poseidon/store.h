@@ -1,4 +1,4 @@
-// Asynchronous training: a model's parameters, held by the servers.
+// Training by updates: each worker runs its own optimizer, and hands over what that did.
 #pragma once
 
 #include <poseidon/error.h>
@@ -18,6 +18,10 @@ namespace poseidon {
 /// only for workers that lag more than `staleness` steps behind, in all stores together. One that is in a collective,
 /// or has dropped its stores, holds nobody back.
 ///
+/// Under `Session::exchanges_updates`, no server takes part. The workers take their steps together, and `claim_step`
+/// gives all the same number. A step's last push sends a code of the updates, and waits for the mean of the step
+/// before.
+///
 /// Tensors are in host memory, and are used during the call only. One thread calls at a time.
 class POSEIDON_API Store {
  public:
@@ -29,6 +33,9 @@ class POSEIDON_API Store {
   void push(std::size_t parameter, const ConstTensor& weights);
   /// Overwrites them with fresh ones, which include this worker's own updates.
   void pull(std::size_t parameter, const Tensor& weights);
+  /// For an evaluation or a save. With coded updates, it gives weights that are equal on all workers, and lack the last
+  /// step or two. It waits for nobody then. A pull must follow before training goes on.
+  void peek(std::size_t parameter, const Tensor& weights);
 
   /// Takes the job's next step for this worker, and returns its number, which no other worker gets. There is none once
   /// the job has taken `last` steps, or `Session::should_stop` has become true.
@@ -38,7 +45,7 @@ class POSEIDON_API Store {
   /// claimed. The next pulls then give every worker the same weights, with all updates. Training may go on afterwards.
   std::int64_t finish();
 
-  /// What this worker has sent to the servers for the parameter.
+  /// What this worker has sent for the parameter.
   [[nodiscard]] std::uint64_t bytes_sent(std::size_t parameter) const;
 
  private:

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+from trainer import MODEL, write_idx
 
 from launcher.site import read_proc, wait_until
 
@@ -141,3 +142,14 @@ def test_training_goes_on_without_the_master(here, job, sent):
     job.wait_for(f"step {job.stdout.count('step ') + 5}")
     here.stop_training()
     job.succeeded().assert_nothing_survives()
+
+
+def test_auto_finds_a_slow_link_and_the_status_says_so(hosts):
+    """An exact step would take a third of a second, and computes for some milliseconds."""
+    site = hosts(2)
+    site.lab.set_rate(2e6)
+    (site.folder / "model.toml").write_text(MODEL)
+    write_idx(site.folder / "data")
+    command = "psd_worker --model model.toml --data data --use_sfb false --max_steps 1000000 --lr 0.001"
+    job = site.start(*site.config([0, 1], compression="auto"), command).wait_for("Compression after step")
+    wait_until(lambda: "compression: updates at" in site.run("--status").stdout, job.__repr__)

@@ -49,6 +49,22 @@ def test_the_step_is_the_one_worked_out_by_hand(predict, layers, hosts, schemes,
     assert answer["predicted_step_ms"] == pytest.approx(step_ms, abs=0.05)
 
 
+@pytest.mark.parametrize(
+    ("setting", "gbit", "words", "step_ms"),
+    [
+        ("auto", 10, "off", 100 + 3.2),
+        ("auto", 1, "gradients at 8 bits", 100 + 8.06),
+        ("auto", 0.03, "updates at 2 bits", 100),
+        ("64", 0.001, "updates at 1 bit, every 2 steps", 531.4),
+    ],
+)
+def test_compression_is_chosen_as_in_a_job(predict, setting, gbit, words, step_ms):
+    flags = ["--gbit", gbit, "--latency_ms", 0, "--compression", setting]
+    answer = json.loads(predict(profile(DENSE), *flags, "--json").stdout)
+    assert (answer["compression"], answer["predicted_step_ms"]) == (words, pytest.approx(step_ms, abs=0.1))
+    assert f"Compression: {words}\n" in predict(profile(DENSE), *flags).stdout
+
+
 def test_allgathers_go_to_every_other_worker(predict):
     text = profile(DENSE, gathered_bytes=1e6)
     answer = json.loads(predict(text, "--hosts", 4, "--gbit", 1, "--latency_ms", 0, "--json").stdout)

@@ -34,19 +34,13 @@ std::string repeat(const std::string& text, int times) {
 }
 
 TEST(Config, HasTheDocumentedDefaults) {
-  const Settings expected = {{"worker_nodes", "unset"},
-                             {"server_nodes", "unset"},
-                             {"servers", "unset"},
-                             {"roles", "unset"},
-                             {"scheme", "auto"},
-                             {"use_sfb", "true"},
-                             {"block_size", "4194304"},
-                             {"num_push_threads", "4"},
-                             {"num_pull_threads", "8"},
-                             {"staleness", "0"},
-                             {"timeout", "30"},
-                             {"stall_timeout", "1800"},
-                             {"trace", ""}};
+  const Settings expected = {{"worker_nodes", "unset"}, {"server_nodes", "unset"},
+                             {"servers", "unset"},      {"roles", "unset"},
+                             {"scheme", "auto"},        {"use_sfb", "true"},
+                             {"block_size", "4194304"}, {"num_push_threads", "4"},
+                             {"num_pull_threads", "8"}, {"staleness", "0"},
+                             {"compression", "off"},    {"timeout", "30"},
+                             {"stall_timeout", "1800"}, {"trace", ""}};
   EXPECT_EQ(shared_settings(load_config({}, {})), expected);
 }
 
@@ -70,6 +64,7 @@ TEST(Config, EveryKeyReachesItsField) {
                               {"num-push-threads", "1"},
                               {"num_pull_threads", "2"},
                               {"staleness", "3"},
+                              {"compression", "12.5"},
                               {"timeout", "0.25"},
                               {"stall_timeout", "1e3"},
                               {"trace", "a b.json"},
@@ -96,6 +91,7 @@ TEST(Config, EveryKeyReachesItsField) {
   EXPECT_EQ(config.num_push_threads, 1);
   EXPECT_EQ(config.num_pull_threads, 2);
   EXPECT_EQ(config.staleness, 3);
+  EXPECT_EQ(config.compression, 12.5);
   EXPECT_EQ(config.timeout_s, 0.25);
   EXPECT_EQ(config.stall_timeout_s, 1000);
   EXPECT_EQ(config.trace, "a b.json");
@@ -117,6 +113,9 @@ TEST(Config, TakesEachSpellingOfAValue) {
   EXPECT_EQ(with("block_size", "8GiB").block_size, std::size_t{8} << 30);
   EXPECT_EQ(with("client_id", "-1").client_id, std::nullopt);
   EXPECT_EQ(with("staleness", "unbounded").staleness, std::nullopt);
+  for (const char* off : {"off", "OFF", "False", "1", " 1.0 "}) EXPECT_EQ(with("compression", off).compression, 1);
+  EXPECT_EQ(with("compression", "Auto").compression, std::nullopt);
+  EXPECT_EQ(with("compression", "32").compression, 32);
   EXPECT_THAT(with("server_nodes", "").server_nodes, IsEmpty());
 }
 
@@ -127,6 +126,7 @@ TEST(Config, RefusesABadValueByName) {
       {"servers", {"", "-1", "1.5", "two", "4294967297"}},
       {"num_push_threads", {"0", "1025"}},
       {"staleness", {"-1", "forever"}},
+      {"compression", {"", "0", "0.25", "-8", "4097", "nan", "true", "32x"}},
       {"client_id", {"-2"}},
       {"use_sfb", {"", "2", "maybe"}},
       {"scheme", {"", "ring"}},

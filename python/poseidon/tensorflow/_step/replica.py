@@ -34,6 +34,8 @@ class Replica(_replica.Replica):
         super().__init__(communicator())
         self.trained, self.statistics = [variable for _, variable in trained], statistics
         self.slots = [Slot(variable, self) for variable in (*self.trained, *statistics)]
+        for slot in self.slots[len(self.trained) :]:
+            slot.stays_exact = True  # A code could make a variance negative.
         self.is_in_session = is_in_session
         """If so, the variables can be read only between the Session's runs, through `run`."""
         self.run: Run = None

@@ -129,6 +129,10 @@ class Checkpoint:
 
     def _write(self, step: int, together: bool = True) -> None:
         self._comm.settled()
+        with reducer().updater.saving():
+            self._write_file(step, together)
+
+    def _write_file(self, step: int, together: bool) -> None:
         diverged = sorted(self._not_finite() - self._never_finite)[:1]
         everyones = self._comm.allgather(f"Checkpoint.save({step})", diverged) if together else [diverged]
         for worker, names in enumerate(everyones):
@@ -145,7 +149,7 @@ class Checkpoint:
             "factors": {name: slot.goes_by_factors for name, slot in self._slots().items()},
             "generators": random_state(),
         }
-        if self._comm.is_asynchronous:
+        if self._comm.is_asynchronous or reducer().updater.is_on:  # Each worker's optimizer has a state of its own.
             notes["asynchronous"] = True
         save = self._folder.save_together if together else self._folder.save
         save(step, _storable(weights), tensors, {key: json.dumps(each) for key, each in notes.items()})

@@ -1,7 +1,6 @@
 """States that may differ between workers: what a worker saves, and what it gets when the workers are not the same."""
 
 import json
-import sys
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from poseidon._communicator import Communicator
 from poseidon._native import Error, Saved
 from poseidon.torch._base.state import decode
+from poseidon.torch._updates.tensors import is_sharded
 
 
 def path_of(number: int, owner: object) -> str:
@@ -23,7 +23,7 @@ def path_of(number: int, owner: object) -> str:
 
 def state_of(owner: Any) -> Any:
     """A sharded optimizer gives this worker's shard, in the layout of its consolidated state."""
-    if not _is_sharded(owner):
+    if not is_sharded(owner):
         return owner.state_dict()
     parameters = (each for group in owner.param_groups for each in group["params"])
     shard = {index: owner.optim.state[each] for index, each in enumerate(parameters) if each in owner.optim.state}
@@ -32,11 +32,6 @@ def state_of(owner: Any) -> Any:
 
 def is_place_in_data(owner: object) -> bool:
     return isinstance(owner, DataLoader | Dataset | Sampler)
-
-
-def _is_sharded(owner: object) -> bool:
-    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")  # It is slow to import.
-    return module is not None and isinstance(owner, module.ZeroRedundancyOptimizer)
 
 
 class _Part(NamedTuple):
@@ -73,7 +68,7 @@ class SavedStates:
         """Each owner with its state, but for those that start anew. It raises if a state cannot be given to anyone."""
         found = []
         for number, owner in enumerate(owners):
-            if self._parts and _is_sharded(owner):
+            if self._parts and is_sharded(owner):
                 shards = {index: each for part in self._parts for index, each in part.state(number)["state"].items()}
                 found.append((owner, self._mine.state(number) | {"state": shards}))
             elif not self._parts or self._serves_all(number, owner):

@@ -100,7 +100,7 @@ def _captured(use: Use) -> Tensor | None:
     if (transposed := engine.transposed_leaf(weight)) is not None and (flipped := form.of_transpose()):
         form, weight = flipped, transposed
     slot = slot_for(weight, form)
-    if slot is None or not torch.is_grad_enabled():
+    if slot is None or slot.owner.keeps_gradients or not torch.is_grad_enabled():
         return None
     has_plain_classes = all(each is None or type(each) in (Tensor, nn.Parameter) for each in (input, bias))
     if not has_plain_classes or input.layout != torch.strided or input.is_nested:

@@ -49,10 +49,14 @@ class Owner(_replica.Replica):
     overlaps = True
     """Whether gradients leave during backward. Only the benchmarks' ablation turns it off."""
     is_attached = True
+    keeps_gradients = False
+    """Whether the workers exchange updates, so that every backward is as under `no_sync`."""
     backwards = 0
     """How many have reached the model."""
     syncing_backward: int | None = None
     """The running backward, once it has entered the model and is known to synchronise it."""
+    last_backward: int | None = None
+    """The last that has entered the model."""
     module: torch.nn.Module
     rule: SyncRule | DdpRule
 
@@ -168,7 +172,7 @@ class Slot(_replica.Slot):
         self.owner.enter_backward(syncs)
         for holder in self._holders[1:]:
             holder.enter_backward(False)
-        return syncs
+        return syncs and not self.owner.keeps_gradients
 
     def _enter(self) -> tuple[Pending, int | None]:
         """Returns the running backward's state, which the current stream may then use, and that stream's handle."""
@@ -196,7 +200,7 @@ class Slot(_replica.Slot):
         ):
             self._precision = precision
             self.owner.expect_factors(self.key, type_name(dy.dtype), precision[1])
-        is_wanted = self.goes_by_factors
+        is_wanted = False if self.owner.keeps_gradients else self.goes_by_factors
         if is_wanted is None:
             is_wanted = (
                 2 * sum(a.numel() + b.numel() for a, b in [*pending.factors, (x, dy)]) <= self.sums.shape.numel()
@@ -222,6 +226,8 @@ class Slot(_replica.Slot):
     @engine.uncompiled_hook
     def _before(self, gradients: tuple[Tensor | None]) -> tuple[None] | None:
         self._state = UNDISTURBED
+        if self.owner.keeps_gradients and self.owner.last_backward == engine.backward_id():
+            return None
         syncs = self._enter_backward()
         if not self._handles:
             return None

@@ -22,6 +22,7 @@ from poseidon.torch._base.parts import is_ordinary
 from poseidon.torch._base.tensors import checksums
 from poseidon.torch._gradients.layers import Finding, survey
 from poseidon.torch._gradients.slot import Owner, Slot, slot_of
+from poseidon.torch._gradients.sums import DenseSums
 from poseidon.torch._gradients.syncing import DdpRule, SyncRule
 from poseidon.torch._step.buffers import SharedBuffers
 from poseidon.torch._step.lifetime import GraphHolds
@@ -51,6 +52,7 @@ class Replica(Owner):
         self,
         module: nn.Module,
         comm: Communicator,
+        on_forward: Callable[["Replica"], None],
         on_backward: Callable[["Replica", bool], None],
         shares_buffers: bool,
         rule: SyncRule | DdpRule,
@@ -62,7 +64,7 @@ class Replica(Owner):
         self.holds = GraphHolds()
         self.serial = next(_serials)
         self.slots: dict[str, Slot] = {}
-        self._on_backward = on_backward
+        self._on_forward, self._on_backward = on_forward, on_backward
         self._displaced: set[Slot] = set()  # Until backward: `functional_call` puts the parameters back before that.
         self._expects_sparse: set[int] = set()
         self._trains_in_eval_mode = False
@@ -74,9 +76,8 @@ class Replica(Owner):
         self._assumed_buffers: Fingerprints = {}
         self._backward_syncs: bool | None = None  # None until a backward reaches the model.
         self._trains = False
-        self._delivered: dict[
-            int, Sequence[Callable[[], object]]
-        ] = {}  # By the slot's key, with the hooks that are due.
+        self._delivered: dict[int, Sequence[Callable[[], object]]] = {}
+        """By the slot's key, with the hooks that are due."""
 
         # The updates.
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -93,6 +94,20 @@ class Replica(Owner):
             id(slot.parameter) in ddp.wrappers and slot.is_under_ddp for slot in self.slots.values()
         )
 
+    @property
+    def evaluates(self) -> bool:
+        """Scripts evaluate without `no_grad` too, so eval mode counts as that until a backward shows otherwise."""
+        return not (self.module.training or self._trains_in_eval_mode)
+
+    def keep_gradients(self) -> None:
+        """Between two steps. It gives back the memory that gradients have travelled in."""
+        if not self.keeps_gradients:
+            self.keeps_gradients = True
+            self.drop_plan()
+            self.follow_plan({})
+            for slot in self.slots.values():
+                slot.sums = DenseSums(slot.parameter)
+
     def enter_forward(self) -> bool:
         """For one that has gradients enabled. Returns whether it must ask the chief for the buffers."""
         with engine.outside_torch_func():
@@ -101,12 +116,12 @@ class Replica(Owner):
         ddp.notice_caller()
         if self.is_under_ddp:
             self._check_ddp()
+        self._on_forward(self)
         if engine.is_in_backward() or isinstance(self.rule, DdpRule):
             return False
-        # Scripts evaluate without `no_grad` too, so eval mode counts as evaluation until a backward shows otherwise.
-        evaluates = not (self.module.training or self._trains_in_eval_mode)
+        evaluates = self.evaluates
         follows_sync = self.rule.note_forward(evaluates)
-        if not engine.is_plain_forward():
+        if self.keeps_gradients or not engine.is_plain_forward():
             return False
         if evaluates:
             self.buffers.take_kept()
@@ -127,7 +142,8 @@ class Replica(Owner):
                 self._displaced.pop().detach()
         self._on_backward(self, syncs)
         self._backward_syncs = syncs or bool(self._backward_syncs)
-        self.syncing_backward = engine.backward_id() if syncs else None
+        self.last_backward = engine.backward_id()
+        self.syncing_backward = self.last_backward if syncs and not self.keeps_gradients else None
 
     def check_follows(self, updated: Collection[int]) -> None:
         """Takes the identities of parameters that have a gradient, though no backward has been seen to reach them."""

@@ -51,6 +51,10 @@ def _checked(closure: Callable[..., Any], parameters: list[Tensor]) -> Callable[
 def _before(
     optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    if reducer().comm.compresses:
+        reducer().updater.before_update(optimizer)
+    if reducer().updater.is_on:
+        return None
     parameters = _parameters_of(optimizer)
     if engine.is_in_backward():
         _check_within_backward(list(filter(None, map(slot_of, parameters))))
@@ -69,6 +73,9 @@ def _before(
 
 @engine.uncompiled
 def _after(optimizer: Optimizer, *_: object) -> None:
+    if reducer().updater.is_on:
+        reducer().updater.after_update(optimizer)
+        return
     updated: dict[object, set[Slot]] = {}
     for slot in filter(None, map(slot_of, _parameters_of(optimizer))):
         with_mean = updated.setdefault(slot.owner, set())

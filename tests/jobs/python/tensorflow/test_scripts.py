@@ -20,9 +20,10 @@ def test_the_example_trains_on_two_hosts_and_only_the_chief_writes(hosts):
     site = hosts(2)
     site.lab.set_rate(1e9)
     command = f"python {EXAMPLE} --max_steps 30 --batch_size 32 --train_dir {site.lab.private}/out"
-    job = site.run(*site.config([0, 1], [0, 1]), "-o", "logs", command)
+    job = site.run(*site.config([0, 1], [0, 1], compression=8), "-o", "logs", command)
     assert "so this trains on Fashion-MNIST" in job.stdout
     assert "Plan for 2 workers and 2 servers" in job.stdout
+    assert "4 bits a value" in job.stdout
     assert float(re.search(r"test accuracy ([\d.]+)%", job.stdout)[1]) > 55
     chiefs, others = (site.lab.path(host, site.lab.private / "out") for host in (0, 1))
     assert not others.exists()

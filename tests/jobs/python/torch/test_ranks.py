@@ -47,6 +47,13 @@ def test_the_ranks_tests_of_staleness(mpirun, forked, tmp_path):
     assert "add 1/3 of each worker's update" in output
 
 
+def test_the_ranks_tests_of_compression(mpirun, forked, tmp_path):
+    files = [RANKS / "test_coded_gradients.py", RANKS / "test_updates.py"]
+    output = run_in_job(mpirun, forked, tmp_path, "auto", files, POSEIDON_COMPRESSION=32)
+    assert "2 bits a value" in output
+    assert "updates at 1 bit" in output
+
+
 @pytest.mark.parametrize(
     ("scheme", "names"),
     [("sfb", ["test_gpu.py", "test_layers.py", "test_loops.py", "test_traffic.py"]), ("ps", ["test_gpu.py"])],

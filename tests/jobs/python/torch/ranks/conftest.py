@@ -34,7 +34,7 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(items):
-    case = "staleness" if "POSEIDON_STALENESS" in os.environ else SCHEME
+    case = next((each for each in ("staleness", "compression") if f"POSEIDON_{each.upper()}" in os.environ), SCHEME)
     items[:] = [item for item in items if all(case in mark.args for mark in item.iter_markers("schemes"))]
     items.sort(key=lambda item: "closing_the_session" in item.name)
 

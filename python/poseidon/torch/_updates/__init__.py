@@ -1,0 +1,1 @@
+"""Strong compression: each worker keeps its own gradients, and the workers exchange what their optimizers did."""

@@ -1,0 +1,70 @@
+"""The parameters whose updates travel, as the runtime takes them."""
+
+import sys
+from collections.abc import Collection, KeysView, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from poseidon.torch._base.tensors import real, type_name
+
+_TYPES = torch.float32, torch.bfloat16, torch.float16, torch.complex64
+
+
+def can_travel(parameter: Tensor) -> bool:
+    """The runtime takes its memory as it lies, so that must have no gaps."""
+    if not parameter.is_cpu or parameter.dtype not in _TYPES:
+        return False
+    if parameter.is_contiguous():
+        return True
+    return parameter.permute(sorted(range(parameter.dim()), key=parameter.stride, reverse=True)).is_contiguous()
+
+
+def is_sharded(optimizer: object) -> bool:
+    """Such a one updates each parameter from a single worker's gradient, so that must be the mean."""
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")  # It is slow to import.
+    return module is not None and isinstance(optimizer, module.ZeroRedundancyOptimizer)
+
+
+def forgetting_of(optimizer: Optimizer, group: dict[str, Any], steps: int) -> float:
+    """The share of its estimate of the gradients' size that the optimizer replaces in a step, or 0 if it has none.
+
+    One that divides by that size has an `eps`, and one that takes signs has `betas`.
+    """
+    if "eps" not in group and "betas" not in group:
+        return 0
+    counts = (optimizer.state[each].get("step", steps) for each in group["params"] if each in optimizer.state)
+    own_steps = float(next(counts, steps))
+    kept = group["betas"][-1] if "betas" in group else group.get("alpha", group.get("rho", 1))
+    return max(1 - float(kept), 1 / max(own_steps, 1))
+
+
+def _form_of(parameter: Tensor) -> object:
+    return parameter.dtype, parameter.shape, parameter.stride(), parameter.is_cpu
+
+
+class Tensors:
+    """One that has been converted or resized since counts as dropped."""
+
+    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+        self._parameters = dict(parameters)
+        self._forms = {id(each): _form_of(each) for each in parameters.values()}
+
+    def __contains__(self, parameter: Tensor) -> bool:
+        return self._forms.get(id(parameter)) == _form_of(parameter)
+
+    def declarations(self) -> list[tuple[str, str, list[int], int]]:
+        values = {name: real(each.data) for name, each in self._parameters.items()}
+        return [(name, type_name(each.dtype), list(each.shape), each.data_ptr()) for name, each in values.items()]
+
+    def identities(self) -> KeysView[int]:
+        return self._forms.keys()
+
+    def addresses(self, wanted: Collection[int] | None = None) -> list[int]:
+        """Takes identities. The others' addresses are 0."""
+        return [
+            each.data_ptr() if (wanted is None or id(each) in wanted) and each in self else 0
+            for each in self._parameters.values()
+        ]

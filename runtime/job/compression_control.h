@@ -1,0 +1,68 @@
+// Keeps the job's compression, which is the same on all workers. Under `auto`, it times the steps and the link, and now
+// and then the workers meet for a *review*, in which they choose again.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "core/transport/send_queue.h"
+#include "runtime/plan/compression.h"
+
+namespace poseidon {
+
+class Job;
+
+class CompressionControl {
+ public:
+  /// A model counts for as long as it holds its entry.
+  struct Entry {
+    Workload workload;
+    bool of_updates = false;
+    std::atomic<double> backward_s = 0;  ///< In its last step.
+  };
+
+  explicit CompressionControl(Job& job) : job_(job) {}
+
+  /// Whether the setting asks for any, and there is another worker.
+  [[nodiscard]] bool is_on() const;
+  [[nodiscard]] Compression current() const { return current_.value_or(Compression()); }
+  /// For the models whose gradients travel.
+  [[nodiscard]] int gradient_bits() const;
+
+  /// A collective. The job's first model decides the first compression, which is one of gradients.
+  std::shared_ptr<Entry> add(std::vector<Layer> layers, const CostModel& costs, bool of_updates = false);
+  /// Goes on with a checkpoint's compression.
+  void adopt(Compression saved);
+
+  /// For the end of backward. Now and then it is a collective. Returns whether the compression has changed.
+  bool end_step(bool allows_updates);
+
+ private:
+  struct Measures;
+
+  [[nodiscard]] std::vector<Workload> workloads() const;
+  [[nodiscard]] Measures measure();
+  Compression review(Payloads payloads);
+  void set(Compression compression);
+
+  Job& job_;
+  std::optional<Compression> current_;
+  std::vector<std::weak_ptr<Entry>> entries_;
+  Clock::time_point made_ = Clock::now();
+  std::uint64_t steps_ = 0;
+  std::uint64_t next_review_ = 0;
+  bool has_warned_ = false;
+  bool wanted_updates_ = false;  ///< In the last review.
+
+  // Since the last review:
+  Clock::time_point step_began_;
+  double waited_before_s_ = 0;
+  double wait_s_ = 0;
+  std::vector<double> computes_s_;
+  LinkUse link_before_;
+  std::optional<double> link_bytes_per_s_;
+};
+
+}  // namespace poseidon

@@ -1,0 +1,107 @@
+// Strong compression: each worker runs its optimizer on its own gradients, and the workers exchange what that did.
+//
+// After an update, a worker sends a code of its lead (weights.h). That round travels during the next step. After the
+// next update, its mean is added to the shared weights, and the worker's own code is taken from its lead. So the mean
+// of all replicas moves by the mean update at once, as in exact training, and each replica stays a few updates from it.
+//
+// The workers count steps by `end_step`, which is where DDP would make them meet, and send one round for each, or for
+// each period. So a worker that skips an update stays in step. Outside of collectives, a worker waits only for the
+// round before its own last, which every other worker has sent before it came to that `end_step`. So no call of the
+// program's own, such as a barrier of torch.distributed, can close a circle of waits.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runtime/updates/gain.h"
+#include "runtime/updates/round.h"
+#include "runtime/updates/weights.h"
+
+namespace poseidon {
+
+/// For one caller.
+class POSEIDON_API UpdateExchange {
+ public:
+  /// Where the program's tensors are now, in their order. One that it has dropped is null.
+  using Places = std::span<void* const>;
+
+  /// It involves no other worker. The tensors are float32 or of a 16-bit type, in host memory. Those that are as a
+  /// resumed checkpoint has left them go on from its state.
+  UpdateExchange(std::shared_ptr<Job> job, std::span<const std::pair<std::string, Tensor>> tensors);
+  UpdateExchange(const UpdateExchange&) = delete;
+  UpdateExchange& operator=(const UpdateExchange&) = delete;
+  ~UpdateExchange();
+
+  /// Before a tensor is trained or written: takes what the program has done to it, and ends `show`.
+  void note_writes(std::size_t index, void* data);
+  /// After an optimizer's step, which `write` must follow. See Gain::probe for `forgetting`, which is 0 if the update
+  /// is proportional to the gradients.
+  void note_update(std::size_t index, const void* data, double forgetting);
+  void write(std::size_t index, void* data);
+  /// Gives the tensor the shared weights, which are equal on workers that have sent the same rounds.
+  void show(std::size_t index, void* data);
+
+  /// For the end of backward, when no round is due. Now and then it is a collective. Returns whether a round is due.
+  /// With no samples, this worker's next updates are dropped.
+  bool end_step(Places places, std::int64_t samples);
+  /// Sends that round, and takes the one before, if the workers have not settled since. `write` must follow. Returns
+  /// the chief's text from the round that it has taken.
+  std::string send(const std::string& text = {});
+  /// A collective, when no round is due. The workers *settle*: each gets the exact mean of all replicas. If some have
+  /// replaced their weights, only those count.
+  void finish(Places places);
+
+  /// What this worker has sent in the rounds that it has taken: the tensor's part by size.
+  [[nodiscard]] std::uint64_t bytes_sent(std::size_t index);
+
+ private:
+  struct Group {
+    Gain gain;
+    bool has_changed = false;  ///< Since its last code.
+  };
+
+  /// What a resume needs beyond the weights, if it is to be the same run.
+  struct Progress {
+    std::uint64_t rounds = 0;
+    int steps_in_period = 0;
+    bool is_asked_to_settle = false;
+    /// This worker's samples over the mean of all workers', in recent rounds. Its updates weigh that much.
+    std::optional<double> share = {};
+  };
+
+  void agree(Places places);
+  std::string send_round(RoundNote note);
+  void take_notes(const std::vector<RoundNote>& notes);
+  /// Returns whether this worker's weights have given way to those that others have loaded.
+  bool settle(Places places);
+  void for_each_tensor(Places places, void (UpdateExchange::*method)(std::size_t, void*));
+  [[nodiscard]] std::shared_ptr<UpdateRound> new_round();
+  void open_next_round();
+  [[nodiscard]] std::string layout();
+  void describe(const Carried::Add& add);
+  void resume(std::span<const std::pair<std::string, Tensor>> tensors);
+
+  std::shared_ptr<Job> job_;
+  SplitWeights weights_;
+  std::size_t group_values_;
+  std::vector<Range> ranges_;
+  std::vector<Group> groups_;
+  std::vector<Layer> layers_;
+  std::vector<float> scratch_;
+
+  Channel channel_ = 0;  ///< From `agree` on.
+  std::shared_ptr<CompressionControl::Entry> entry_;
+  Progress progress_;
+  std::int64_t samples_ = 1;
+  std::int64_t period_samples_ = 0;
+  bool is_asked_to_stop_ = false;
+  std::uint64_t bytes_sent_ = 0;
+  std::shared_ptr<UpdateRound> travelling_;
+  std::shared_ptr<UpdateRound> next_;
+
+  std::shared_ptr<Carried::Describe> describe_;
+  ByteString saved_round_;
+};
+
+}  // namespace poseidon
