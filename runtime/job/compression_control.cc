@@ -42,6 +42,7 @@ std::shared_ptr<CompressionControl::Entry> CompressionControl::add(std::vector<L
   std::shared_ptr<Entry> entry(new Entry{{std::move(layers), costs}, of_updates});
   std::erase_if(entries_, [](const std::weak_ptr<Entry>& each) { return each.expired(); });
   entries_.push_back(entry);
+  has_exchanged_updates_ |= of_updates;
   const std::optional<double> ratio = job_.config().compression;
   if (ratio) next_review_ = 0;
   if (current_) return entry;
@@ -60,6 +61,7 @@ std::shared_ptr<CompressionControl::Entry> CompressionControl::add(std::vector<L
 void CompressionControl::adopt(Compression saved) {
   // Workers that have gone over to updates stay with them.
   if (is_on() && !current().of_updates()) set(saved);
+  has_exchanged_updates_ |= current().of_updates();
 }
 
 void CompressionControl::set(Compression compression) {

@@ -28,6 +28,8 @@ class CompressionControl {
   /// Whether the setting asks for any, and there is another worker.
   [[nodiscard]] bool is_on() const;
   [[nodiscard]] Compression current() const { return current_.value_or(Compression()); }
+  /// Whether the optimizers have had their workers' own gradients already, in this job or before its checkpoint.
+  [[nodiscard]] bool has_exchanged_updates() const { return has_exchanged_updates_; }
   /// For the models whose gradients travel.
   [[nodiscard]] int gradient_bits() const;
 
@@ -53,6 +55,7 @@ class CompressionControl {
   Clock::time_point made_ = Clock::now();
   std::uint64_t steps_ = 0;
   std::uint64_t next_review_ = 0;
+  bool has_exchanged_updates_ = false;
   bool has_warned_ = false;
   bool wanted_updates_ = false;  ///< In the last review.
 

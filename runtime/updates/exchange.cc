@@ -33,6 +33,7 @@ UpdateExchange::UpdateExchange(std::shared_ptr<Job> job, std::span<const std::pa
   }
   groups_.resize(ranges_.size());
   for (const auto& [name, tensor] : tensors) layers_.push_back({name, {nullptr, tensor.dtype, tensor.shape}});
+  progress_.follows_updates = job_->compression().has_exchanged_updates();
   resume(tensors);
   job_->carried().follow(describe_);
 }
@@ -49,6 +50,7 @@ void UpdateExchange::note_writes(std::size_t index, void* data) {
 
 void UpdateExchange::note_update(std::size_t index, const void* data, double forgetting) {
   if (samples_ == 0) return;
+  if (forgetting > 0 && progress_.follows_updates) forgetting = std::max(forgetting, 0.05);
   weights_.note_update(weights_.members().at(index), data, [&](std::size_t first, std::span<float> update) {
     while (!update.empty()) {
       const Range range = ranges_[first / group_values_];
@@ -86,7 +88,7 @@ void UpdateExchange::agree(Places places) {
                                progress_.steps_in_period, travelling_ != nullptr);
   const auto all = job_->collectives().allgather_values("the start of the exchange of updates", mine);
   if (std::ranges::count(all, mine) == std::ssize(all)) return open_next_round();
-  progress_ = {};
+  progress_ = {.follows_updates = progress_.follows_updates};
   settle(places);
 }
 

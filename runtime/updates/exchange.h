@@ -66,6 +66,8 @@ class POSEIDON_API UpdateExchange {
     std::uint64_t rounds = 0;
     int steps_in_period = 0;
     bool is_asked_to_settle = false;
+    /// Whether the optimizers have no mean gradients to forget, so that the gains may rise at once.
+    bool follows_updates = false;
     /// This worker's samples over the mean of all workers', in recent rounds. Its updates weigh that much.
     std::optional<double> share = {};
   };

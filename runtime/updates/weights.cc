@@ -97,6 +97,8 @@ bool SplitWeights::note_writes(Member& member, void* data) {
   for_each_tile(member, [&](Range tile, std::size_t offset, std::span<float> ahead) {
     convert(DType::float32, shared(tile).data(), DType::float32, ahead.data(), tile.size(), -1);
     add_scaled(member.dtype, at(data, offset), DType::float32, ahead.data(), tile.size(), 1);
+    // A tensor that was shown has been written to without its lead.
+    if (shown) add_scaled(DType::bfloat16, lead(tile).data(), DType::float32, ahead.data(), tile.size(), 1);
     convert(DType::float32, ahead.data(), DType::bfloat16, lead(tile).data(), tile.size());
   });
   write(member, data);

@@ -12,13 +12,13 @@ from poseidon.torch._base.intercept import Intercept
 
 
 class BeforeForward(Intercept):
-    def __init__(self, module: nn.Module, notify: Callable[[], None]) -> None:
+    def __init__(self, module: nn.Module, notify: Callable[[nn.Module], None]) -> None:
         super().__init__(module)
         self._notify = engine.uncompiled(notify)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            self._notify()
+            self._notify(self.module)
         return Intercept.__call__(self, *args, **kwargs)
 
 

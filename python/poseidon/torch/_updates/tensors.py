@@ -1,5 +1,6 @@
 """The parameters whose updates travel, as the runtime takes them."""
 
+import gc
 import sys
 from collections.abc import Collection, KeysView, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 
 from poseidon.torch._base.tensors import real, type_name
 
+_ZERO = "torch.distributed.optim.zero_redundancy_optimizer"  # It is slow to import.
 _TYPES = torch.float32, torch.bfloat16, torch.float16, torch.complex64
 
 
@@ -24,8 +26,12 @@ def can_travel(parameter: Tensor) -> bool:
 
 def is_sharded(optimizer: object) -> bool:
     """Such a one updates each parameter from a single worker's gradient, so that must be the mean."""
-    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")  # It is slow to import.
-    return module is not None and isinstance(optimizer, module.ZeroRedundancyOptimizer)
+    module = sys.modules.get(_ZERO)
+    return module is not None and issubclass(type(optimizer), module.ZeroRedundancyOptimizer)
+
+
+def has_made_sharded_optimizer() -> bool:
+    return _ZERO in sys.modules and any(map(is_sharded, gc.get_objects()))
 
 
 def forgetting_of(optimizer: Optimizer, group: dict[str, Any], steps: int) -> float:

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from poseidon import _native
@@ -23,7 +23,7 @@ from poseidon.torch._base.copies import make_equal
 from poseidon.torch._step.replica import Replica
 from poseidon.torch._updates import occasions
 from poseidon.torch._updates.buffers import ChiefsBuffers
-from poseidon.torch._updates.tensors import Tensors, can_travel, forgetting_of, is_sharded
+from poseidon.torch._updates.tensors import Tensors, can_travel, forgetting_of, has_made_sharded_optimizer, is_sharded
 
 _UNEVEN = "If the workers' data is uneven, train under `with model.join():`"
 _MILDER = "Set 'compression' to 8 or less, so that gradients travel"
@@ -42,6 +42,7 @@ class Updater:
         self._tensors = Tensors({})
         self._buffers = ChiefsBuffers({})
         self._models: weakref.WeakSet[Replica] = weakref.WeakSet()  # Those that the exchange was made for.
+        self._called: weakref.WeakSet[Replica] = weakref.WeakSet()
         self._layers: set[int] = set()
         self._has_met = False  # Whether the workers have agreed on the exchange.
 
@@ -53,7 +54,13 @@ class Updater:
     def is_on(self) -> bool:
         return self._comm.compresses and self._comm.native.exchanges_updates
 
+    @property
+    def _is_in_use(self) -> bool:
+        return any(model.is_attached for model in self._models)
+
     def could_begin(self) -> bool:
+        if self._comm.compresses and self._comm.ended_steps == 1:  # It may not have stepped yet.
+            self._has_sharded_optimizer |= has_made_sharded_optimizer()
         if not self._comm.compresses or self._has_sharded_optimizer:
             return False
         slots = [
@@ -117,7 +124,7 @@ class Updater:
 
     def _drop_if_unused(self) -> None:
         gc.collect()  # A model that the script has dropped must be gone on every worker.
-        if not any(model.is_attached for model in self._models):
+        if not self._is_in_use:
             self._send_if_due()
             self._exchange, self._tensors, self._is_shown = None, Tensors({}), False
 
@@ -127,7 +134,9 @@ class Updater:
         if os.getpid() != self._pid or not engine.is_plain_forward():
             return
         if not occasions.BeforeForward.is_on(replica.module):
-            occasions.BeforeForward(replica.module, functools.partial(self._before_call, weakref.ref(replica)))
+            occasions.BeforeForward(replica.module, self._before_call)
+        if replica not in self._called:
+            self._called.add(replica)
             self._drop_if_unused()
         if self._exchange is None and self._replicas():
             self._begin()
@@ -138,9 +147,12 @@ class Updater:
         elif not self._awaits_backward:  # Otherwise it belongs to the step, as a teacher's does.
             self.show()
 
-    def _before_call(self, reference: weakref.ref[Replica]) -> None:
-        if (replica := reference()) is not None and replica.is_attached:
+    def _before_call(self, module: nn.Module) -> None:
+        """The module may have outlived its wrapper, or have a new one."""
+        if (replica := next((each for each in self._replicas() if each.module is module), None)) is not None:
             self.on_forward(replica)
+        elif id(module) in self._layers and not (torch.is_grad_enabled() or self._awaits_backward):
+            self.show()
 
     def resume_training(self) -> None:
         if self._is_shown and self._exchange is not None:
@@ -185,7 +197,7 @@ class Updater:
     def _forgettings(self, optimizer: Optimizer) -> dict[int, float]:
         """By the identities of the optimizer's parameters."""
         found: dict[int, float] = {}
-        for group in optimizer.param_groups:
+        for group in optimizer.param_groups if self._is_in_use else ():
             if ours := self._tensors.identities() & set(map(id, group["params"])):
                 found |= dict.fromkeys(ours, forgetting_of(optimizer, group, self._comm.global_step))
         return found
@@ -215,6 +227,9 @@ class Updater:
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
         """A checkpoint has the shared weights, and the buffers that training will go on with."""
+        self.resume_training()
+        if self._exchange is not None:
+            self._exchange.note_writes(self._tensors.addresses())  # Or a clipped weight would be saved as it is.
         self.show()
         self._buffers.hide()
         self._is_saving = True
@@ -225,7 +240,10 @@ class Updater:
 
     def finish(self) -> None:
         """A collective. Every worker gets the mean of all replicas, and the chief's buffers and frozen weights."""
-        if not self.is_on or not self._replicas():
+        if not self.is_on:
+            return
+        gc.collect()
+        if not (self._replicas() or (self._exchange is not None and self._has_met)):
             return
         self.resume_training()
         self._send_if_due()
