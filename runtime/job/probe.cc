@@ -13,7 +13,9 @@
 namespace poseidon {
 namespace {
 
-constexpr std::size_t probe_bytes = 16 * mebibyte;
+// Every start pays for the probe, and most of that for its fresh pages. So only a fast link between hosts gets more.
+constexpr std::size_t probe_bytes = 4 * mebibyte;
+constexpr std::size_t link_probe_bytes = 16 * mebibyte;
 
 Task shift_along_ring(const Communicator& workers, MessageId id, ConstBytes out, Bytes in) {
   Latch done;
@@ -24,9 +26,7 @@ Task shift_along_ring(const Communicator& workers, MessageId id, ConstBytes out,
 
 class Probe {
  public:
-  explicit Probe(Job& job) : job_(job) {
-    for (Buffer* each : {&first_, &second_}) host_device().zero(each->resize(probe_bytes));
-  }
+  explicit Probe(Job& job) : job_(job) { grow_to(probe_bytes); }
 
   double latency_s() {
     return best_s(8, [&] { job_.collectives().allgather_bytes(probe_call); });
@@ -40,17 +40,19 @@ class Probe {
     // Paced for a slow link, the transport would measure its own pace.
     constexpr double fast_bytes_per_s = 10e9 / 8;
     if (crosses_link) set_link_rate(fast_bytes_per_s);
+    const std::size_t most_bytes = crosses_link ? link_probe_bytes : probe_bytes;
     for (std::size_t size_bytes = 64 * kibibyte;; size_bytes *= 4) {
+      grow_to(size_bytes);
       const auto shift = [&] {
         const MessageId id = job_.collectives().next_id();
         job_.collectives().run(shift_along_ring(job_.workers(), id, first_.bytes().first(size_bytes), second_.bytes()),
                                probe_call);
       };
       double seconds = best_s(1, shift);
-      const bool is_last = seconds > long_enough_s || size_bytes == probe_bytes;
+      const bool is_last = seconds > long_enough_s || size_bytes == most_bytes;
       // Once more, so that one hiccup does not decide the plan.
       if (is_last && seconds < 8 * long_enough_s) seconds = std::min(seconds, best_s(1, shift));
-      if (seconds <= long_enough_s && size_bytes < probe_bytes) continue;
+      if (seconds <= long_enough_s && size_bytes < most_bytes) continue;
       const double rate = static_cast<double>(size_bytes) / seconds;
       if (crosses_link) set_link_rate(rate);
       return rate;
@@ -58,7 +60,7 @@ class Probe {
   }
 
   double gemm_flops_per_s() {
-    constexpr std::int64_t side = 2048;
+    constexpr std::int64_t side = 1024;
     constexpr std::int64_t row_count = 128;
     static_assert(side * side * sizeof(float) <= probe_bytes);
     const ConstTensor factor(first_.bytes().data(), DType::float32, {row_count, side});
@@ -69,10 +71,16 @@ class Probe {
 
   double add_bytes_per_s() {
     const std::array terms{Term{first_.bytes().data()}, Term{second_.bytes().data()}};
-    return probe_bytes / best_s(2, [&] { combine(Operation::sum, DType::float32, terms, 1, second_.bytes()); });
+    const Bytes sum = second_.bytes().first(probe_bytes);
+    return probe_bytes / best_s(2, [&] { combine(Operation::sum, DType::float32, terms, 1, sum); });
   }
 
  private:
+  void grow_to(std::size_t size_bytes) {
+    if (size_bytes <= first_.bytes().size()) return;
+    for (Buffer* each : {&first_, &second_}) host_device().zero(each->resize(size_bytes));
+  }
+
   double best_s(int tries, const std::function<void()>& action) { return slowest_best_s(job_, tries, action); }
 
   void set_link_rate(double bytes_per_s) {

@@ -26,6 +26,12 @@ JOB_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
 }
 
+QUICK_STARTS = {
+    "HWLOC_PLUGINS_PATH": "",  # In a virtual machine, reading the PCI devices takes a third of the start of MPI.
+    "PYTHON_LAZY_GC": "1",  # See tests/lazy_gc.pth.
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+}
+
 
 def processes_of(job):
     """The ids of mpirun and all that it started. Each rank has a process group of its own, but mpirun's session."""
@@ -112,6 +118,14 @@ def own_temporary_folder():
     """Tests run in several processes, and two mpiruns with one TMPDIR race to make and remove their session folder."""
     with tempfile.TemporaryDirectory(prefix="poseidon-") as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("TMPDIR", folder)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_starts():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in QUICK_STARTS.items():
+            patch.setenv(name, value)
         yield
 
 

@@ -139,6 +139,9 @@ class Site:
             "HOME": str(self.lab.private if self.lab else self._top),
             "TMPDIR": str(self.lab.private if self.lab else self._top),
         }
+        environment |= {
+            name: os.environ[name] for name in ("HWLOC_PLUGINS_PATH", "PYTHON_LAZY_GC") if name in os.environ
+        }
         return Job(self, [*enter, *through, program, *map(str, arguments)], environment | (env or {}))
 
     def run(self, *arguments, **options):

@@ -24,6 +24,9 @@ def fork_server(*modules):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         command, env = [*FORK_SERVER, "serve", f"{folder}/socket", *modules], os.environ | {"OMP_NUM_THREADS": "1"}
         env["TORCHINDUCTOR_CACHE_DIR"] = INDUCTOR_CACHE
+        if modules:
+            env["LD_PRELOAD"] = "libtcmalloc_minimal.so.4"  # Tracing would spend a tenth of its time in glibc's malloc.
+        del env["PYTHON_LAZY_GC"]  # These tests meet the collector as users' programs do.
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen(command, env=env, start_new_session=True, **pipes) as server:
             # These jobs are the longest. Where root may give them more of the processors, they end when the others do.

@@ -14,6 +14,12 @@ HOST = socket.gethostname()
 START = "import os, signal, sys, threading, time, poseidon\nsession = poseidon.init()\n"
 
 
+@pytest.fixture(autouse=True)
+def whole_exit(monkeypatch):
+    """Python takes everything apart at the exit, as it does for users."""
+    monkeypatch.delenv("PYTHON_LAZY_GC")
+
+
 def alone(code, **variables):
     return subprocess.run([sys.executable, "-c", code], env=os.environ | variables, capture_output=True, text=True)
 
