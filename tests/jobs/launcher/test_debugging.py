@@ -41,7 +41,8 @@ time.sleep(600)
 
 
 @pytest.mark.parametrize("shown", ["chief", "host"])
-def test_a_failure_shows_the_whole_traceback_of_the_worker_at_fault_and_no_other(here, shown):
+def test_a_failure_shows_the_whole_traceback_of_the_worker_at_fault_and_no_other(here, shown, monkeypatch):
+    monkeypatch.delenv("PYTHON_LAZY_GC")  # The last traceback comes when Python takes the script apart.
     (here.folder / "train.py").write_text(DEEP_FAILURE)
     job = here.start("-n", 2, "--show", shown, "--", sys.executable, "train.py")
     assert job.status == 1

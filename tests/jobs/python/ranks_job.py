@@ -44,7 +44,17 @@ def passed_tests(report):
 
 def run_in_job(mpirun, pytest, folder, scheme, files, workers=3, **variables):
     """Every worker must pass the same tests, and some of each file. Returns the job's output."""
-    tests = [*pytest, "-x", "-q", "-s", "-p", "no:cacheprovider", "--confcutdir", files[0].parent]
+    # The project's own options name a plugin, and these processes load none.
+    tests = [
+        *pytest,
+        "-xqs",
+        "-o",
+        "addopts=--strict-markers",
+        "-p",
+        "no:cacheprovider",
+        "--confcutdir",
+        files[0].parent,
+    ]
     env = {"POSEIDON_SCHEME": scheme, "POSEIDON_SERVERS": 1, "POSEIDON_TIMEOUT": 600} | variables
     env["TORCHINDUCTOR_CACHE_DIR"] = INDUCTOR_CACHE
     server = Path(sys.executable).with_name("ps_server")
