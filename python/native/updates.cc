@@ -59,6 +59,8 @@ void bind_updates(nanobind::module_& module, nanobind::class_<Session>& session)
       .def("write", &for_each_tensor<&UpdateExchange::write>, MayWait())
       .def("show", &for_each_tensor<&UpdateExchange::show>, MayWait())
       .def("end_step", end_step, MayWait())
+      .def("set_samples", &UpdateExchange::set_samples)
+      .def_prop_ro("may_settle", &UpdateExchange::may_settle)
       .def("send", &UpdateExchange::send, MayWait())
       .def("finish", finish, MayWait())
       .def("bytes_sent", &UpdateExchange::bytes_sent);

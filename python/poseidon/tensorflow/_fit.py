@@ -12,7 +12,7 @@ from poseidon._native import Error
 from poseidon._start import communicator
 from poseidon._stores import stores_of
 from poseidon.tensorflow._base import xla
-from poseidon.tensorflow._base.context import Batch, now
+from poseidon.tensorflow._base.context import Batch, TrainStep, now
 from poseidon.tensorflow._base.models import all_instances, optimizers_of
 from poseidon.tensorflow._base.patching import Function, around, replaced
 from poseidon.tensorflow._batch import metrics
@@ -22,6 +22,7 @@ from poseidon.tensorflow._callbacks.weights import SameWeights
 from poseidon.tensorflow._checkpoint.callback import Checkpoint
 from poseidon.tensorflow._optimizer import DistributedOptimizer, distribute_at_first_use
 from poseidon.tensorflow._step.distribution import DistributedApply, distributions_of
+from poseidon.tensorflow._step.updates import Updates
 from poseidon.tensorflow._weights import first_call, replicated
 
 _ON_SOME = (
@@ -58,27 +59,35 @@ class _StepFunction:
         self._is_training = kind == "train"
         self._is_combined = not (self._is_training and communicator().is_asynchronous)
         self._count = self._samples = 0
-        own_step = getattr(model, f"{kind}_step")
+        self._run = self._make(model, kind, make, is_own=False)
+        # Neither is traced before its first call.
+        has_own = self._is_training and communicator().compresses
+        self._run_own = self._make(model, kind, make, is_own=True) if has_own else self._run
+
+    def _make(self, model: Any, kind: str, make: Function, is_own: bool) -> Any:
+        models_step = getattr(model, f"{kind}_step")
 
         def step(data: Any) -> Any:
             metrics.watch_users_classes()
-            starting = [each for each in distributions if not each.has_applied]
+            starting = [each for each in self.distributions if not each.has_applied]
             first_call.unused_optimizers.update(starting)
             try:
                 # Not by a tensor: the step may be a `tf.function`, whose trace outlives this one.
                 with (
                     tf.control_dependencies([tf.numpy_function(self._begin, [_batch_size(data)], tf.bool)]),
                     replaced(now, "model", model if self._is_combined else None),
+                    replaced(now, "train_step", TrainStep(tf.compat.v1.get_default_graph(), is_own)),
                 ):
-                    return own_step(data)
+                    return models_step(data)
             finally:
                 first_call.unused_optimizers.difference_update(starting)
 
         with replaced(model, "_jit_compile", False), replaced(model, f"{kind}_step", step):
             before = getattr(model, f"{kind}_function")
             make(model, force=True)
-            self._run = getattr(model, f"{kind}_function")
+            made = getattr(model, f"{kind}_function")
             setattr(model, f"{kind}_function", before)
+        return made
 
     def _begin(self, samples: int) -> bool:
         self._count, self._samples = self._count + 1, int(samples)
@@ -87,8 +96,15 @@ class _StepFunction:
 
     def __call__(self, iterator: Any) -> Any:
         self._count = 0
-        with replaced(now, "batch", None), replaced(now, "is_alone", False):
-            logs = self._run(iterator)
+        updates = now.updates if now.updates and now.updates.is_in_own_step else None
+        try:
+            with replaced(now, "batch", None), replaced(now, "is_alone", False):
+                logs = (self._run_own if updates else self._run)(iterator)
+        finally:
+            if updates:
+                updates.is_in_own_step = False
+        if updates and self._count:
+            updates.end_own_step(self._samples)
         if (same_logs := _fitting.get(self._model_id)) is None:
             return logs
         same_logs.count(self._count, self._samples, logs)
@@ -132,7 +148,10 @@ def _fit(fit: Function, model: Any, call: inspect.BoundArguments, is_distributed
             same_logs = _fitting[id(model)] = SameLogs()
             stack.callback(_fitting.pop, id(model), None)
             stack.enter_context(replaced(model, "evaluate", _validating_together(model)))
-            callbacks = [same_logs, *files.with_one_writer(callbacks, stack), SameWeights()]
+            updates = Updates(call.arguments.get("epochs", 1))
+            stack.enter_context(updates.attached())
+            stack.enter_context(replaced(now, "updates", updates))
+            callbacks = [same_logs, *files.with_one_writer(callbacks, stack), SameWeights(), updates]
         for checkpoint in checkpoints:
             stack.enter_context(checkpoint.attached(model, call.arguments.get("x"), callbacks))
         ordered = [*callbacks, *checkpoints]  # What is saved is what all the others have left.
@@ -179,8 +198,14 @@ def install() -> None:
         distributions = _distributions_for(model)
         first_call.unused_optimizers.difference_update(distributions)
         (first_call.local_models.discard if distributions else first_call.local_models.add)(model)
-        with replaced(now, "is_alone", not distributions):
+        with replaced(now, "is_alone", not distributions), replaced(now, "updates", None):
             return _fit(fit, model, inspect.signature(fit).bind(model, *args, **kwargs), bool(distributions))
+
+    @around(keras.Model, "evaluate", "predict", "save", "save_weights", "get_weights")
+    def _(method: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if now.updates:
+            now.updates.show_for(model)
+        return method(model, *args, **kwargs)
 
     @around(keras.Model, "evaluate")
     def _(evaluate: Function, model: Any, *args: Any, **kwargs: Any) -> Any:

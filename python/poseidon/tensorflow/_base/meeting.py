@@ -22,6 +22,7 @@ class Stage(enum.IntEnum):
     batch = enum.auto()
     first_step = enum.auto()
     gradients = END_OF_BACKWARD
+    own_step = enum.auto()  # In the place of `gradients`, while updates travel.
     logs = enum.auto()
     checkpoint = enum.auto()  # The message is a Checkpoint's number, and a reason to save or None.
     end_of_epoch = enum.auto()
@@ -29,6 +30,8 @@ class Stage(enum.IntEnum):
 
 savers: dict[int, Callable[[set[Any]], None]] = {}
 """By the numbers of the Checkpoints in use. Each takes the workers' reasons to save, also on a worker without data."""
+stand_by: Callable[[], None] | None = None
+"""Takes part in the others' own step."""
 last_trainer: int | None = None
 """Set while some workers lag, because they have missed steps: a worker that took the last of those steps."""
 
@@ -41,8 +44,10 @@ def answer(stage: Stage, message: Any, **step: Any) -> RollCall:
     for roll in roll_calls(comm, "a step of DistributedOptimizer", UNEVEN, stage, message, **step):
         messages = roll.notes_at(roll.stage)
         first = min(messages)
-        if roll.stage == Stage.gradients and len(messages) < comm.size:
+        if roll.stage in (Stage.gradients, Stage.own_step) and len(messages) < comm.size:
             last_trainer = first
+        if roll.stage == Stage.own_step and comm.rank not in messages and stand_by:
+            stand_by()
         elif roll.stage == Stage.checkpoint:
             number, _ = messages.get(comm.rank, messages[first])
             if number not in savers:

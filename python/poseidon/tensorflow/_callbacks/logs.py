@@ -10,6 +10,7 @@ from keras.src.utils.python_utils import pythonify_logs
 
 from poseidon._start import communicator
 from poseidon._stores import stores_of
+from poseidon.tensorflow._base.context import exchanges_updates, now
 from poseidon.tensorflow._base.meeting import Stage, meet
 from poseidon.tensorflow._base.packing import Packed, packed, unpacked
 from poseidon.tensorflow._batch import metrics
@@ -105,6 +106,7 @@ class SameLogs(keras.callbacks.Callback):  # type: ignore[misc]
             stores_of(communicator()).finish()
             self._epoch_logs = self._agree(were_combined=not communicator().is_asynchronous)
             self.progress = Progress()
+            now.updates.end_epoch()
             catch_up(self.model)
             broadcast("the untrained weights", shared_weights(self.model, self.model.non_trainable_weights))
         return self._epoch_logs
@@ -129,4 +131,7 @@ class SameLogs(keras.callbacks.Callback):  # type: ignore[misc]
         logs.update(self._end_training())
 
     def on_train_end(self, logs: Logs | None = None) -> None:
+        if exchanges_updates():  # A callback may have written to them on the chief alone, and then stopped the fit.
+            broadcast("the chief's weights", shared_weights(self.model, self.model.trainable_weights))
+        now.updates.settle()
         (logs or {}).update(self._epoch_logs or {})

@@ -7,6 +7,7 @@ import keras
 
 from poseidon._start import communicator, init
 from poseidon.tensorflow._base import meeting
+from poseidon.tensorflow._base.context import exchanges_updates, has_own_optimizers
 from poseidon.tensorflow._base.models import layers_in, optimizers_of, variables_of
 from poseidon.tensorflow._base.variables import Variable, form_of, numbered
 from poseidon.tensorflow._step.distribution import DistributedApply
@@ -34,8 +35,19 @@ def shared_weights(model: Any, weights: Iterable[Variable]) -> dict[str, Variabl
 def catch_up(model: Any) -> None:
     """A collective. Workers that have missed steps get the state of a worker that has not."""
     leader, meeting.last_trainer = meeting.last_trainer, None
-    if leader is not None:
-        broadcast("the end of an uneven epoch", _whole_state(model), leader)
+    if leader is None:
+        return
+    missed = _whole_state(model)
+    if exchanges_updates():  # Those have reached them all the while, and the optimizers' moments are their own.
+        missed = {name: each for name, each in _optimizer_state(model).items() if not each.shape}
+        missed |= shared_weights(model, model.non_trainable_weights)
+    broadcast("the end of an uneven epoch", missed, leader)
+
+
+def share_state(model: Any) -> None:
+    """A collective, after a resume. The workers' optimizers may have differed in the job that saved."""
+    if not has_own_optimizers():
+        broadcast("Checkpoint's resume", shared_weights(model, model.weights) | _optimizer_state(model))
 
 
 class SameWeights(keras.callbacks.Callback):  # type: ignore[misc]
@@ -55,7 +67,7 @@ class SameWeights(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         state = _optimizer_state(self.model)
-        if communicator().is_asynchronous:  # Each worker's optimizer has a state of its own.
+        if has_own_optimizers():
             state = {name: each for name, each in state.items() if each.name == "learning_rate"}
         self._take_chiefs(shared_weights(self.model, self.model.weights) | state)
 

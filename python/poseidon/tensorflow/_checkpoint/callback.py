@@ -14,6 +14,7 @@ import numpy as np
 from poseidon._native import CheckpointFolder, Error, SaveFailed
 from poseidon._start import communicator, init
 from poseidon.tensorflow._base import meeting
+from poseidon.tensorflow._base.context import exchanges_updates, now
 from poseidon.tensorflow._base.meeting import Stage, meet
 from poseidon.tensorflow._base.patching import replaced
 from poseidon.tensorflow._base.variables import form_of
@@ -109,6 +110,8 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             self._saved_step, self._is_done = found.step, self.model._initial_epoch >= epochs
             if found.fit_number == self._fit.number:
                 self._found, self._resume = None, found
+                if now.updates:
+                    now.updates.is_resumed = True
         self._fit.step = self._saved_step
         self._saved_at = time.monotonic()
 
@@ -148,6 +151,8 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         if not any(reasons):
             return
         catch_up(self.model)
+        if exchanges_updates():
+            now.updates.show_all()
         self._is_cut_short = self._is_cut_short or "callback" in reasons
         self._save(self._epoch, is_within=True, must="stop" in reasons)
         if "stop" in reasons:
@@ -180,6 +185,8 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             self._save(self.params["epochs"], is_within=False, must=True)
 
     def _save(self, epoch: int, *, is_within: bool, must: bool, together: bool = True) -> None:
+        if exchanges_updates():
+            self._fit.step = init().broadcast(self._fit.step)  # A loss scale makes one worker skip a step.
         self._saved_step = self._fit.step
         save = self._folder.save_together if together else self._folder.save
         try:

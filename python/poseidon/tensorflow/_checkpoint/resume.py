@@ -13,6 +13,7 @@ from poseidon._native import Saved
 from poseidon._start import communicator, init
 from poseidon._stores import stores_of
 from poseidon.tensorflow._callbacks.logs import Progress
+from poseidon.tensorflow._callbacks.weights import share_state
 from poseidon.tensorflow._checkpoint import shuffling
 from poseidon.tensorflow._checkpoint.cursor import on_all
 from poseidon.tensorflow._checkpoint.state import EPOCH_START, SNAPSHOT, FitState, assign, values_of
@@ -99,6 +100,8 @@ class Resume:
         seeds = values_of(fit.seeds())
         self._make_variables(fit, batch)
         assign(fit.shared_variables() | fit.own_variables(), seeds | self._values | begun)
+        if fit.same_logs:
+            share_state(fit.model)
         fit.step, fit.logs = self.step, self._notes.get("logs", {})
         if not (is_within or fit.epoch_start):
             names = fit.shared_variables().keys() & self._values.keys()

@@ -10,6 +10,7 @@ import numpy as np
 from poseidon._arrays import Array, as_bytes, export
 from poseidon._start import communicator, init
 from poseidon._values import ADDABLE
+from poseidon.tensorflow._base.context import exchanges_updates
 from poseidon.tensorflow._base.models import inner_of, optimizers_of, variables_of
 from poseidon.tensorflow._base.variables import Named, Variable, dtype_of, numbered, plain
 from poseidon.tensorflow._callbacks.logs import Logs, SameLogs, numbers
@@ -89,7 +90,7 @@ class FitState:
         return variables
 
     def shared_variables(self) -> dict[str, Variable]:
-        """The weights and the optimizers' variables, which are the same on every worker."""
+        """The weights and the optimizers' variables, which are the same on every worker unless updates travel."""
         return model_variables(self.model) | self._other_optimizers()
 
     def seeds(self) -> dict[str, Variable]:
@@ -122,6 +123,9 @@ class FitState:
         """A checkpoint's model, state and notes: within this epoch, or at its start."""
         model, others = values_of(model_variables(self.model)), values_of(self._other_optimizers())
         state = others | values_of(self.own_variables() if is_within else self.seeds())
+        if exchanges_updates():
+            trained = numbered("weight", (each.trainable for each in self.model.weights))
+            state |= {name: each for name, each in model.items() if not trained.get(name)}
         notes: dict[str, Any] = {"fit": self.number, "workers": communicator().size, "mark": self.cursor.position}
         notes |= {"shuffling": self._shuffling, "callbacks": {}}
         for name, callback, attributes in self._known_callbacks():

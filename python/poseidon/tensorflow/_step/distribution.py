@@ -30,6 +30,8 @@ class DistributedApply:
 
     def __init__(self, optimizer: Any) -> None:
         self.has_applied = False
+        self.has_nested_trace = False
+        """Whether a `train_step` has applied it in a graph of its own, whose trace may serve outside of `fit`."""
         self.replicas: dict[tuple[int, ...], Replica] = {}
         self._stored: dict[tuple[int, ...], StoredVariables] = {}
         self._optimizer = optimizer
@@ -122,6 +124,11 @@ class DistributedApply:
         ]
         if communicator().is_asynchronous:
             return self._stored_for(variables).update(gradients, lambda: apply(gradients))
+        if step := now.train_step:
+            if step.graph is not tf.compat.v1.get_default_graph():
+                self.has_nested_trace = True
+            elif step.is_own:
+                return apply(gradients)
         replica = self._replica_for(variables, in_session=not tf.compat.v1.executing_eagerly_outside_functions())
         if not tf.executing_eagerly():
             return self._step_in_graph(replica, gradients, apply)

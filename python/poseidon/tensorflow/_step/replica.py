@@ -122,7 +122,14 @@ class Replica(_replica.Replica):
     def _end_backward(self, recipes: Mapping[int, int], message: object, has_raised: bool = False) -> _replica.RollCall:
         self.comm.unfinished.remove(self._give_up)
         with replaced(self, "_recipes", recipes):
-            return answer(Stage.gradients, message, reached=[self], samples=self._samples, has_raised=has_raised)
+            return answer(
+                Stage.gradients,
+                message,
+                reached=[self],
+                samples=self._samples,
+                has_raised=has_raised,
+                allows_updates=bool(now.batch and now.updates and now.updates.could_begin),
+            )
 
     def summarise(self, takes_part: bool) -> _replica.Summary:
         for slot in self.slots:

@@ -2,13 +2,14 @@
 
 import gc
 import sys
-from collections.abc import Collection, KeysView, Mapping
+from collections.abc import Callable, Collection, Iterator, KeysView, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from poseidon.torch._base import cuda
 from poseidon.torch._base.tensors import real, type_name
 
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"  # It is slow to import.
@@ -17,7 +18,7 @@ _TYPES = torch.float32, torch.bfloat16, torch.float16, torch.complex64
 
 def can_travel(parameter: Tensor) -> bool:
     """The runtime takes its memory as it lies, so that must have no gaps."""
-    if not parameter.is_cpu or parameter.dtype not in _TYPES:
+    if not (parameter.is_cpu or parameter.is_cuda) or parameter.dtype not in _TYPES:
         return False
     if parameter.is_contiguous():
         return True
@@ -51,26 +52,61 @@ def _form_of(parameter: Tensor) -> object:
     return parameter.dtype, parameter.shape, parameter.stride(), parameter.is_cpu
 
 
+def _needs_host_copy(parameter: Tensor) -> bool:
+    return cuda.index_of(parameter) is not None
+
+
 class Tensors:
-    """One that has been converted or resized since counts as dropped."""
+    """One that has been converted, moved or resized since counts as dropped.
+
+    The runtime works in host memory, so a parameter on a GPU has a copy there. `wanted` holds identities, and the
+    addresses of the other parameters are 0.
+    """
 
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         self._parameters = dict(parameters)
         self._forms = {id(each): _form_of(each) for each in parameters.values()}
+        on_gpus = filter(_needs_host_copy, parameters.values())
+        self._copies = {
+            id(each): torch.empty_like(each.data, device="cpu", pin_memory=each.is_cuda) for each in on_gpus
+        }
 
     def __contains__(self, parameter: Tensor) -> bool:
         return self._forms.get(id(parameter)) == _form_of(parameter)
 
-    def declarations(self) -> list[tuple[str, str, list[int], int]]:
-        values = {name: real(each.data) for name, each in self._parameters.items()}
-        return [(name, type_name(each.dtype), list(each.shape), each.data_ptr()) for name, each in values.items()]
-
     def identities(self) -> KeysView[int]:
         return self._forms.keys()
 
-    def addresses(self, wanted: Collection[int] | None = None) -> list[int]:
-        """Takes identities. The others' addresses are 0."""
+    def _with_copies(self, wanted: Collection[int] | None) -> Iterator[tuple[Tensor, Tensor]]:
+        for each in self._parameters.values() if self._copies else ():
+            if id(each) in self._copies and (wanted is None or id(each) in wanted) and each in self:
+                yield each.data, self._copies[id(each)]
+
+    def _addresses(self, wanted: Collection[int] | None) -> list[int]:
         return [
-            each.data_ptr() if (wanted is None or id(each) in wanted) and each in self else 0
+            self._copies.get(id(each), each).data_ptr()
+            if (wanted is None or id(each) in wanted) and each in self
+            else 0
             for each in self._parameters.values()
         ]
+
+    def read(self, wanted: Collection[int] | None = None) -> list[int]:
+        """Returns the addresses of the parameters' values."""
+        for parameter, copy in self._with_copies(wanted):
+            copy.copy_(parameter)
+        return self._addresses(wanted)
+
+    def write(self, write: Callable[[list[int]], object], wanted: Collection[int] | None = None) -> None:
+        """Gives the function the addresses, as `read` has last left them. What it writes there reaches the parameters."""
+        write(self._addresses(wanted))
+        for parameter, copy in self._with_copies(wanted):
+            parameter.copy_(copy)
+
+    def rewrite(self, write: Callable[[list[int]], object]) -> None:
+        self.read()
+        self.write(write)
+
+    def declarations(self) -> list[tuple[str, str, list[int], int]]:
+        values = ((name, real(each.data)) for name, each in self._parameters.items())
+        places = zip(values, self.read(), strict=True)
+        return [(name, type_name(each.dtype), list(each.shape), address) for (name, each), address in places]

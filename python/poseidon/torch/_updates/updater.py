@@ -91,7 +91,9 @@ class Updater:
         parameters = self._trained()
         for name, parameter in parameters.items():
             if not can_travel(parameter):
-                raise Error(f"the workers exchange updates, and '{name}' is not of 32 or 16 bits on the CPU. {_MILDER}")
+                raise Error(
+                    f"the workers exchange updates, and '{name}' is not of 32 or 16 bits without gaps. {_MILDER}"
+                )
         self._watch()
         self._models = weakref.WeakSet(self._replicas())
         for replica in self._replicas():
@@ -100,7 +102,7 @@ class Updater:
         self._tensors, self._buffers = Tensors(parameters), ChiefsBuffers(self._shared_buffers())
         self._exchange = None  # Or two would have their memory at once.
         self._exchange, self._has_met = self._comm.native.exchange_updates(self._tensors.declarations()), False
-        self._exchange.note_writes(self._tensors.addresses())
+        self._tensors.write(self._exchange.note_writes)
         return self._exchange
 
     @functools.cache  # noqa: B019 - There is one, for as long as the process.
@@ -117,9 +119,9 @@ class Updater:
             return self._exchange
         self._drop_if_unused()
         if self._exchange is not None and self._has_met:
-            self._exchange.finish(self._tensors.addresses())
+            self._tensors.rewrite(self._exchange.finish)
         elif self._exchange is not None:
-            self._exchange.show(self._tensors.addresses())  # As a checkpoint has left them.
+            self._tensors.rewrite(self._exchange.show)  # As a checkpoint has left them.
         return self._begin()
 
     def _drop_if_unused(self) -> None:
@@ -157,7 +159,7 @@ class Updater:
     def resume_training(self) -> None:
         if self._is_shown and self._exchange is not None:
             self._is_shown = False
-            self._exchange.note_writes(self._tensors.addresses())
+            self._tensors.rewrite(self._exchange.note_writes)
             self._buffers.hide()
 
     def end_step(self, samples: int) -> None:
@@ -165,7 +167,12 @@ class Updater:
         self.resume_training()
         self._send_if_due()
         with self._comm.all_or_nothing(_UNEVEN):
-            self._is_due, self._has_met = self._current().end_step(self._tensors.addresses(), samples), True
+            exchange = self._current()
+
+            def end(addresses: list[int]) -> None:
+                self._is_due, self._has_met = exchange.end_step(addresses, samples), True
+
+            self._tensors.rewrite(end) if exchange.may_settle else end([])
         self._buffers.note_backward(self._shared_buffers())
         self._awaits_backward = False
         self._last_updates, self._updates = self._updates, 0
@@ -181,18 +188,18 @@ class Updater:
         if self._has_sharded_optimizer:
             raise Error(f"the workers exchange updates, but a sharded optimizer needs the mean gradient. {_MILDER}")
         self.resume_training()
-        self._exchange.note_writes(self._tensors.addresses(updated))
+        self._exchange.note_writes(self._tensors.read(updated))
 
     def after_update(self, optimizer: Optimizer) -> None:
         if self._exchange is None or not (updated := self._forgettings(optimizer)):
             return
-        addresses = self._tensors.addresses(updated)
-        self._exchange.note_updates(addresses, [updated.get(each, 0) for each in self._tensors.identities()])
+        forgettings = [updated.get(each, 0) for each in self._tensors.identities()]
+        self._exchange.note_updates(self._tensors.read(updated), forgettings)
         self._updates += not engine.is_in_backward()
         if self._is_due and self._updates >= max(self._last_updates, 1):
             self._send_if_due(updated)
         else:
-            self._exchange.write(addresses)
+            self._tensors.write(self._exchange.write, updated)
 
     def _forgettings(self, optimizer: Optimizer) -> dict[int, float]:
         """By the identities of the optimizer's parameters."""
@@ -206,11 +213,11 @@ class Updater:
         if not self._is_due or self._exchange is None:
             return
         self._is_due = False
-        self._exchange.note_writes(self._tensors.addresses(self._tensors.identities() - set(just_updated)))
+        self._exchange.note_writes(self._tensors.read(self._tensors.identities() - set(just_updated)))
         news = self._buffers.news(self._shared_buffers()) if self._comm.rank == 0 else ""
         with self._comm.all_or_nothing(_UNEVEN):
             self._buffers.take(self._exchange.send(news))
-        self._exchange.write(self._tensors.addresses())
+        self._tensors.write(self._exchange.write)
 
     # Equal replicas
 
@@ -220,7 +227,7 @@ class Updater:
             return
         if not self._is_shown:
             self._send_if_due()
-            self._exchange.show(self._tensors.addresses())
+            self._tensors.rewrite(self._exchange.show)
             self._is_shown = True
         self._buffers.show(self._shared_buffers())
 
@@ -229,7 +236,7 @@ class Updater:
         """A checkpoint has the shared weights, and the buffers that training will go on with."""
         self.resume_training()
         if self._exchange is not None:
-            self._exchange.note_writes(self._tensors.addresses())  # Or a clipped weight would be saved as it is.
+            self._tensors.rewrite(self._exchange.note_writes)  # Or a clipped weight would be saved as it is.
         self.show()
         self._buffers.hide()
         self._is_saving = True
@@ -248,7 +255,8 @@ class Updater:
         self.resume_training()
         self._send_if_due()
         with self._comm.all_or_nothing(_UNEVEN):
-            self._current().finish(self._tensors.addresses())
+            exchange = self._current()
+            self._tensors.rewrite(exchange.finish)
             self._has_met = True
             frozen = {name: each for name, each in self._named(Replica.weights).items() if not each.requires_grad}
             make_equal(self._comm, 0, frozen | self._shared_buffers(), "the buffers and the frozen weights")

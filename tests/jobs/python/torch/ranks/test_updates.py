@@ -11,6 +11,7 @@ from torch.distributed.algorithms.join import Join
 
 import poseidon
 from poseidon.torch import Checkpoint, DataParallel
+from poseidon.torch._updates import tensors
 
 pytestmark = pytest.mark.schemes("compression")
 
@@ -18,6 +19,13 @@ pytestmark = pytest.mark.schemes("compression")
 @pytest.fixture(autouse=True)
 def _without_earlier_models():
     gc.collect()
+
+
+@pytest.fixture(params=["in place", "through copies"])
+def anywhere(request, monkeypatch):
+    """A GPU's parameters reach the runtime through copies."""
+    if request.param == "through copies":
+        monkeypatch.setattr(tensors, "_needs_host_copy", lambda _: True)
 
 
 def mlp(*more):
@@ -63,6 +71,7 @@ def differs(tensor):
     return not torch.equal(*poseidon.init().allgather(tensor)[:2])
 
 
+@pytest.mark.usefixtures("anywhere")
 @pytest.mark.parametrize("optimizers", [1, 2])
 def test_sgd_ends_near_the_exact_weights(session, optimizers):
     model = DataParallel(mlp())
@@ -85,7 +94,7 @@ OCCASIONS = {
 }
 
 
-@pytest.mark.usefixtures("process_group")
+@pytest.mark.usefixtures("process_group", "anywhere")
 def test_replicas_are_equal_for_an_evaluation_which_leaves_training_as_it_was(session):
     def run(evaluate):
         gc.collect()
@@ -133,6 +142,7 @@ def test_a_worker_that_skips_updates_stays_in_step(session):
     assert_near(model, exact_after(30), 0.2)
 
 
+@pytest.mark.usefixtures("anywhere")
 @pytest.mark.parametrize("loaders", [range(3), [0]], ids=["all", "chief"])
 def test_weights_that_are_loaded_in_mid_run_take_the_place_of_diverged_ones(session, loaders):
     model = DataParallel(mlp())
@@ -152,6 +162,7 @@ def test_weights_that_are_loaded_in_mid_run_take_the_place_of_diverged_ones(sess
     assert_near(model, loaded, 0.1)
 
 
+@pytest.mark.usefixtures("anywhere")
 def test_updates_by_hand_and_clipped_weights_travel_too(session):
     class ByHand:
         def __init__(self, model):
@@ -169,6 +180,7 @@ def test_updates_by_hand_and_clipped_weights_travel_too(session):
     assert_near(model, exact)
 
 
+@pytest.mark.usefixtures("anywhere")
 def test_unused_and_frozen_parameters_stay_and_a_thawed_one_trains(session):
     seed(1)
     unused, frozen = nn.Linear(9, 9), nn.Linear(8, 8).requires_grad_(False)
@@ -237,6 +249,7 @@ def test_uneven_data_ends_with_equal_weights(session, join):
     assert_near(model, exact, 0.06)
 
 
+@pytest.mark.usefixtures("anywhere")
 @pytest.mark.parametrize("clips", [False, True])
 def test_a_resumed_run_is_the_same_run(session, tmp_path_factory, clips):
     folder = session._comm.allgather("a folder", str(tmp_path_factory.mktemp("saved")))[0]
