@@ -1,5 +1,8 @@
 """psd_worker with `compression`."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 from trainer import assert_close
@@ -33,6 +36,18 @@ def test_it_stays_near_the_exact_run_and_resumes_as_the_same_run(trainer, ratio,
     assert "resumed from step 13 " in trainer.output
     last.unlink()
     assert distance(trainer(*flags, "--batch", 24, ranks=2)[1], exact) < 0.25 * distance(start, exact)
+
+
+def test_a_stored_file_resumes_with_the_updates_that_had_not_been_sent(trainer):
+    """It is from step 6 of two workers, and those updates are a third of the way."""
+    layers = ['"flatten"', '"linear"\noutputs = 36', '"linear"\noutputs = 10']
+    (trainer.folder / "model.toml").write_text("".join(f"[[layer]]\ntype = {layer}\n" for layer in layers))
+    shutil.copytree(Path(__file__).parents[1] / "checkpoints/format2/psd_worker-updates", trainer.folder / "saved")
+    _, weights = trainer(*FLAGS, "--max_steps", 7, "--compression", 32, "--checkpoint_dir", "saved", ranks=2)
+    assert "resumed from step 6 " in trainer.output
+    _, start = trainer("--max_steps", 0)
+    _, exact = trainer(*FLAGS, "--batch", 32, "--max_steps", 7)
+    assert distance(weights, exact) < 0.15 * distance(start, exact)
 
 
 def test_workers_that_save_by_the_clock_save_at_one_step(trainer):

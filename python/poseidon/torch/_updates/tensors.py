@@ -97,7 +97,7 @@ class Tensors:
         return self._addresses(wanted)
 
     def write(self, write: Callable[[list[int]], object], wanted: Collection[int] | None = None) -> None:
-        """Gives the function the addresses, as `read` has last left them. What it writes there reaches the parameters."""
+        """Gives the function the addresses, as `read` has left them. What it writes there reaches the parameters."""
         write(self._addresses(wanted))
         for parameter, copy in self._with_copies(wanted):
             parameter.copy_(copy)
