@@ -1,5 +1,6 @@
 """What compression gains in time, and what it costs in loss."""
 
+import importlib.util
 import statistics
 from collections.abc import Iterator
 
@@ -12,6 +13,7 @@ CONTENDERS = {
     "DDP": ("ddp", "off"),
     "fp16 hook": ("ddp-fp16", "off"),
     **{f"PowerSGD, rank {rank}": (f"ddp-powersgd-{rank}", "off") for rank in (2, 8, 32)},
+    **{f"DiLoCo, outer rate {rate}": (f"diloco-25-{rate}", "off") for rate in (0.4, 0.7)},
     **{f"Poseidon, {setting}": ("poseidon", setting) for setting in ("off", "8", "16", "32", "auto")},
 }
 
@@ -22,6 +24,9 @@ def loss(options: Options) -> Iterator[Row]:
     for site in sites(options, ["100mbit"]):
         for name in ("fp16 hook", "Poseidon, 32") if options.quick else CONTENDERS:
             engine, setting = CONTENDERS[name]
+            # torchft listens on every interface, so it does not run on this machine itself.
+            if engine.startswith("diloco") and not (site.crosses_link and importlib.util.find_spec("torchft")):
+                continue
             job = ["python", "-m", "bench.workers.lm_job", engine, steps]
             flags = ["--compression", setting]
             runs = [site.run(*job, seed, servers=False, settings=flags)[0] for seed in range(options.seeds)]

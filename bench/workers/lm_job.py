@@ -50,7 +50,7 @@ def read_rows() -> Tensor:
     return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
 
 
-def wrap(engine: str, module: nn.Module) -> tuple[nn.Module, Callable[[], str]]:
+def wrap(engine: str, module: nn.Module, optimizer: torch.optim.Optimizer) -> tuple[nn.Module, Callable[[], str]]:
     """Returns the model, and what ends its training and says what has travelled."""
     if engine == "poseidon":
         import poseidon
@@ -64,6 +64,11 @@ def wrap(engine: str, module: nn.Module) -> tuple[nn.Module, Callable[[], str]]:
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
     torch.distributed.init_process_group("gloo")
+    if engine.startswith("diloco"):
+        from bench.workers import diloco
+
+        _, period, outer_rate = engine.split("-")
+        return module, diloco.begin(module, optimizer, int(period), float(outer_rate))
     hook, _, rank = engine.partition("-")[2].partition("-")
     # On Gloo, the PowerSGD hook mixes up several buckets.
     model = nn.parallel.DistributedDataParallel(
@@ -79,7 +84,7 @@ def wrap(engine: str, module: nn.Module) -> tuple[nn.Module, Callable[[], str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("engine", help="poseidon, ddp, ddp-fp16 or ddp-powersgd-RANK")
+    parser.add_argument("engine", help="poseidon, ddp, ddp-fp16, ddp-powersgd-RANK or diloco-PERIOD-OUTER_RATE")
     parser.add_argument("steps", type=int)
     parser.add_argument("seed", type=int)
     args = parser.parse_args()
@@ -87,8 +92,8 @@ def main() -> None:
     torch.manual_seed(args.seed)
     rows, module = read_rows(), LanguageModel()
     batches = rows[HELD_OUT_ROWS:].split(SEQUENCES)[rank::size]  # type: ignore[no-untyped-call]
-    model, finish = wrap(args.engine, module)
     optimizer = torch.optim.AdamW(module.parameters(), PEAK_RATE, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+    model, finish = wrap(args.engine, module, optimizer)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda k: min((k + 1) / WARMUP_STEPS, 1, 2 - 2 * k / args.steps)
     )
