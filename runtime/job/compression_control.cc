@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 
 #include "core/base/log.h"
@@ -15,19 +14,13 @@ namespace poseidon {
 namespace {
 
 constexpr const char* review_call = "the choice of the compression";
-/// Reviews come after 2, 4, 8 ... steps, and then this far apart.
+/// Reviews come after 2, 4, 8 ... steps, and then this far apart. After a change, they begin again from a few steps.
 constexpr double review_interval_s = 10;
+constexpr std::uint64_t steps_after_change = 8;
 /// Less traffic than this says little of the link.
 constexpr std::uint64_t least_measured_bytes = 128 * kibibyte;
 
 }  // namespace
-
-/// Of a step since the last review.
-struct CompressionControl::Measures {
-  double compute_s = 0;
-  double wait_s = 0;
-  double link_bytes_per_s = std::numeric_limits<double>::infinity();
-};
 
 bool CompressionControl::is_on() const { return job_.config().compression != 1 && job_.workers().size() > 1; }
 
@@ -87,8 +80,7 @@ bool CompressionControl::end_step(bool allows_updates) {
   const double wait_s = waited_s - std::exchange(waited_before_s_, waited_s);
   const auto now = Clock::now();
   const double step_s = seconds_between(std::exchange(step_began_, now), now);
-  // The first step also has the program's start, and no optimizer has shown itself yet.
-  if (++steps_ == 1) {
+  if (++steps_ <= last_untimed_step_) {
     static_cast<void>(measure());
     return false;
   }
@@ -105,19 +97,21 @@ bool CompressionControl::end_step(bool allows_updates) {
   return true;
 }
 
-CompressionControl::Measures CompressionControl::measure() {
-  Measures mine;
+StepMeasures CompressionControl::measure() {
+  LinkUse use;
+  job_.engine().locked([&] { use = job_.engine().transport().link_use(); });
+  const auto sent_bytes = static_cast<double>(use.bytes - std::exchange(sent_before_, use.bytes));
+  StepMeasures mine{.steps = computes_s_.size()};
   if (!computes_s_.empty()) {
     // The median leaves out the steps with an evaluation or a save.
     const auto middle = computes_s_.begin() + (std::ssize(computes_s_) - 1) / 2;
     std::ranges::nth_element(computes_s_, middle);
     mine.compute_s = *middle;
-    mine.wait_s = wait_s_ / static_cast<double>(computes_s_.size());
+    mine.wait_s = wait_s_ / static_cast<double>(mine.steps);
+    mine.sent_bytes = sent_bytes / static_cast<double>(mine.steps);
   }
   computes_s_.clear();
   wait_s_ = 0;
-  LinkUse use;
-  job_.engine().locked([&] { use = job_.engine().transport().link_use(); });
   if (use.bytes >= link_before_.bytes + least_measured_bytes) {
     mine.link_bytes_per_s = static_cast<double>(use.bytes - link_before_.bytes) / (use.busy_s - link_before_.busy_s);
     link_before_ = use;
@@ -127,50 +121,33 @@ CompressionControl::Measures CompressionControl::measure() {
 
 Compression CompressionControl::review(Payloads payloads) {
   const Config& config = job_.config();
-  std::vector<Workload> models = workloads();
-  const Measures mine = measure();
+  const std::vector<Workload> models = workloads();
+  const StepMeasures mine = measure();
   // The slowest worker sets the pace, and is the one that waits for the link alone.
-  Measures all = mine;
-  for (const Measures& each : job_.collectives().allgather_values(review_call, mine)) {
+  StepMeasures all = mine;
+  for (const StepMeasures& each : job_.collectives().allgather_values(review_call, mine)) {
     all.compute_s = std::max(all.compute_s, each.compute_s);
     all.wait_s = std::min(all.wait_s, each.wait_s);
+    all.sent_bytes = std::max(all.sent_bytes, each.sent_bytes);
     all.link_bytes_per_s = std::min(all.link_bytes_per_s, each.link_bytes_per_s);
   }
-  if (std::isfinite(all.link_bytes_per_s)) link_bytes_per_s_ = all.link_bytes_per_s;
-  const auto steps_in_interval = static_cast<std::uint64_t>(review_interval_s / (all.compute_s + all.wait_s + 1e-6));
-  next_review_ = config.compression ? std::numeric_limits<std::uint64_t>::max()
-                                    : steps_ + std::clamp<std::uint64_t>(steps_in_interval, 1, steps_);
-
-  const auto choose = [&](double link_share) {
-    for (Workload& model : models) {
-      const double rate = link_share * link_bytes_per_s_.value_or(model.costs.host.link_bytes_per_s);
-      model.costs.host.link_bytes_per_s = rate;
-      if (!model.costs.uses_nccl()) model.costs.rates.link_bytes_per_s = rate;
-    }
-    return compression_for_link(all.compute_s, models, config, payloads);
-  };
   const auto decide = [&] {
     if (models.empty()) return current();
     if (config.compression) return compression_for_ratio(*config.compression, models, config, payloads);
-    const double tolerable_s = tolerable_wait_s(all.compute_s);
-    if (all.wait_s <= tolerable_s) {
-      wanted_updates_ = false;
-      // With a margin, so that the choice does not swing to and fro.
-      const Compression milder = choose(/*link_share=*/0.75);
-      return is_stronger(current(), milder) ? milder : current();
-    }
-    const Compression stronger = choose(/*link_share=*/1);
-    // There is no way back from updates, so a short jam must not lead there.
-    const bool is_sure = std::exchange(wanted_updates_, stronger.of_updates()) || all.wait_s > 3 * tolerable_s;
-    const bool changes_over = stronger.of_updates() && !current().of_updates();
-    return is_stronger(stronger, current()) && (is_sure || !changes_over) ? stronger : current();
+    return auto_.review(all, current(), models, config, payloads);
   };
   // A model that the program has dropped may live on for longer on one worker, so the chief decides.
   const Compression chosen = job_.collectives().allgather_values(review_call, decide()).front();
   if (chosen != current_ && !config.compression) {
     job_.print_on_chief(fmt::format("Compression after step {}: {} (a step has computed for {}, and waited for {})\n",
                                     steps_, chosen.describe(), format_time(all.compute_s), format_time(all.wait_s)));
+    last_change_ = steps_;
+    last_untimed_step_ = steps_ + 2;
   }
+  const auto steps_in_interval = static_cast<std::uint64_t>(review_interval_s / (all.compute_s + all.wait_s + 1e-6));
+  const std::uint64_t most_steps = std::min(steps_, std::max(steps_ - last_change_, steps_after_change));
+  next_review_ = std::max(steps_, last_untimed_step_) + std::clamp<std::uint64_t>(steps_in_interval, 1, most_steps);
+  if (config.compression) next_review_ = std::numeric_limits<std::uint64_t>::max();
   constexpr double largest_gradient_ratio = 16;
   if (payloads == Payloads::gradients && config.compression > largest_gradient_ratio && job_.is_chief() &&
       !std::exchange(has_warned_, true)) {

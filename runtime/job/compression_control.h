@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/transport/send_queue.h"
-#include "runtime/plan/compression.h"
+#include "runtime/plan/auto_compression.h"
 
 namespace poseidon {
 
@@ -42,10 +42,8 @@ class CompressionControl {
   bool end_step(bool allows_updates);
 
  private:
-  struct Measures;
-
   [[nodiscard]] std::vector<Workload> workloads() const;
-  [[nodiscard]] Measures measure();
+  [[nodiscard]] StepMeasures measure();
   Compression review(Payloads payloads);
   void set(Compression compression);
 
@@ -55,9 +53,12 @@ class CompressionControl {
   Clock::time_point made_ = Clock::now();
   std::uint64_t steps_ = 0;
   std::uint64_t next_review_ = 0;
+  std::uint64_t last_change_ = 0;
+  /// The first step also has the program's start, and the steps after a change still have the traffic from before it.
+  std::uint64_t last_untimed_step_ = 1;
   bool has_exchanged_updates_ = false;
   bool has_warned_ = false;
-  bool wanted_updates_ = false;  ///< In the last review.
+  AutoCompression auto_;
 
   // Since the last review:
   Clock::time_point step_began_;
@@ -65,7 +66,7 @@ class CompressionControl {
   double wait_s_ = 0;
   std::vector<double> computes_s_;
   LinkUse link_before_;
-  std::optional<double> link_bytes_per_s_;
+  std::uint64_t sent_before_ = 0;
 };
 
 }  // namespace poseidon

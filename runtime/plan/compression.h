@@ -31,7 +31,7 @@ Compression compression_for_link(double compute_s, std::span<const Workload> mod
                                  Payloads payloads);
 
 /// The most that such a step may wait, if its traffic is to count as hidden.
-constexpr double tolerable_wait_s(double compute_s) { return 0.1 * compute_s + 0.002; }
+constexpr double tolerable_wait_s(double compute_s) { return 0.05 * compute_s + 0.002; }
 
 bool is_stronger(Compression a, Compression b);
 

@@ -8,6 +8,7 @@
 #include <random>
 
 #include "runtime/job/carried.h"
+#include "runtime/plan/auto_compression.h"
 #include "runtime/updates/gain.h"
 
 namespace poseidon {
@@ -61,6 +62,53 @@ TEST(Compression, ASlowerLinkNeverGetsAMilderCode) {
     }
     EXPECT_NE(last, Compression());
   }
+}
+
+/// Trains on a link that takes any burst at once, and so always seems fast.
+struct BurstyLink {
+  AutoCompression chooser;
+  Compression current{1, 1};
+  int changes = 0;
+
+  /// Returns the share of the time that was spent waiting.
+  double train(double seconds, double megabits_per_s) {
+    const Workload model = transformer_on(10'000);
+    double waited_s = 0;
+    for (double time_s = 0; time_s < seconds;) {
+      StepMeasures step{.steps = 8, .compute_s = 0.07, .link_bytes_per_s = 1e9};
+      for (const Layer& layer : model.layers)
+        step.sent_bytes += estimate_updates(layer, model.costs, current).bytes_sent;
+      step.wait_s = std::max(0.0, step.sent_bytes / (megabits_per_s * 125e3) - step.compute_s);
+      time_s += 8 * (step.compute_s + step.wait_s);
+      waited_s += 8 * step.wait_s;
+      const Compression chosen = chooser.review(step, current, {model}, {}, Payloads::updates);
+      changes += std::exchange(current, chosen) != chosen ? 1 : 0;
+    }
+    return waited_s / seconds;
+  }
+};
+
+TEST(Compression, AutoIsNotFooledByBurstsAndStillFollowsTheLink) {
+  BurstyLink link;
+  EXPECT_LT(link.train(1000, 15), 0.02);
+  EXPECT_EQ(link.current.describe(), "updates at 1 bit");
+  EXPECT_LE(link.changes, 12);
+  link.train(500, 100);
+  EXPECT_EQ(link.current.describe(), "updates at 4 bits");
+  link.train(2, 30);
+  EXPECT_EQ(link.current.describe(), "updates at 2 bits");
+}
+
+TEST(Compression, AutoTakesNeitherUnevenWorkersNorOneJamForASlowLink) {
+  const Workload model = transformer_on(1000);
+  AutoCompression chooser;
+  const auto review = [&](Compression current, double wait_s, double megabits_per_s) {
+    const StepMeasures step{8, 0.07, wait_s, 3e6, megabits_per_s * 125e3};
+    return chooser.review(step, current, {model}, {}, Payloads::either).describe();
+  };
+  EXPECT_EQ(review({}, 0.05, 1000), "off");
+  EXPECT_EQ(review({4}, 0.02, 55), "gradients at 4 bits");
+  EXPECT_EQ(review({4}, 0.02, 55), "updates at 4 bits");
 }
 
 TEST(Compression, ARatioTakesTheMildestThatReachesIt) {
