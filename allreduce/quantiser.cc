@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "allreduce/coders.h"
 #include "core/math/default_rounding.h"
@@ -38,9 +39,10 @@ class Quantiser final : public Coder {
   template <class Use>
   void with_sum(Range range, double own_weight, std::span<const ConstBytes> codes, Use use) {
     const DefaultRounding rounding;
-    BufferPool& pool = workers_.transport().spare_buffers();
-    Buffer buffer = pool.take(range.size() * sizeof(float));
-    const std::span sum(reinterpret_cast<float*>(buffer.bytes().data()), range.size());
+    // Not from the transport's spare buffers, which would then all grow from the size of a code to this one.
+    thread_local std::vector<float> scratch;
+    scratch.resize(std::max(scratch.size(), range.size()));
+    const std::span sum = std::span(scratch).first(range.size());
     if (own_weight == 0) {
       std::ranges::fill(sum, 0.0F);
     } else {
@@ -50,7 +52,6 @@ class Quantiser final : public Coder {
       if (!code.empty()) add_dequantised(bits_, code, 1, sum);
     }
     use(sum);
-    pool.give_back(std::move(buffer));
   }
 
   std::size_t encode_sum(Range range, std::span<const ConstBytes> codes, Bytes code) {
