@@ -53,7 +53,7 @@ def test_the_step_is_the_one_worked_out_by_hand(predict, layers, hosts, schemes,
     ("setting", "gbit", "words", "step_ms"),
     [
         ("auto", 10, "off", 100 + 3.2),
-        ("auto", 1, "gradients at 8 bits", 100 + 8.06),
+        ("auto", 2, "gradients at 8 bits", 100 + 4.03),
         ("auto", 0.03, "updates at 2 bits", 100),
         ("64", 0.001, "updates at 1 bit, every 2 steps", 531.4),
     ],
