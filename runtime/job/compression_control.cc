@@ -40,7 +40,7 @@ std::shared_ptr<CompressionControl::Entry> CompressionControl::add(std::vector<L
   if (ratio) next_review_ = 0;
   if (current_) return entry;
   if (ratio) {
-    set(compression_for_ratio(*ratio, {}, job_.config(), Payloads::gradients));
+    set(first_compression_for(*ratio));
     return entry;
   }
   // No step has been timed. The time so far is longer than one, so the first steps err on the mild side.

@@ -25,6 +25,9 @@ enum class Payloads : std::uint8_t { gradients, either, updates };
 Compression compression_for_ratio(double ratio, std::span<const Workload> models, const Config& config,
                                   Payloads payloads);
 
+/// For the steps before it is known whether updates can travel.
+Compression first_compression_for(double ratio);
+
 /// The mildest compression under which a step that computes for `compute_s` hardly waits, or else the strongest that
 /// `auto` may take.
 Compression compression_for_link(double compute_s, std::span<const Workload> models, const Config& config,

@@ -57,6 +57,8 @@ class Gain {
       }
     }
     if (workers == 0 || !std::isfinite(squares)) return;
+    // The first probes also stand for the round that has been trained while they travelled.
+    if (own_ == 0) steps *= 2;
     own_ = kept_share * own_ + squares / workers;
     mean_ *= kept_share;
     for (const double sum : sums) mean_ += (sum / workers) * (sum / workers);
