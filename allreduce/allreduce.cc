@@ -13,7 +13,11 @@ namespace {
 class AllreduceScheme final : public Scheme {
  public:
   explicit AllreduceScheme(const SchemeContext& context)
-      : workers_(context.workers), device_(context.device), code_(context.code), error_(context.error) {}
+      : workers_(context.workers), device_(context.device), code_(context.code), error_(context.error) {
+    // Here and not in a task, since it may call a GPU's driver.
+    Arithmetic& arithmetic = device_.task_arithmetic();
+    if (code_.bits > 0 && device_.is_gpu()) static_cast<void>(arithmetic.scratch(arithmetic.batch_values()));
+  }
 
   void stage(const Gradient& gradient) override {
     values_ = gradient.buffer;
@@ -31,7 +35,11 @@ class AllreduceScheme final : public Scheme {
     if (!round.anyone_contributes() || workers_.size() == 1) co_return;
     if (rides_in_roll_call()) {
       sum_roll_call(round);
-    } else if (NcclGroup* nccl_group = device_.nccl_group(); nccl_group != nullptr && code_.bits == 0) {
+    } else if (code_.bits > 0) {
+      const auto coder = make_quantiser(workers_, round, device_.task_arithmetic(), values_, code_.bits, error_);
+      Task coded = coded_allreduce(workers_, round, values_.count(), *coder, bytes_sent_);
+      co_await coded;
+    } else if (NcclGroup* nccl_group = device_.nccl_group()) {
       Task over_nccl = nccl_group->allreduce(round, values_, bytes_sent_);
       co_await over_nccl;
     } else {
@@ -48,12 +56,7 @@ class AllreduceScheme final : public Scheme {
     const Tensor values(piece.data(), values_.dtype,
                         {static_cast<std::int64_t>(piece.size() / size_of(values_.dtype))});
     std::unique_ptr<Coder> coder;
-    if (code_.bits > 0) {
-      const std::size_t first = piece_offset_bytes(number) / size_of(values.dtype);
-      coder = make_quantiser(workers_, round, values, code_.bits, error_.subspan(first, values.count()));
-    } else if (code_.packing != Packing::none) {
-      coder = make_packer(workers_, round, values, code_.packing);
-    }
+    if (code_.packing != Packing::none) coder = make_packer(workers_, round, values, code_.packing);
     const auto uncoded = is_half(values.dtype) ? direct_allreduce : ring_allreduce;
     Task algorithm = coder ? coded_allreduce(workers_, round, values.count(), *coder, bytes_sent_)
                            : uncoded(workers_, round, values, bytes_sent_);
@@ -118,11 +121,11 @@ Cost estimate_allreduce(const Layer& layer, const CostModel& costs) {
             .code = code_for(layer, costs)};
   if (cost.code.bits == 0 && cost.code.packing == Packing::none) return cost;
 
-  // Codes are made on the host. A core takes as long for one as for so many sums.
+  // A code takes as long as so many sums. Values are packed on the host, and rounded on their own device.
   const double sums = cost.code.bits > 0 ? 6 : 2;
   cost.bytes_sent = 2 * share_bytes * cost.code.share;
   cost.worker_link_s = cost.bytes_sent * costs.direct_crossings() / costs.host.link_bytes_per_s;
-  cost.adding_s = sums * share_bytes / costs.host.add_bytes_per_s;
+  cost.adding_s = sums * share_bytes / (cost.code.bits > 0 ? costs.rates : costs.host).add_bytes_per_s;
   const double share = cost.code.bits > 0 ? 1 : costs.latency_share(layer);
   cost.latency_s = (opening_trips + (costs.workers == 2 ? 1 : 2)) * share * costs.host.latency_s;
   return cost;

@@ -9,8 +9,7 @@
 namespace poseidon {
 namespace {
 
-constexpr std::size_t run_values = std::size_t{1} << 16;
-/// The lanes together hold about so much of one chunk's code.
+/// The lanes together hold about so much of one chunk's code, but there are two even for a GPU's large runs.
 constexpr std::size_t open_code_bytes = mebibyte;
 
 class CodedAllreduce {
@@ -21,7 +20,7 @@ class CodedAllreduce {
 
   Task run_lane() {
     const std::size_t chunk_values = is_pair() ? count_ : (count_ + workers_.size() - 1) / workers_.size();
-    while (next_slice_ * run_values < chunk_values) {
+    while (next_slice_ * coder_.message_values() < chunk_values) {
       Task slice = is_pair() ? swap(next_slice_++) : reduce_and_gather(next_slice_++);
       co_await slice;
     }
@@ -45,7 +44,8 @@ class CodedAllreduce {
   [[nodiscard]] bool is_pair() const { return workers_.size() == 2; }
   [[nodiscard]] bool contributes(int worker) const { return round_.weights[worker] != 0; }
 
-  [[nodiscard]] static Range run_of(Range chunk, std::size_t slice) {
+  [[nodiscard]] Range run_of(Range chunk, std::size_t slice) const {
+    const std::size_t run_values = coder_.message_values();
     const std::size_t begin = std::min(chunk.end, chunk.begin + slice * run_values);
     return {begin, std::min(chunk.end, begin + run_values)};
   }
@@ -63,10 +63,9 @@ class CodedAllreduce {
     workers_.transport().send(message.to(workers_.peer(worker), stage.id, round_.priority), sent);
     bytes_sent_ += message.content().size();
   }
-  SizedMessage& send_own(Stage& stage, int worker, Range range, Latch& sent) {
+  SizedMessage& encode_own(Stage& stage, Range range) {
     SizedMessage& message = add_message(stage, range);
     message.set_size(coder_.encode(range, message.room()));
-    send(stage, worker, message, sent);
     return message;
   }
 
@@ -78,11 +77,14 @@ class CodedAllreduce {
     Latch sent;
     if (contributes(1 - me)) receive(stage, 1 - me, range);
     if (contributes(me)) {
-      SizedMessage& own = send_own(stage, 1 - me, range, sent);
+      SizedMessage& own = encode_own(stage, range);
       stage.by_worker[me] = &own;
+      co_await coder_.finish();
+      send(stage, 1 - me, own, sent);
     }
     co_await stage.received;
     coder_.take_mean(range, stage.codes());
+    co_await coder_.finish();
     co_await sent;
   }
 
@@ -98,19 +100,25 @@ class CodedAllreduce {
       if (position == own_position) continue;
       if (contributes(worker)) receive(parts, worker, own);
       receive(means, worker, run_at(position));
-      if (contributes(workers_.me())) send_own(parts, worker, run_at(position), sent);
+      if (!contributes(workers_.me())) continue;
+      const SizedMessage& part = encode_own(parts, run_at(position));
+      co_await coder_.finish();
+      send(parts, worker, part, sent);
     }
     co_await parts.received;
     SizedMessage& mean = add_message(means, own);
     mean.set_size(coder_.encode_mean(own, parts.codes(), mean.room()));
+    co_await coder_.finish();
     for (int worker = 0; worker < workers_.size(); ++worker) {
       if (worker != workers_.me()) send(means, worker, mean, sent);
     }
     co_await means.received;
+    coder_.keep_mean(own, mean.content());
     for (int position = 0; position < workers_.size(); ++position) {
       const SizedMessage* theirs = means.by_worker[workers_.in_ring(position)];
       if (theirs != nullptr) coder_.decode_mean(run_at(position), theirs->content());
     }
+    co_await coder_.finish();
     co_await sent;
   }
 
@@ -127,7 +135,9 @@ class CodedAllreduce {
 Task coded_allreduce(const Communicator& workers, const Round& round, std::size_t count, Coder& coder,
                      std::uint64_t& bytes_sent) {
   CodedAllreduce allreduce(workers, round, count, coder, bytes_sent);
-  const std::size_t lanes = std::min(open_code_bytes / coder.most_bytes(run_values), count / run_values) + 1;
+  const std::size_t run_values = coder.message_values();
+  const std::size_t open_runs = std::max<std::size_t>(open_code_bytes / coder.most_bytes(run_values), 1);
+  const std::size_t lanes = std::min(open_runs, count / run_values) + 1;
   Latch done;
   for (std::size_t lane = 0; lane < lanes; ++lane) workers.transport().executor().spawn(allreduce.run_lane(), done);
   co_await done;

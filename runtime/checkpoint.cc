@@ -3,12 +3,14 @@
 #include <poseidon/checkpoint.h>
 
 #include <array>
+#include <deque>
 
 #include "core/keeper/status_page.h"
 #include "core/math/tensor_view.h"
 #include "runtime/checkpoint/checkpoint_difference.h"
 #include "runtime/checkpoint/checkpoint_files.h"
 #include "runtime/checkpoint/divergence.h"
+#include "runtime/job/host_copy.h"
 #include "runtime/job/session_state.h"
 
 namespace poseidon {
@@ -87,7 +89,10 @@ class __attribute__((visibility("hidden"))) CheckpointFolder::State {
   }
 
   void save_together(Checkpoint mine) {
-    job_->carried().add_to(mine, job_->config(), job_->compression().current());
+    std::deque<HostCopy> copies;
+    job_->carried().add_to(mine, job_->config(), job_->compression().current(), [&](Device& device, Bytes bytes) {
+      return copies.emplace_back(*job_, device, bytes).bytes();
+    });
     const std::string call = fmt::format("the save of step {}", mine.step);
     CheckpointSummary summary;
     together(call, [&] {

@@ -1,20 +1,17 @@
-// The rotation is random signs and then a Walsh-Hadamard transform. A block is 32 rows of 8 lanes. Each lane has a
-// 32-bit word of signs, and words into which its levels are packed, so no step but the transform crosses the lanes.
+// The rotation is random signs and then a Walsh-Hadamard transform. No step but the transform crosses a block's lanes.
 #include "core/code/quantiser.h"
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 
+#include "core/math/combine.h"
 #include "core/math/default_rounding.h"
 #include "core/math/half.h"
 #include "core/math/vectorised.h"
 
 namespace poseidon {
 namespace {
-
-constexpr std::size_t block_lanes = 8;
-constexpr std::size_t block_rows = quantised_block_values / block_lanes;
 
 // Functions take these by reference, since how they are passed by value depends on the kind of CPU.
 using Floats = float __attribute__((vector_size(4 * block_lanes)));
@@ -38,18 +35,6 @@ struct Levels {
 
   Bits words[bits];  // NOLINT(*-c-arrays)
 };
-
-float sum_of(const Floats& each) {
-  return ((each[0] + each[1]) + (each[2] + each[3])) + ((each[4] + each[5]) + (each[6] + each[7]));
-}
-
-/// Every bit of the input reaches every bit of the output. The constants are those of MurmurHash3's last step.
-template <class Word>
-void scramble(Word& word) {
-  word = (word ^ (word >> 16)) * 0x85ebca6bU;
-  word = (word ^ (word >> 13)) * 0xc2b2ae35U;
-  word ^= word >> 16;
-}
 
 void flip_signs(Block& block, std::uint32_t seed, std::size_t number) {
   Bits signs = Bits{0, 1, 2, 3, 4, 5, 6, 7} + static_cast<std::uint32_t>(seed + number * block_lanes);
@@ -102,19 +87,12 @@ void hadamard(Block& block) {
 /// Returns the levels' spacing, divided by the block's size.
 template <int bits>
 float round_to_levels(const Block& turned, Fit fit, Levels<bits>& levels) {
-  // The spacing with the least error for normal values (J. Max, 1960), in units of their mean magnitude.
-  constexpr float spacing_per_magnitude = 1.2533F * (bits == 1   ? 1.596F
-                                                     : bits == 2 ? 0.996F
-                                                     : bits == 4 ? 0.335F
-                                                                 : 0.031F);
-  // An error that is carried on and on would shrink into the subnormal numbers, which are slow.
-  constexpr float least_spacing = 1e-30F;
   constexpr float middle = Levels<bits>::middle;
 
   Floats magnitudes{};
   for (const Floats& row : turned.rows)
     magnitudes += reinterpret_cast<Floats>(reinterpret_cast<Bits>(row) & 0x7fffffffU);
-  const float spacing = sum_of(magnitudes) * (spacing_per_magnitude / quantised_block_values);
+  const float spacing = spacing_for(bits, sum_of_lanes(magnitudes));
   if (!std::isfinite(spacing)) return NAN;
   if (spacing < least_spacing) return 0;
 
@@ -133,8 +111,7 @@ float round_to_levels(const Block& turned, Fit fit, Levels<bits>& levels) {
       squares += fit == Fit::closest ? rounded * rounded : value * value;
     }
   }
-  const float ratio = sum_of(products) / sum_of(squares);
-  return spacing / quantised_block_values * (fit == Fit::closest ? ratio : 1 / ratio);
+  return fitted_spacing(fit, spacing, sum_of_lanes(products), sum_of_lanes(squares));
 }
 
 /// sums += factor · the levels, turned back.
@@ -177,17 +154,6 @@ void for_each_block(int bits, std::span<float> values, Visitor visit) {
   run(static_cast<Levels<8>*>(nullptr));
 }
 
-/// A seed that needs no state, so that a resumed job draws the same ones.
-std::uint32_t seed_of(std::span<const float> values, std::uint32_t salt) {
-  constexpr std::size_t samples = 16;
-  scramble(salt);
-  for (std::size_t sample = 0; sample < samples && !values.empty(); ++sample) {
-    salt += std::bit_cast<std::uint32_t>(values[sample * 2654435761U % values.size()]);
-    scramble(salt);
-  }
-  return salt;
-}
-
 }  // namespace
 
 POSEIDON_VECTORISED
@@ -197,7 +163,7 @@ void quantise(int bits, Fit fit, std::uint32_t salt, std::span<float> values, By
     std::memcpy(code.first(sizeof(part)).data(), &part, sizeof(part));
     code = code.subspan(sizeof(part));
   };
-  const std::uint32_t seed = seed_of(values, salt);
+  const std::uint32_t seed = seed_of(values.data(), values.size(), salt);
   put(seed);
   for_each_block(bits, values, [&](auto& levels, std::size_t number, std::span<float> own) {
     Block turned;
@@ -230,10 +196,27 @@ void add_dequantised(int bits, ConstBytes code, float weight, std::span<float> s
   });
 }
 
+void carry_error(ConstBytes own, std::span<const float> fresh, std::span<float> error) {
+  const DefaultRounding rounding;
+  for (std::size_t begin = 0; begin < fresh.size(); begin += coded_run_values) {
+    const std::size_t count = std::min(coded_run_values, fresh.size() - begin);
+    const std::size_t value_bytes = own.size() / fresh.size();
+    const auto is_zero = [](std::byte each) { return each == std::byte{0}; };
+    const bool has_zeros =
+        !own.empty() && std::ranges::all_of(own.subspan(begin * value_bytes, count * value_bytes), is_zero);
+    const double room = squared_length(fresh.subspan(begin, count));
+    const double owed = squared_length(error.subspan(begin, count));
+    const Bytes sum = std::as_writable_bytes(error.subspan(begin, count));
+    const std::array terms{Term{std::as_bytes(fresh.subspan(begin)).data()},
+                           Term{sum.data(), owed > room && !has_zeros ? std::sqrt(room / owed) : 1}};
+    combine(Operation::sum, DType::float32, terms, 1, sum);
+  }
+}
+
 POSEIDON_VECTORISED
 double squared_length(std::span<const float> values) {
   const DefaultRounding rounding;
-  std::array<double, 32> sums{};
+  std::array<double, length_lanes> sums{};
   for (; values.size() >= sums.size(); values = values.subspan(sums.size())) {
     for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += static_cast<double>(values[i]) * values[i];
   }

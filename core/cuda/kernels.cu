@@ -1,31 +1,12 @@
-// The kernels are bound by memory, so they choose their types at run time: that costs nothing, and keeps them few.
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <algorithm>
 #include <utility>
 
+#include "core/cuda/batch.cuh"
 #include "core/cuda/kernels.h"
-#include "core/cuda/launch.cuh"
+#include "core/cuda/values.cuh"
 
 namespace poseidon::cuda {
 namespace {
-
-template <class Wide>
-__device__ Wide load(const void* data, DType dtype, std::size_t index) {
-  if (dtype == DType::float32) return static_cast<const float*>(data)[index];
-  if (dtype == DType::float64) return static_cast<Wide>(static_cast<const double*>(data)[index]);
-  if (dtype == DType::float16) return __half2float(static_cast<const __half*>(data)[index]);
-  return __bfloat162float(static_cast<const __nv_bfloat16*>(data)[index]);
-}
-
-__device__ void store(Target to, std::size_t index, double value) { static_cast<double*>(to.data)[index] = value; }
-
-__device__ void store(Target to, std::size_t index, float value) {
-  if (to.dtype == DType::float32) static_cast<float*>(to.data)[index] = value;
-  if (to.dtype == DType::float16) static_cast<__half*>(to.data)[index] = __float2half_rn(value);
-  if (to.dtype == DType::bfloat16) static_cast<__nv_bfloat16*>(to.data)[index] = __float2bfloat16_rn(value);
-}
 
 template <class Wide>
 struct Scale {
@@ -100,7 +81,7 @@ struct Checksum {
     return value ^ (value >> 31);
   }
 
-  static __device__ void work(Run run, std::size_t thread, std::size_t threads) {
+  __device__ void operator()(Run run, std::size_t thread, std::size_t threads) const {
     const Words words{static_cast<const unsigned char*>(run.from), run.size_bytes};
     std::uint64_t mine = 0;
     for (std::size_t index = thread; index < words.count(); index += threads) {
@@ -120,7 +101,7 @@ struct CopyBytes {
     }
   }
 
-  static __device__ void work(Run run, std::size_t thread, std::size_t threads) {
+  __device__ void operator()(Run run, std::size_t thread, std::size_t threads) const {
     const std::size_t low_bits =
         reinterpret_cast<std::uintptr_t>(run.from) | reinterpret_cast<std::uintptr_t>(run.to) | run.size_bytes;
     if (low_bits % sizeof(uint4) == 0) return in_units<uint4>(run, thread, threads);
@@ -128,43 +109,6 @@ struct CopyBytes {
     in_units<unsigned char>(run, thread, threads);
   }
 };
-
-/// As many runs as fit in the 4 KiB of a kernel's arguments. Run k has the threads from `firsts[k]` to `firsts[k + 1]`.
-template <class Work>
-struct Batch {
-  static constexpr std::size_t most_runs = 120;
-
-  Run runs[most_runs];
-  std::size_t firsts[most_runs + 1];
-  std::size_t count;
-
-  __device__ void operator()(std::size_t thread) const {
-    std::size_t low = 0;
-    for (std::size_t high = count; high - low > 1;) {
-      const std::size_t middle = (low + high) / 2;
-      if (firsts[middle] <= thread) {
-        low = middle;
-      } else {
-        high = middle;
-      }
-    }
-    Work::work(runs[low], thread - firsts[low], firsts[low + 1] - firsts[low]);
-  }
-};
-
-template <class Work>
-void in_batches(cudaStream_t stream, const std::vector<Run>& runs) {
-  for (auto next = runs.begin(); next != runs.end();) {
-    Batch<Work> batch{};
-    for (; next != runs.end() && batch.count < Batch<Work>::most_runs; ++next) {
-      if (next->size_bytes == 0) continue;
-      batch.runs[batch.count] = *next;
-      batch.firsts[batch.count + 1] = batch.firsts[batch.count] + Work::threads_of(*next);
-      ++batch.count;
-    }
-    for_each(stream, batch.firsts[batch.count], batch);
-  }
-}
 
 constexpr std::uint64_t no_row = key_limit;
 __device__ std::uint64_t row_of(std::uint64_t key) { return key >> 32; }
@@ -281,9 +225,9 @@ void compare(cudaStream_t stream, const void* a, const void* b, std::size_t size
   for_each(stream, threads_for(words), Compare{words, words_of(b, size_bytes), threads_for(words), differs});
 }
 
-void copy_runs(cudaStream_t stream, const std::vector<Run>& runs) { in_batches<CopyBytes>(stream, runs); }
+void copy_runs(cudaStream_t stream, const std::vector<Run>& runs) { in_batches(stream, runs, CopyBytes{}); }
 
-void add_checksums(cudaStream_t stream, const std::vector<Run>& runs) { in_batches<Checksum>(stream, runs); }
+void add_checksums(cudaStream_t stream, const std::vector<Run>& runs) { in_batches(stream, runs, Checksum{}); }
 
 void make_keys(cudaStream_t stream, Source indices, std::size_t count, std::size_t first, std::int64_t table_rows,
                std::uint64_t* keys, std::int64_t* bad_index) {

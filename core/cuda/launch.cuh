@@ -1,4 +1,4 @@
-// The one kernel. What it computes is in kernels.cu, as plain C++ that the tests can also run on the host.
+// The one kernel. What it computes is in the .cu files, as plain C++ that the tests can also run on the host.
 #pragma once
 
 #include <algorithm>

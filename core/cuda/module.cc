@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/cuda/code_kernels.h"
 #include "core/cuda/communicator.h"
 #include "core/cuda/handles.h"
 #include "core/cuda/kernels.h"
@@ -12,6 +13,13 @@
 
 namespace poseidon::cuda {
 namespace {
+
+template <class Byte>
+std::vector<CodedValues<Byte>> for_kernels(std::span<const CodedRun<std::span<Byte>>> runs) {
+  std::vector<CodedValues<Byte>> all;
+  for (const auto& [bits, values, code] : runs) all.push_back({values.data(), values.size(), code.data(), bits});
+  return all;
+}
 
 class CudaDriver final : public Driver {
  public:
@@ -72,9 +80,9 @@ class CudaDriver final : public Driver {
     return static_cast<std::byte*>(allocate_async(size_bytes, stream(queue)));
   }
 
-  void release(std::byte* memory) noexcept override {
+  void release(std::byte* memory, Queue queue) noexcept override {
     forgive(cudaSetDevice(index_));
-    forgive(cudaFreeAsync(memory, stream(Queue::work)));
+    forgive(cudaFreeAsync(memory, stream(queue)));
   }
 
   std::byte* allocate_pinned(std::size_t size_bytes) override {
@@ -155,6 +163,32 @@ class CudaDriver final : public Driver {
       if (one_kind == FactorKind::linear) return products_->linear(some, gradient, adds, allow_tf32);
       products_->embedding(some, gradient, adds);
     });
+  }
+
+  void apply(SplitAction action, std::span<const Split> splits, double* results, Queue queue) override {
+    make_current();
+    const std::vector all(splits.begin(), splits.end());
+    Scratch scratch(stream(queue));
+    cuda::apply(stream(queue), action, all, results,
+                scratch.take<double>(results != nullptr ? scratch_to_apply(all) : 0));
+  }
+
+  void quantise(Fit fit, std::uint32_t salt, std::span<const RunToCode> runs, Queue queue) override {
+    make_current();
+    cuda::quantise(stream(queue), fit, salt, for_kernels(runs));
+  }
+
+  void add_dequantised(float weight, std::span<const RunToDecode> runs, Queue queue) override {
+    make_current();
+    cuda::add_dequantised(stream(queue), weight, for_kernels(runs));
+  }
+
+  void carry_error(ConstBytes own, std::span<const float> fresh, std::span<float> error, Queue queue) override {
+    if (fresh.empty()) return;
+    make_current();
+    Scratch scratch(stream(queue));
+    cuda::carry_error(stream(queue), own.data(), own.size() / fresh.size(), fresh.data(), error.data(), fresh.size(),
+                      scratch.take<double>(scratch_to_carry(fresh.size())));
   }
 
   ByteString new_nccl_id() override {

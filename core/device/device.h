@@ -15,6 +15,7 @@
 
 #include "core/base/buffer.h"
 #include "core/base/task.h"
+#include "core/device/arithmetic.h"
 #include "core/math/factors.h"
 #include "core/transport/communicator.h"
 
@@ -36,6 +37,10 @@ class Device {
   [[nodiscard]] virtual Memory& memory() = 0;
   /// Host memory that the device can write.
   [[nodiscard]] virtual Memory& pinned_memory() = 0;
+  /// The first is for the caller's thread, and its work comes after that of the plain calls. The second is for the
+  /// tasks.
+  [[nodiscard]] virtual Arithmetic& arithmetic() = 0;
+  [[nodiscard]] virtual Arithmetic& task_arithmetic() = 0;
   /// Throws, with `what` as the tensor's name, if it is known to lie elsewhere.
   virtual void check_holds(const ConstTensor& tensor, std::string_view what) = 0;
 

@@ -10,8 +10,10 @@
 #include <string>
 
 #include "core/base/bytes.h"
+#include "core/code/quantiser.h"
 #include "core/device/driver_error.h"
 #include "core/math/factors.h"
+#include "core/math/split.h"
 
 struct CUevent_st;  // NOLINT(readability-identifier-naming)
 
@@ -60,8 +62,8 @@ class Driver {
 
   /// Other queues may use the memory once `queue` has come this far.
   [[nodiscard]] virtual std::byte* allocate(std::size_t size_bytes, Queue queue) = 0;
-  /// The other queues must have finished with it.
-  virtual void release(std::byte* memory) noexcept = 0;
+  /// Once `queue` has come this far. The other queues must have finished with it.
+  virtual void release(std::byte* memory, Queue queue) noexcept = 0;
   /// Host memory that the GPU can read and write. It lasts as long as the driver. This call may wait for the GPU.
   [[nodiscard]] virtual std::byte* allocate_pinned(std::size_t size_bytes) = 0;
 
@@ -88,6 +90,13 @@ class Driver {
   /// As in core/math/factors.h. An index that is not in the table makes a later `has_passed` throw.
   virtual void rebuild(FactorKind kind, std::span<const ScaledFactors> pairs, const Tensor& gradient, bool add,
                        bool allow_tf32) = 0;
+
+  // As in core/device/arithmetic.h, but the codes and the results are on the GPU too.
+
+  virtual void apply(SplitAction action, std::span<const Split> splits, double* results, Queue queue) = 0;
+  virtual void quantise(Fit fit, std::uint32_t salt, std::span<const RunToCode> runs, Queue queue) = 0;
+  virtual void add_dequantised(float weight, std::span<const RunToDecode> runs, Queue queue) = 0;
+  virtual void carry_error(ConstBytes own, std::span<const float> fresh, std::span<float> error, Queue queue) = 0;
 
   /// One worker makes an id, and all connect with it.
   [[nodiscard]] virtual ByteString new_nccl_id() = 0;

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "core/device/device.h"
+#include "core/gpu/gpu_arithmetic.h"
 #include "core/gpu/memory.h"
 #include "core/gpu/nccl_group.h"
 #include "core/gpu/thread.h"
@@ -28,6 +29,8 @@ class GpuDevice final : public Device {
   NcclGroup* nccl_group() override { return nccl_group_ ? &*nccl_group_ : nullptr; }
   Memory& memory() override { return work_memory_; }
   Memory& pinned_memory() override { return pinned_memory_; }
+  Arithmetic& arithmetic() override { return arithmetic_; }
+  Arithmetic& task_arithmetic() override { return task_arithmetic_; }
   void check_holds(const ConstTensor& tensor, std::string_view what) override;
 
   void follow(Stream caller) override { driver_->follow(caller); }
@@ -61,11 +64,13 @@ class GpuDevice final : public Device {
  private:
   int index_;
   std::unique_ptr<Driver> driver_;
-  GpuMemory work_memory_{*driver_, Queue::work};
+  GpuMemory work_memory_{*driver_, Queue::work, Queue::work};
   /// For the tasks, which must not wait until the work queue has seen the end of backward.
-  GpuMemory task_memory_{*driver_, Queue::upload};
+  GpuMemory task_memory_{*driver_, Queue::upload, Queue::work};
   PinnedMemory pinned_memory_{*driver_};
   GpuThread thread_;
+  GpuArithmetic arithmetic_{*driver_, thread_, pinned_memory_, Queue::work};
+  GpuArithmetic task_arithmetic_{*driver_, thread_, pinned_memory_, Queue::upload};
   std::optional<NcclGroup> nccl_group_;
 };
 

@@ -12,17 +12,18 @@
 
 namespace poseidon {
 
-/// A GPU's memory, allocated in the order of one queue.
+/// A GPU's memory, allocated in the order of one queue, and released in that of another.
 class GpuMemory final : public Memory {
  public:
-  GpuMemory(Driver& driver, Queue queue) : driver_(driver), queue_(queue) {}
+  GpuMemory(Driver& driver, Queue first, Queue last) : driver_(driver), first_(first), last_(last) {}
 
-  std::byte* allocate(std::size_t size_bytes) override { return driver_.allocate(size_bytes, queue_); }
-  void release(std::byte* data, std::size_t /*size_bytes*/) noexcept override { driver_.release(data); }
+  std::byte* allocate(std::size_t size_bytes) override { return driver_.allocate(size_bytes, first_); }
+  void release(std::byte* data, std::size_t /*size_bytes*/) noexcept override { driver_.release(data, last_); }
 
  private:
   Driver& driver_;
-  Queue queue_;
+  Queue first_;
+  Queue last_;
 };
 
 /// Pinning is slow, and unpinning waits for the whole GPU. So blocks are kept, in sizes that are powers of two.

@@ -60,7 +60,7 @@ class NcclGroup {
   std::set<std::pair<Priority, MessageId>> without_turn_;  ///< On the chief.
   std::size_t launched_bytes_ = 0;
 
-  GpuMemory scratch_memory_{driver_, Queue::traffic};
+  GpuMemory scratch_memory_{driver_, Queue::traffic, Queue::work};
   Buffer scratch_{scratch_memory_};
 };
 

@@ -27,7 +27,7 @@ struct SchemeContext {
   std::optional<double> most_factor_bytes = {};
   const SchemeType* dense = nullptr;  ///< For the dense parts, in the steps in which some worker has one.
   Code code = {};                     ///< The one in the scheme's own `Cost`.
-  std::span<float> error = {};        ///< For a lossy code: what it has rounded away so far, for each value.
+  std::span<float> error = {};        ///< For a lossy code: what it has rounded away so far, on the device.
 };
 
 /// `SchemeType::make`, for a class whose constructor takes the context.

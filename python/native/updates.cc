@@ -1,4 +1,6 @@
 // runtime/updates/ for Python. Tensors come as their addresses, since there may be thousands, several times a step.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -12,59 +14,67 @@
 namespace poseidon::python {
 namespace {
 
-/// One for each tensor. With 0, a call passes that tensor by.
-using Addresses = std::vector<std::uintptr_t>;
-/// A name, a type, a shape and an address.
-using TensorDeclaration = std::tuple<std::string, std::string, Shape, std::uintptr_t>;
+/// An address for each tensor, and the stream that has last used those on a GPU. With 0, a call passes a tensor by.
+using Addresses = std::pair<std::vector<std::uintptr_t>, StreamHandle>;
+/// A name, a type and a shape.
+using TensorDeclaration = std::tuple<std::string, std::string, Shape>;
 
-std::vector<void*> places_at(const Addresses& addresses) {
-  std::vector<void*> places;
-  for (const std::uintptr_t address : addresses) places.push_back(reinterpret_cast<void*>(address));
+std::vector<UpdateExchange::Place> places_at(UpdateExchange& exchange, const Addresses& addresses) {
+  if (addresses.second) exchange.follow(stream_at(addresses.second));
+  std::vector<UpdateExchange::Place> places;
+  for (std::size_t index = 0; const std::uintptr_t address : addresses.first) {
+    if (address != 0) places.push_back({index, reinterpret_cast<void*>(address)});
+    ++index;
+  }
   return places;
 }
 
-template <void (UpdateExchange::*method)(std::size_t, void*)>
-void for_each_tensor(UpdateExchange& exchange, const Addresses& addresses) {
-  for (std::size_t index = 0; void* const place : places_at(addresses)) {
-    if (place != nullptr) (exchange.*method)(index, place);
-    ++index;
-  }
+template <auto method>
+auto at_addresses(UpdateExchange& exchange, const Addresses& addresses) {
+  return (exchange.*method)(places_at(exchange, addresses));
 }
 
-void note_updates(UpdateExchange& exchange, const Addresses& addresses, const std::vector<double>& forgettings) {
-  for (std::size_t index = 0; void* const place : places_at(addresses)) {
-    if (place != nullptr) exchange.note_update(index, place, forgettings.at(index));
-    ++index;
+/// For each tensor, the two numbers of an `Adaptation`.
+void note_updates(UpdateExchange& exchange, const Addresses& addresses,
+                  const std::vector<std::pair<double, double>>& adaptations) {
+  const std::vector<UpdateExchange::Place> places = places_at(exchange, addresses);
+  std::vector<Adaptation> wanted;
+  for (const UpdateExchange::Place place : places) {
+    wanted.push_back({adaptations.at(place.member).first, adaptations.at(place.member).second});
   }
+  exchange.note_updates(places, wanted);
 }
 
-UpdateExchange* exchange_updates(Session& session, const std::vector<TensorDeclaration>& declarations) {
+UpdateExchange* exchange_updates(Session& session, const std::vector<TensorDeclaration>& declarations,
+                                 const Addresses& addresses, std::optional<int> gpu) {
   std::vector<std::pair<std::string, Tensor>> tensors;
-  for (const auto& [name, dtype, shape, address] : declarations) {
-    tensors.emplace_back(name, Tensor(reinterpret_cast<void*>(address), dtype_named(dtype), shape));
+  for (const auto& [name, dtype, shape] : declarations) {
+    void* const data = reinterpret_cast<void*>(addresses.first.at(tensors.size()));
+    tensors.emplace_back(name, Tensor(data, dtype_named(dtype), shape));
   }
-  return new UpdateExchange(Adapter::share_job(session), tensors);
+  const auto place = gpu ? std::optional(Gpu{.index = *gpu, .stream = stream_at(addresses.second)}) : std::nullopt;
+  return new UpdateExchange(Adapter::share_job(session), tensors, place);
 }
 
 }  // namespace
 
 void bind_updates(nanobind::module_& module, nanobind::class_<Session>& session) {
+  using nanobind::arg;
   const auto end_step = [](UpdateExchange& self, const Addresses& addresses, std::int64_t samples) {
-    return self.end_step(places_at(addresses), samples);
+    return self.end_step(places_at(self, addresses), samples);
   };
-  const auto finish = [](UpdateExchange& self, const Addresses& addresses) { self.finish(places_at(addresses)); };
   nanobind::class_<UpdateExchange>(module, "UpdateExchange")
-      .def("note_writes", &for_each_tensor<&UpdateExchange::note_writes>, MayWait())
+      .def("note_writes", &at_addresses<&UpdateExchange::note_writes>, MayWait())
       .def("note_updates", &note_updates, MayWait())
-      .def("write", &for_each_tensor<&UpdateExchange::write>, MayWait())
-      .def("show", &for_each_tensor<&UpdateExchange::show>, MayWait())
+      .def("write", &at_addresses<&UpdateExchange::write>, MayWait())
+      .def("show", &at_addresses<&UpdateExchange::show>, MayWait())
       .def("end_step", end_step, MayWait())
       .def("set_samples", &UpdateExchange::set_samples)
       .def_prop_ro("may_settle", &UpdateExchange::may_settle)
       .def("send", &UpdateExchange::send, MayWait())
-      .def("finish", finish, MayWait())
+      .def("finish", &at_addresses<&UpdateExchange::finish>, MayWait())
       .def("bytes_sent", &UpdateExchange::bytes_sent);
-  session.def("exchange_updates", &exchange_updates, MayWait());
+  session.def("exchange_updates", &exchange_updates, arg("tensors"), arg("addresses"), arg("gpu").none(), MayWait());
 }
 
 }  // namespace poseidon::python

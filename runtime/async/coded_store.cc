@@ -10,35 +10,40 @@ namespace {
 class CodedStore final : public StoreKind {
  public:
   CodedStore(std::shared_ptr<Job> job, std::span<const std::pair<std::string, Tensor>> tensors, std::int64_t first_step)
-      : exchange_(std::move(job), tensors), nowhere_(tensors.size()), step_(first_step) {
-    for (std::size_t index = 0; index < tensors.size(); ++index) exchange_.write(index, tensors[index].second.data);
+      : exchange_(std::move(job), tensors), step_(first_step) {
+    for (std::size_t index = 0; index < tensors.size(); ++index) pull_into({index, tensors[index].second.data});
   }
 
   void push(std::size_t index, const ConstTensor& weights) override {
-    exchange_.note_update(index, weights.data, /*forgetting=*/0);
+    // NOLINTNEXTLINE(*-const-cast): it is only read.
+    exchange_.note_updates(std::array{Place{index, const_cast<void*>(weights.data)}}, std::array{Adaptation()});
   }
   void end_step() override {
     ++step_;
-    if (exchange_.end_step(nowhere_, /*samples=*/1)) exchange_.send();
+    // A Store has the program's tensors only during a call.
+    if (exchange_.end_step({}, /*samples=*/1)) exchange_.send();
   }
-  void pull(std::size_t index, const Tensor& weights) override { exchange_.write(index, weights.data); }
+  void pull(std::size_t index, const Tensor& weights) override { pull_into({index, weights.data}); }
   void peek(std::size_t index, const Tensor& weights) override {
     pull(index, weights);
-    exchange_.show(index, weights.data);
+    exchange_.show(std::array{Place{index, weights.data}});
   }
 
   std::optional<std::int64_t> claim_step(std::int64_t last) override {
     return step_ < last ? std::optional(step_) : std::nullopt;
   }
   std::int64_t finish() override {
-    exchange_.finish(nowhere_);
+    exchange_.finish({});
     return step_;
   }
   std::uint64_t bytes_sent(std::size_t index) override { return exchange_.bytes_sent(index); }
 
  private:
+  using Place = UpdateExchange::Place;
+
+  void pull_into(Place place) { exchange_.write({&place, 1}); }
+
   UpdateExchange exchange_;
-  std::vector<void*> nowhere_;  ///< A Store has the program's tensors only during a call.
   std::int64_t step_;
 };
 

@@ -26,30 +26,36 @@ void add_up(const Checkpoint& checkpoint, const std::string& key, double divisor
 
 }  // namespace
 
-CarriedError Carried::new_error(const std::string& name, std::size_t count) {
+CarriedError Carried::new_error(const std::string& name, std::size_t count, Device& device,
+                                const std::function<void(ConstBytes, Bytes)>& upload) {
   std::erase_if(errors_, [](const auto& each) { return each.second.expired(); });
   std::string key;
   for (int model = 0; key.empty() || errors_.contains(key); ++model) {
     key = carried_key(error, fmt::format("{}/{}", model, name));
   }
-  auto values = std::make_shared<std::vector<float>>(count);
-  const Bytes bytes = std::as_writable_bytes(std::span(*values));
+  auto values = std::make_shared<ErrorBuffer>(ErrorBuffer{device});
+  const Bytes bytes = values->buffer.resize(count * sizeof(float));
+  device.zero(bytes);
   if (const auto saved = resumed_.extract(key); saved && saved.mapped().bytes.size() == bytes.size()) {
-    std::ranges::copy(saved.mapped().bytes, bytes.begin());
+    upload(saved.mapped().bytes, bytes);
   }
   errors_[key] = values;
   return values;
 }
 
-void Carried::add_to(Checkpoint& checkpoint, const Config& config, Compression current) {
+void Carried::add_to(Checkpoint& checkpoint, const Config& config, Compression current,
+                     const std::function<Bytes(Device&, Bytes)>& on_host) {
   NamedTensors& state = checkpoint.state;
   for (const auto& [key, kept] : resumed_) state[key] = {kept.bytes.data(), kept.form.dtype, kept.form.shape};
+  const auto add = [&](const std::string& key, Device& device, const Tensor& values) {
+    state[key] = {on_host(device, bytes_of(values)).data(), values.dtype, values.shape};
+  };
   for (const auto& [key, each] : errors_) {
-    if (const CarriedError values = each.lock()) state[key] = {values->data(), {std::ssize(*values)}};
+    if (const CarriedError kept = each.lock()) add(key, kept->device, flat_tensor(kept->values()));
   }
   if (const std::shared_ptr<Describe> describe = describe_.lock()) {
-    (*describe)([&](std::string_view kind, const std::string& name, const ConstTensor& values) {
-      state[carried_key(kind, name)] = values;
+    (*describe)([&](std::string_view kind, const std::string& name, Device& device, const Tensor& values) {
+      add(carried_key(kind, name), device, values);
     });
   }
   saved_ = {config.compression.value_or(0), static_cast<double>(current.bits), static_cast<double>(current.period)};

@@ -76,11 +76,12 @@ std::vector<Workload> CompressionControl::workloads() const {
 bool CompressionControl::end_step(bool allows_updates) {
   if (!is_on() || !current_) return false;
   const bool is_auto = !job_.config().compression;
-  const double waited_s = std::chrono::duration<double>(own_status_page().waited()).count();
-  const double wait_s = waited_s - std::exchange(waited_before_s_, waited_s);
+  const auto waited = own_status_page().waited();
+  const auto not_for_link = std::max(std::exchange(waited_before_, waited), waited_at_last_gradient_.load());
+  const double wait_s = std::chrono::duration<double>(waited - not_for_link).count();
   const auto now = Clock::now();
   const double step_s = seconds_between(std::exchange(step_began_, now), now);
-  if (++steps_ <= last_untimed_step_) {
+  if (++steps_ <= last_untimed_step()) {
     static_cast<void>(measure());
     return false;
   }
@@ -96,6 +97,8 @@ bool CompressionControl::end_step(bool allows_updates) {
   set(chosen);
   return true;
 }
+
+void CompressionControl::note_gradient_on_gpu() { waited_at_last_gradient_ = own_status_page().waited(); }
 
 StepMeasures CompressionControl::measure() {
   LinkUse use;
@@ -142,11 +145,10 @@ Compression CompressionControl::review(Payloads payloads) {
     job_.print_on_chief(fmt::format("Compression after step {}: {} (a step has computed for {}, and waited for {})\n",
                                     steps_, chosen.describe(), format_time(all.compute_s), format_time(all.wait_s)));
     last_change_ = steps_;
-    last_untimed_step_ = steps_ + 2;
   }
   const auto steps_in_interval = static_cast<std::uint64_t>(review_interval_s / (all.compute_s + all.wait_s + 1e-6));
   const std::uint64_t most_steps = std::min(steps_, std::max(steps_ - last_change_, steps_after_change));
-  next_review_ = std::max(steps_, last_untimed_step_) + std::clamp<std::uint64_t>(steps_in_interval, 1, most_steps);
+  next_review_ = std::max(steps_, last_untimed_step()) + std::clamp<std::uint64_t>(steps_in_interval, 1, most_steps);
   if (config.compression) next_review_ = std::numeric_limits<std::uint64_t>::max();
   constexpr double largest_gradient_ratio = 16;
   if (payloads == Payloads::gradients && config.compression > largest_gradient_ratio && job_.is_chief() &&

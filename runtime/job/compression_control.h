@@ -41,8 +41,16 @@ class CompressionControl {
   /// For the end of backward. Now and then it is a collective. Returns whether the compression has changed.
   bool end_step(bool allows_updates);
 
+  // A program runs ahead of its GPU, and then waits for it. That is computing, which no code would shorten.
+
+  void note_wait_for_gpu(std::chrono::nanoseconds length) { waited_before_ += length; }
+  /// For any thread, when the GPU has finished a gradient. The step's waits so far have been for that.
+  void note_gradient_on_gpu();
+
  private:
   [[nodiscard]] std::vector<Workload> workloads() const;
+  /// The first step also has the program's start, and the steps after a change still have the traffic from before it.
+  [[nodiscard]] std::uint64_t last_untimed_step() const { return last_change_ == 0 ? 1 : last_change_ + 2; }
   [[nodiscard]] StepMeasures measure();
   Compression review(Payloads payloads);
   void set(Compression compression);
@@ -54,15 +62,14 @@ class CompressionControl {
   std::uint64_t steps_ = 0;
   std::uint64_t next_review_ = 0;
   std::uint64_t last_change_ = 0;
-  /// The first step also has the program's start, and the steps after a change still have the traffic from before it.
-  std::uint64_t last_untimed_step_ = 1;
   bool has_exchanged_updates_ = false;
   bool has_warned_ = false;
   AutoCompression auto_;
 
   // Since the last review:
   Clock::time_point step_began_;
-  double waited_before_s_ = 0;
+  std::chrono::nanoseconds waited_before_{};
+  std::atomic<std::chrono::nanoseconds> waited_at_last_gradient_{};
   double wait_s_ = 0;
   std::vector<double> computes_s_;
   LinkUse link_before_;

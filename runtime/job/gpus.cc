@@ -6,6 +6,7 @@
 
 #include "core/base/log.h"
 #include "core/gpu/gpu_device.h"
+#include "core/keeper/status_page.h"
 #include "runtime/job/job.h"
 
 namespace poseidon {
@@ -48,6 +49,14 @@ Device& Job::open_gpus(const Gpu& given) {
   collectives_.allgather_bytes("add_model() on a GPU");
   if (!std::exchange(has_connected_gpus_, true) && workers_->size() > 1) guarded([&] { connect_gpus(); });
   return *gpu_;
+}
+
+void Job::finish_arithmetic(Device& device) {
+  if (!device.is_gpu()) return;
+  const auto before = own_status_page().waited();
+  engine_.run(device.arithmetic().finish(),
+              {turn_channel, [] { return std::string("the arithmetic of compression"); }});
+  compression_.note_wait_for_gpu(own_status_page().waited() - before);
 }
 
 void Job::connect_gpus() {

@@ -72,6 +72,8 @@ class Job {
   void catch_up(Device& device, const std::string& what) {
     engine_.run(device.caught_up(), {turn_channel, [&] { return what; }});
   }
+  /// Waits for the results of what the caller has asked of the device's arithmetic.
+  void finish_arithmetic(Device& device);
 
   /// Returns what `call` does. A fault of the GPU leaves half a step behind, so it fails the job.
   template <class Call>

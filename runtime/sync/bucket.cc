@@ -19,9 +19,9 @@ Bucket::Bucket(Job& job, Device& device, const Choice& choice, Priority priority
       dtype_(parameters.front()->weights.dtype),
       error_(std::move(error)) {
   for (const Parameter* parameter : parameters) members_.emplace_back().factors = parameter->factors;
-  scheme_ =
-      type_.make({job.workers(), job.servers(), job.config(), device, members_.front().factors,
-                  choice.most_factor_bytes, &plain_allreduce(), choice.code, error_ ? *error_ : std::span<float>()});
+  scheme_ = type_.make({job.workers(), job.servers(), job.config(), device, members_.front().factors,
+                        choice.most_factor_bytes, &plain_allreduce(), choice.code,
+                        error_ ? error_->values() : std::span<float>()});
   for (const Parameter* parameter : parameters) size_bytes_ += parameter->weights.size_bytes();
   if (!is_fused()) return;
   Bytes rest = fused_.resize(size_bytes_);
@@ -106,6 +106,7 @@ void Bucket::record_span(Span::Kind kind, Clock::time_point begin) {
 Task Bucket::exchange(std::shared_ptr<Bucket> self, Task staged, ByteString mine) {
   // A program runs far ahead of its GPU. The roll call says that the values are really there.
   co_await staged;
+  if (self->device_.is_gpu()) self->job_.compression().note_gradient_on_gpu();
   write_bytes(mine, self->scheme_->metadata());
   const auto ready = Clock::now();
   Task roll_call = self->job_.workers().allgather(self->id(0), std::move(mine), self->roll_call_);

@@ -1,5 +1,7 @@
 #include "runtime/sync/buckets.h"
 
+#include "runtime/job/host_copy.h"
+
 namespace poseidon {
 
 Buckets::Buckets(Job& job, Device& device, const std::vector<Parameter>& parameters, std::vector<Layer> layers,
@@ -26,8 +28,10 @@ void Buckets::plan() {
     CarriedError error;
     if (const Layer& layer = layers_[indices.front()]; choice.code.bits > 0) {
       error = earlier_errors[layer.name];
-      if (!error || error->size() != layer.weights.count())
-        error = job_.carried().new_error(layer.name, layer.weights.count());
+      if (!error || error->values().size() != layer.weights.count() || &error->device != &device_) {
+        error = job_.carried().new_error(layer.name, layer.weights.count(), device_,
+                                         [&](ConstBytes from, Bytes to) { upload(job_, device_, from, to); });
+      }
       errors_[layer.name] = error;
     }
     const auto bucket =

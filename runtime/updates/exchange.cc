@@ -5,10 +5,11 @@
 
 #include <algorithm>
 
-#include "core/code/quantiser.h"
+#include "core/gpu/gpu_device.h"
 #include "core/keeper/status_page.h"
-#include "core/math/default_rounding.h"
+#include "core/math/combine.h"
 #include "runtime/job/agreement.h"
+#include "runtime/job/host_copy.h"
 
 namespace poseidon {
 namespace {
@@ -21,11 +22,19 @@ std::size_t group_values_for(std::size_t count, int workers) {
   return least * (count / most_groups / least + 1);
 }
 
+Device& device_behind(Job& job, const std::optional<Gpu>& gpu) {
+  if (!gpu) return host_device();
+  job.gpu(gpu->index).follow(gpu->stream);
+  return job.gpu(gpu->index);
+}
+
 }  // namespace
 
-UpdateExchange::UpdateExchange(std::shared_ptr<Job> job, std::span<const std::pair<std::string, Tensor>> tensors)
+UpdateExchange::UpdateExchange(std::shared_ptr<Job> job, std::span<const std::pair<std::string, Tensor>> tensors,
+                               const std::optional<Gpu>& gpu)
     : job_(std::move(job)),
-      weights_(tensors),
+      device_(device_behind(*job_, gpu)),
+      weights_(*job_, device_, tensors),
       group_values_(group_values_for(weights_.count(), job_->workers().size())),
       describe_(std::make_shared<Carried::Describe>([this](const Carried::Add& add) { describe(add); })) {
   for (std::size_t begin = 0; begin < weights_.count(); begin += group_values_) {
@@ -40,34 +49,65 @@ UpdateExchange::UpdateExchange(std::shared_ptr<Job> job, std::span<const std::pa
 
 UpdateExchange::~UpdateExchange() = default;
 
-void UpdateExchange::note_writes(std::size_t index, void* data) {
-  SplitWeights::Member& member = weights_.members().at(index);
-  if (!weights_.note_writes(member, data)) return;
-  for (std::size_t group = member.values.begin / group_values_; group * group_values_ < member.values.end; ++group) {
-    groups_[group].has_changed = true;
+void UpdateExchange::follow(Stream caller) {
+  job_->guarded([&] { device_.follow(caller); });
+}
+
+Range UpdateExchange::groups_of(Range values) const {
+  return {values.begin / group_values_, (values.end + group_values_ - 1) / group_values_};
+}
+
+bool UpdateExchange::note_writes(Places places) {
+  const bool were_shown = std::ranges::any_of(weights_.members(), &SplitWeights::Member::is_shown);
+  const std::vector<std::size_t> written = weights_.note_writes(places);
+  for (const std::size_t member : written) {
+    const Range groups = groups_of(weights_.members()[member].values);
+    for (std::size_t group = groups.begin; group < groups.end; ++group) groups_[group].has_changed = true;
+  }
+  return were_shown || !written.empty();
+}
+
+void UpdateExchange::note_updates(Places places, std::span<const Adaptation> adaptations) {
+  if (samples_ == 0 || weights_.are_replaced()) return;
+  struct Probe {
+    std::size_t part;
+    std::size_t number;
+    Adaptation adaptation;
+  };
+  std::vector<SplitWeights::Part> parts;
+  std::vector<SplitWeights::Part> probed;
+  std::vector<Probe> probes;
+  for (std::size_t index = 0; const Place place : places) {
+    Adaptation adaptation = adaptations[index++];
+    const bool has_gain = adaptation.forgetting > 0;
+    if (progress_.follows_updates) adaptation.forgetting = std::max(adaptation.forgetting, 0.05);
+    const Range values = weights_.members().at(place.member).values;
+    for (std::size_t group = groups_of(values).begin; group < groups_of(values).end; ++group) {
+      const Range part{std::max(values.begin, ranges_[group].begin), std::min(values.end, ranges_[group].end)};
+      for (std::size_t number = 0; has_gain && number < Gain::probe_count; ++number) {
+        const std::size_t at = ranges_[group].begin + Gain::place_of(number, ranges_[group].size(), progress_.rounds);
+        if (at < part.begin || at >= part.end) continue;
+        probed.push_back({place, {at, at + 1}});
+        probes.push_back({parts.size(), number, adaptation});
+      }
+      const double factor = progress_.share.value_or(1) * (has_gain ? groups_[group].gain.factor() : 1);
+      parts.push_back({place, part, static_cast<float>(factor)});
+    }
+  }
+
+  const auto [squares, updates] = weights_.note_updates(parts, probed);
+  const auto group_of = [&](std::size_t part) -> Group& { return groups_[parts[part].values.begin / group_values_]; };
+  for (std::size_t part = 0; part < parts.size(); ++part) {
+    if (squares[part] != 0) group_of(part).has_changed = true;
+  }
+  for (std::size_t index = 0; index < probes.size(); ++index) {
+    const auto& [part, number, adaptation] = probes[index];
+    if (squares[part] != 0) group_of(part).gain.probe(number, static_cast<float>(updates[index]), adaptation);
   }
 }
 
-void UpdateExchange::note_update(std::size_t index, const void* data, double forgetting) {
-  if (samples_ == 0) return;
-  if (forgetting > 0 && progress_.follows_updates) forgetting = std::max(forgetting, 0.05);
-  weights_.note_update(weights_.members().at(index), data, [&](std::size_t first, std::span<float> update) {
-    while (!update.empty()) {
-      const Range range = ranges_[first / group_values_];
-      Group& group = groups_[first / group_values_];
-      const std::span<float> part = update.first(std::min(update.size(), range.end - first));
-      group.has_changed = true;
-      if (forgetting > 0) group.gain.probe(progress_.rounds, range.size(), first - range.begin, part, forgetting);
-      const double factor = progress_.share.value_or(1) * (forgetting > 0 ? group.gain.factor() : 1);
-      if (factor != 1) convert(DType::float32, part.data(), DType::float32, part.data(), part.size(), factor);
-      first += part.size();
-      update = update.subspan(part.size());
-    }
-  });
-}
-
-void UpdateExchange::write(std::size_t index, void* data) { weights_.write(weights_.members().at(index), data); }
-void UpdateExchange::show(std::size_t index, void* data) { weights_.show(weights_.members().at(index), data); }
+void UpdateExchange::write(Places places) { weights_.write(places); }
+void UpdateExchange::show(Places places) { weights_.show(places); }
 
 void UpdateExchange::agree(Places places) {
   NamedValues forms;
@@ -83,9 +123,9 @@ void UpdateExchange::agree(Places places) {
   job_->recorder().register_layers(layers_, std::vector(layers_.size(), channel_), std::nullopt);
   job_->carried().forget_resumed();
 
-  const std::span<const float> shared = weights_.shared({0, weights_.count()});
-  const auto mine = std::tuple(XXH3_64bits(shared.data(), shared.size_bytes()), progress_.rounds,
-                               progress_.steps_in_period, travelling_ != nullptr);
+  const Bytes shared = std::as_writable_bytes(weights_.shared({0, weights_.count()}));
+  const auto mine = std::tuple(XXH3_64bits(HostCopy(*job_, device_, shared).bytes().data(), shared.size()),
+                               progress_.rounds, progress_.steps_in_period, travelling_ != nullptr);
   const auto all = job_->collectives().allgather_values("the start of the exchange of updates", mine);
   if (std::ranges::count(all, mine) == std::ssize(all)) return open_next_round();
   progress_ = {.follows_updates = progress_.follows_updates};
@@ -107,7 +147,8 @@ bool UpdateExchange::end_step(Places places, std::int64_t samples) {
 std::shared_ptr<UpdateRound> UpdateExchange::new_round() {
   constexpr int mildest_bits = 4;
   const int most_bits = job_->config().compression ? job_->compression().current().bits : mildest_bits;
-  return std::make_shared<UpdateRound>(*job_, MessageId{channel_, progress_.rounds}, ranges_, most_bits);
+  return std::make_shared<UpdateRound>(*job_, device_.arithmetic(), MessageId{channel_, progress_.rounds}, ranges_,
+                                       most_bits);
 }
 
 void UpdateExchange::open_next_round() {
@@ -121,38 +162,50 @@ std::string UpdateExchange::send_round(RoundNote note) {
   note.samples = std::exchange(period_samples_, 0);
   note.wants_to_settle = weights_.are_replaced();
   note.stops = own_status_page().stop_is_requested;
-  for (Group& group : groups_) group.gain.append_probes(note.probes);
+  for (Group& group : groups_) group.gain.append_probes(progress_.rounds + 1, note.probes);
   const std::shared_ptr<UpdateRound> last = std::exchange(travelling_, next_);
   const int steps = std::exchange(progress_.steps_in_period, 0);
   ++progress_.rounds;
   open_next_round();
   travelling_->send_note(note, job_->compression().current().bits);
 
-  const DefaultRounding rounding;
+  const std::size_t batch_groups = std::max<std::size_t>(device_.arithmetic().batch_values() / group_values_, 1);
   std::uint64_t bytes = 0;
-  // A group leaves before its last round is awaited, so that the link has work all the while.
-  for (std::size_t group = 0; group < groups_.size(); ++group) {
-    const std::span<BFloat16> lead = weights_.lead(ranges_[group]);
-    scratch_.resize(2 * lead.size());
-    const std::span<float> ahead = std::span(scratch_).first(lead.size());
-    const std::span<float> spare = std::span(scratch_).last(lead.size());
-    convert(DType::bfloat16, lead.data(), DType::float32, ahead.data(), lead.size());
-    if (last) last->subtract_own(group, ahead);
-    weights_.clear_gaps(ranges_[group], ahead);
-    std::ranges::copy(ahead, spare.begin());
-    travelling_->send(group, spare, std::exchange(groups_[group].has_changed, false) && !note.has_finished);
-    if (!last) continue;
-    last->wait_for(group);
-    last->add_mean(group, weights_.shared(ranges_[group]));
-    last->add_remainder(group, ahead);
-    convert(DType::float32, ahead.data(), DType::bfloat16, lead.data(), lead.size());
-    bytes += last->bytes_sent(group);
+  for (std::size_t first = 0; first < groups_.size(); first += batch_groups) {
+    bytes += send_groups({first, std::min(groups_.size(), first + batch_groups)}, last.get(), !note.has_finished);
   }
+  job_->finish_arithmetic(device_);
   if (!last) return {};
   bytes_sent_ += bytes;
   job_->recorder().count_exchange(bytes, weights_.count() * sizeof(float) * steps);
   take_notes(last->notes());
   return last->notes().front().text;
+}
+
+std::uint64_t UpdateExchange::send_groups(Range groups, UpdateRound* last, bool may_send) {
+  Arithmetic& arithmetic = device_.arithmetic();
+  const Range values{ranges_[groups.begin].begin, ranges_[groups.end - 1].end};
+  // The first groups are the largest, so the scratch grows only while the device has no work.
+  const std::span<float> scratch = job_->guarded([&] { return arithmetic.scratch(2 * values.size()); });
+  const std::span<float> ahead = scratch.first(values.size());
+  const std::span<float> spare = scratch.last(values.size());
+  arithmetic.convert(weights_.lead(values), flat_tensor(ahead), 1);
+  if (last != nullptr) last->subtract_own(groups, ahead);
+  weights_.clear_gaps(values, ahead);
+  arithmetic.convert(flat_tensor(ahead), flat_tensor(spare), 1);
+  for (std::size_t group = groups.begin; group < groups.end; ++group) {
+    if (std::exchange(groups_[group].has_changed, false) && may_send) travelling_->note_news(group);
+  }
+  travelling_->encode(groups, spare);
+  job_->finish_arithmetic(device_);
+  // Groups leave before their last round is awaited, so that the link has work all the while.
+  travelling_->send(groups);
+  if (last == nullptr) return 0;
+  last->wait_for(groups);
+  last->add_mean(groups, weights_.shared(values));
+  last->add_remainder(groups, ahead);
+  arithmetic.convert(flat_tensor(ahead), weights_.lead(values), 1);
+  return last->bytes_sent(groups);
 }
 
 void UpdateExchange::take_notes(const std::vector<RoundNote>& notes) {
@@ -177,9 +230,9 @@ void UpdateExchange::take_notes(const std::vector<RoundNote>& notes) {
 void UpdateExchange::finish(Places places) {
   if (channel_ == 0) agree(places);
   // This round tells a worker that is still training from one that is late. What has not left comes in the exact mean.
-  for_each_tensor(places, &UpdateExchange::note_writes);
+  note_writes(places);
   send_round({.has_finished = true});
-  for_each_tensor(places, &UpdateExchange::write);
+  write(places);
   const std::vector<RoundNote>& notes = travelling_->notes();
   if (const auto other = std::ranges::find(notes, false, &RoundNote::has_finished); other != notes.end()) {
     throw WorkerFinished(fmt::format("{} waits for the workers to meet, but {} has taken another step",
@@ -189,20 +242,16 @@ void UpdateExchange::finish(Places places) {
   settle(places);
 }
 
-void UpdateExchange::for_each_tensor(Places places, void (UpdateExchange::*method)(std::size_t, void*)) {
-  for (std::size_t index = 0; index < places.size(); ++index) {
-    if (places[index] != nullptr) (this->*method)(index, places[index]);
-  }
-}
-
 bool UpdateExchange::settle(Places places) {
-  for_each_tensor(places, &UpdateExchange::note_writes);
-  std::vector<SplitWeights::Member>& members = weights_.members();
+  note_writes(places);
+  weights_.merge(places);
+  HostCopy copy(*job_, device_, std::as_writable_bytes(weights_.shared({0, weights_.count()})));
+  const Tensor shared(copy.bytes().data(), DType::float32, {static_cast<std::int64_t>(weights_.count())});
+  const std::vector<SplitWeights::Member>& members = weights_.members();
   std::pair<bool, std::vector<std::uint64_t>> mine{weights_.are_replaced(), {}};
-  for (std::size_t index = 0; index < members.size(); ++index) {
-    weights_.merge(members[index], places[index]);
-    const std::span<const float> values = weights_.shared(members[index].values);
-    mine.second.push_back(XXH3_64bits(values.data(), values.size_bytes()));
+  for (const SplitWeights::Member& member : members) {
+    const Bytes bytes = bytes_of(shared, member.values);
+    mine.second.push_back(XXH3_64bits(bytes.data(), bytes.size()));
   }
   const auto all = job_->collectives().allgather_values("the mean of the replicas", mine);
   const auto replacers = std::ranges::count_if(all, [](const auto& theirs) { return theirs.first; });
@@ -220,15 +269,16 @@ bool UpdateExchange::settle(Places places) {
   }
   for (const Range& run : runs) {
     if (run.size() == 0) continue;
-    const Tensor values(weights_.shared(run).data(), {static_cast<std::int64_t>(run.size())});
+    const Tensor values(bytes_of(shared, run).data(), DType::float32, {static_cast<std::int64_t>(run.size())});
     if (gives_way) zero_out(bytes_of(values));
     job_->collectives().allreduce(values, Reduction::sum);
     const auto divisor = static_cast<double>(replacers > 0 ? replacers : std::ssize(all));
     combine(Operation::sum, DType::float32, std::array{Term{bytes_of(values).data()}}, divisor, bytes_of(values));
   }
 
+  copy.write_back();
   weights_.drop_leads();
-  for_each_tensor(places, &UpdateExchange::write);
+  write(places);
   // What travels is in the mean already.
   travelling_.reset();
   progress_.is_asked_to_settle = false;

@@ -23,24 +23,29 @@ namespace poseidon {
 /// For one caller.
 class POSEIDON_API UpdateExchange {
  public:
-  /// Where the program's tensors are now, in their order. One that it has dropped is null.
-  using Places = std::span<void* const>;
+  using Place = SplitWeights::Place;
+  /// In the tensors' order. One that the program has dropped is left out.
+  using Places = SplitWeights::Places;
 
-  /// It involves no other worker. The tensors are float32 or of a 16-bit type, in host memory. Those that are as a
-  /// resumed checkpoint has left them go on from its state.
-  UpdateExchange(std::shared_ptr<Job> job, std::span<const std::pair<std::string, Tensor>> tensors);
+  /// It involves no other worker. The tensors are float32 or of a 16-bit type, and all in host memory or on the GPU.
+  /// Those that are as a resumed checkpoint has left them go on from its state.
+  UpdateExchange(std::shared_ptr<Job> job, std::span<const std::pair<std::string, Tensor>> tensors,
+                 const std::optional<Gpu>& gpu = std::nullopt);
   UpdateExchange(const UpdateExchange&) = delete;
   UpdateExchange& operator=(const UpdateExchange&) = delete;
   ~UpdateExchange();
 
-  /// Before a tensor is trained or written: takes what the program has done to it, and ends `show`.
-  void note_writes(std::size_t index, void* data);
-  /// After an optimizer's step, which `write` must follow. See Gain::probe for `forgetting`, which is 0 if the update
-  /// is proportional to the gradients.
-  void note_update(std::size_t index, const void* data, double forgetting);
-  void write(std::size_t index, void* data);
-  /// Gives the tensor the shared weights, which are equal on workers that have sent the same rounds.
-  void show(std::size_t index, void* data);
+  /// On a GPU, the next call waits for what that stream holds now. Each call returns when the GPU has done its work.
+  void follow(Stream caller);
+
+  /// Before tensors are trained or written: takes what the program has done to them, and ends `show`. Returns whether
+  /// it may have written to any.
+  bool note_writes(Places places);
+  /// After an optimizer's step, which `write` must follow. There is an adaptation for each place.
+  void note_updates(Places places, std::span<const Adaptation> adaptations);
+  void write(Places places);
+  /// Gives the tensors the shared weights, which are equal on workers that have sent the same rounds.
+  void show(Places places);
 
   /// For the end of backward, when no round is due. Now and then it is a collective. Returns whether a round is due.
   /// With no samples, this worker's next updates are dropped.
@@ -78,10 +83,12 @@ class POSEIDON_API UpdateExchange {
 
   void agree(Places places);
   std::string send_round(RoundNote note);
+  /// For some groups. Returns the bytes that they have sent in the `last` round.
+  std::uint64_t send_groups(Range groups, UpdateRound* last, bool may_send);
   void take_notes(const std::vector<RoundNote>& notes);
   /// Returns whether this worker's weights have given way to those that others have loaded.
   bool settle(Places places);
-  void for_each_tensor(Places places, void (UpdateExchange::*method)(std::size_t, void*));
+  [[nodiscard]] Range groups_of(Range values) const;
   [[nodiscard]] std::shared_ptr<UpdateRound> new_round();
   void open_next_round();
   [[nodiscard]] std::string layout();
@@ -89,12 +96,12 @@ class POSEIDON_API UpdateExchange {
   void resume(std::span<const std::pair<std::string, Tensor>> tensors);
 
   std::shared_ptr<Job> job_;
+  Device& device_;
   SplitWeights weights_;
   std::size_t group_values_;
   std::vector<Range> ranges_;
   std::vector<Group> groups_;
   std::vector<Layer> layers_;
-  std::vector<float> scratch_;
 
   Channel channel_ = 0;  ///< From `agree` on.
   std::shared_ptr<CompressionControl::Entry> entry_;

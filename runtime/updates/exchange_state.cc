@@ -8,7 +8,7 @@ namespace poseidon {
 namespace {
 
 /// Changes with the code's format, and with that of what is saved here.
-constexpr int round_version = 1;
+constexpr int round_version = 2;
 
 /// What decides whether a write replaces a tensor's weights.
 struct UpdateHistory {
@@ -30,36 +30,24 @@ void UpdateExchange::describe(const Carried::Add& add) {
   for (const SplitWeights::Member& member : weights_.members()) {
     histories.push_back({member.update_square, member.has_optimizer ? 1U : 0U});
     // Otherwise the checkpoint's model has this worker's own weights, which the resume will average.
-    if (!member.shown) continue;
-    const Shape shape{static_cast<std::int64_t>(member.values.size())};
-    add(Carried::shared, member.name, {weights_.shared(member.values).data(), shape});
-    add(Carried::lead, member.name, {weights_.lead(member.values).data(), DType::bfloat16, shape});
-    add(Carried::shown, member.name, {&*member.shown, DType::int64, {1}});
+    if (!member.is_shown) continue;
+    add(Carried::shared, member.name, device_, flat_tensor(weights_.shared(member.values)));
+    add(Carried::lead, member.name, device_, weights_.lead(member.values));
   }
   const ByteString rest = serialize(
       std::tuple(progress_, period_samples_, groups_, histories, travelling_ ? travelling_->save() : ByteString()));
   saved_round_ = serialize(std::pair(layout(), rest));
-  add(Carried::round, "", {saved_round_.data(), DType::uint8, {std::ssize(saved_round_)}});
+  add(Carried::round, "", host_device(), {saved_round_.data(), DType::uint8, {std::ssize(saved_round_)}});
 }
 
 void UpdateExchange::resume(std::span<const std::pair<std::string, Tensor>> tensors) {
   const Carried& carried = job_->carried();
   bool has_all = true;
-  for (std::size_t index = 0; SplitWeights::Member & member : weights_.members()) {
-    const void* const data = tensors[index++].second.data;
-    const Bytes shared = std::as_writable_bytes(weights_.shared(member.values));
-    const ByteString* const shown = carried.resumed(Carried::shown, member.name);
-    const ByteString* const saved_shared = carried.resumed(Carried::shared, member.name);
-    const ByteString* const saved_lead = carried.resumed(Carried::lead, member.name);
-    if (shown == nullptr || saved_shared == nullptr || saved_lead == nullptr || saved_shared->size() != shared.size() ||
-        2 * saved_lead->size() != shared.size() ||
-        ByteReader(*shown).read<std::uint64_t>() != checksum_of(member, data)) {
-      has_all = false;
-      continue;
-    }
-    std::ranges::copy(*saved_shared, shared.begin());
-    std::ranges::copy(*saved_lead, std::as_writable_bytes(weights_.lead(member.values)).begin());
-    member.shown = checksum_of(member, data);
+  for (std::size_t member = 0; const auto& [name, tensor] : tensors) {
+    const ByteString* const shared = carried.resumed(Carried::shared, name);
+    const ByteString* const lead = carried.resumed(Carried::lead, name);
+    has_all &= shared != nullptr && lead != nullptr && weights_.restore({member, tensor.data}, *shared, *lead);
+    ++member;
   }
   const ByteString* const saved = carried.resumed(Carried::round);
   if (!has_all || saved == nullptr) return;

@@ -10,23 +10,26 @@ namespace {
 /// An owner's code for its own share does not travel, so it can be a fine one.
 constexpr int own_share_bits = 8;
 
-std::span<float> part_of(std::span<float> values, Range range) { return values.subspan(range.begin, range.size()); }
-
 }  // namespace
 
-UpdateRound::UpdateRound(Job& job, MessageId id, std::span<const Range> groups, int most_bits)
-    : job_(job), workers_(job.workers()), id_(id), most_bits_(most_bits) {
+UpdateRound::UpdateRound(Job& job, Arithmetic& arithmetic, MessageId id, std::span<const Range> groups, int most_bits)
+    : job_(job), arithmetic_(arithmetic), workers_(job.workers()), id_(id), most_bits_(most_bits) {
   for (const Range& range : groups) {
     Group& group = groups_.emplace_back();
-    group.count = range.size();
+    group.values = range;
     for (Messages* each : {&group.own, &group.parts, &group.means}) each->resize(workers_.size());
   }
 }
 
 Range UpdateRound::share_of(const Group& group, int owner) const {
-  if (is_pair()) return {0, group.count};
-  const Range blocks = even_part(group.count / quantised_block_values, workers_.size(), owner);
+  if (is_pair()) return {0, group.values.size()};
+  const Range blocks = even_part(group.values.size() / quantised_block_values, workers_.size(), owner);
   return {blocks.begin * quantised_block_values, blocks.end * quantised_block_values};
+}
+
+std::span<float> UpdateRound::share_in(std::span<float> values, Range groups, std::size_t group, int owner) const {
+  const Range share = share_of(groups_[group], owner);
+  return values.subspan(groups_[group].values.begin - groups_[groups.begin].values.begin + share.begin, share.size());
 }
 
 int UpdateRound::bits_for(int owner) const { return owner == workers_.me() ? own_share_bits : bits_; }
@@ -68,19 +71,26 @@ Task UpdateRound::exchange_notes(std::shared_ptr<UpdateRound> self, ByteString m
   self->has_notes_ = true;
 }
 
-void UpdateRound::send(std::size_t group, std::span<float> values, bool has_news) {
-  Group& mine = groups_[group];
-  mine.has_news = has_news;
-  for (int owner = 0; owner < workers_.size(); ++owner) {
-    if (is_pair() && owner == workers_.me()) continue;
-    const Range share = share_of(mine, owner);
-    const std::size_t size_bytes =
-        has_news || owner == workers_.me() ? quantised_bytes(bits_for(owner), share.size()) : 0;
-    SizedMessage& message = *(mine.own[owner] = std::make_unique<SizedMessage>(size_bytes));
-    message.set_size(size_bytes);
-    if (size_bytes > 0) quantise(bits_for(owner), Fit::closest, workers_.me(), part_of(values, share), message.room());
+void UpdateRound::encode(Range groups, std::span<float> values) {
+  std::vector<RunToCode> runs;
+  for (std::size_t group = groups.begin; group < groups.end; ++group) {
+    for (int owner = 0; owner < workers_.size(); ++owner) {
+      if (is_pair() && owner == workers_.me()) continue;
+      const std::span<float> share = share_in(values, groups, group, owner);
+      const std::size_t size_bytes =
+          groups_[group].has_news || owner == workers_.me() ? quantised_bytes(bits_for(owner), share.size()) : 0;
+      SizedMessage& message = *(groups_[group].own[owner] = std::make_unique<SizedMessage>(size_bytes));
+      message.set_size(size_bytes);
+      if (size_bytes > 0) runs.push_back({bits_for(owner), share, message.room()});
+    }
   }
-  job_.engine().start(exchange(shared_from_this(), group));
+  arithmetic_.quantise(Fit::closest, workers_.me(), runs);
+}
+
+void UpdateRound::send(Range groups) {
+  for (std::size_t group = groups.begin; group < groups.end; ++group) {
+    job_.engine().start(exchange(shared_from_this(), group));
+  }
 }
 
 Task UpdateRound::exchange(std::shared_ptr<UpdateRound> self, std::size_t number) {
@@ -100,7 +110,12 @@ Task UpdateRound::exchange(std::shared_ptr<UpdateRound> self, std::size_t number
   co_await group.parts_received;
   if (!self->is_pair()) {
     std::vector<float> mean(self->share_of(group, workers.me()).size());
-    self->add_parts(group, 1.0 / workers.size(), mean);
+    std::vector<RunToDecode> parts;
+    for (int worker = 0; worker < workers.size(); ++worker) self->part_of(group, worker).add_to(parts, mean);
+    // An owner's share is a small part of a GPU's work, which the host does while the next step runs.
+    for (const auto& [bits, sums, code] : parts) {
+      add_dequantised(bits, code, static_cast<float>(1.0 / workers.size()), sums);
+    }
     const auto has_news = [](const auto& part) { return part && !part->content().empty(); };
     const std::size_t size_bytes =
         group.has_news || std::ranges::any_of(group.parts, has_news) ? quantised_bytes(self->bits_, mean.size()) : 0;
@@ -125,44 +140,64 @@ const std::vector<RoundNote>& UpdateRound::notes() {
   return notes_;
 }
 
-void UpdateRound::wait_for(std::size_t group) { wait_until(groups_[group].has_come); }
+void UpdateRound::wait_for(Range groups) {
+  for (std::size_t group = groups.begin; group < groups.end; ++group) wait_until(groups_[group].has_come);
+}
 
-void UpdateRound::add_decoded(const SizedMessage* message, int bits, double weight, std::span<float> sums) const {
+std::uint64_t UpdateRound::bytes_sent(Range groups) const {
+  std::uint64_t bytes = 0;
+  for (std::size_t group = groups.begin; group < groups.end; ++group) bytes += groups_[group].bytes_sent;
+  return bytes;
+}
+
+void UpdateRound::Code::add_to(std::vector<RunToDecode>& runs, std::span<float> sums) const {
   if (message == nullptr || message->content().empty()) return;
   if (message->content().size() != quantised_bytes(bits, sums.size())) throw Error("the workers' codes differ in size");
-  add_dequantised(bits, message->content(), static_cast<float>(weight), sums);
+  runs.push_back({bits, sums, message->content()});
 }
 
-void UpdateRound::add_parts(const Group& group, double weight, std::span<float> sums) const {
-  const int me = workers_.me();
-  const int owner = is_pair() ? 1 - me : me;
+UpdateRound::Code UpdateRound::part_of(const Group& group, int worker) const {
+  if (worker != workers_.me()) return {group.parts[worker].get(), bits_};
+  const int owner = is_pair() ? 1 - worker : worker;
+  return {group.own[owner].get(), bits_for(owner)};
+}
+
+template <class Choose>
+void UpdateRound::add_shares(Range groups, double weight, std::span<float> sums, Choose choose) const {
+  std::vector<RunToDecode> runs;
+  for (std::size_t group = groups.begin; group < groups.end; ++group) {
+    for (int owner = 0; owner < workers_.size(); ++owner) {
+      const Code code = choose(groups_[group], owner);
+      code.add_to(runs, share_in(sums, groups, group, owner));
+    }
+  }
+  arithmetic_.add_dequantised(static_cast<float>(weight), runs);
+}
+
+void UpdateRound::add_parts(Range groups, double weight, std::span<float> sums) const {
   for (int worker = 0; worker < workers_.size(); ++worker) {
-    const SizedMessage* const part = worker == me ? group.own[owner].get() : group.parts[worker].get();
-    add_decoded(part, worker == me ? bits_for(owner) : bits_, weight, sums);
+    add_shares(groups, weight, sums,
+               [&](const Group& group, int owner) { return owner == workers_.me() ? part_of(group, worker) : Code(); });
   }
 }
 
-void UpdateRound::subtract_own(std::size_t group, std::span<float> sums) const {
-  const Group& mine = groups_[group];
-  for (int owner = 0; owner < workers_.size(); ++owner) {
-    add_decoded(mine.own[owner].get(), bits_for(owner), -1, part_of(sums, share_of(mine, owner)));
-  }
+void UpdateRound::subtract_own(Range groups, std::span<float> sums) const {
+  add_shares(groups, -1, sums, [&](const Group& group, int owner) {
+    return Code{group.own[owner].get(), bits_for(owner)};
+  });
 }
 
-void UpdateRound::add_mean(std::size_t group, std::span<float> sums) const {
-  const Group& mine = groups_[group];
-  if (is_pair()) return add_parts(mine, 0.5, sums);
-  for (int owner = 0; owner < workers_.size(); ++owner) {
-    add_decoded(mine.means[owner].get(), bits_, 1, part_of(sums, share_of(mine, owner)));
-  }
+void UpdateRound::add_mean(Range groups, std::span<float> sums) const {
+  if (is_pair()) return add_parts(groups, 0.5, sums);
+  add_shares(groups, 1, sums, [&](const Group& group, int owner) { return Code{group.means[owner].get(), bits_}; });
 }
 
-void UpdateRound::add_remainder(std::size_t group, std::span<float> sums) const {
+void UpdateRound::add_remainder(Range groups, std::span<float> sums) const {
   if (is_pair()) return;
-  const Group& mine = groups_[group];
-  const std::span<float> share = part_of(sums, share_of(mine, workers_.me()));
-  add_parts(mine, 1, share);
-  add_decoded(mine.means[workers_.me()].get(), bits_, -workers_.size(), share);
+  add_parts(groups, 1, sums);
+  add_shares(groups, -workers_.size(), sums, [&](const Group& group, int owner) {
+    return Code{owner == workers_.me() ? group.means[owner].get() : nullptr, bits_};
+  });
 }
 
 ByteString UpdateRound::save() {
@@ -170,7 +205,7 @@ ByteString UpdateRound::save() {
   for (RoundNote& note : saved_notes) note.stops = false;
   ByteString saved = serialize(std::tie(bits_, saved_notes));
   for (std::size_t number = 0; number < groups_.size(); ++number) {
-    wait_for(number);
+    wait_for({number, number + 1});
     const Group& group = groups_[number];
     for (const Messages* messages : {&group.own, &group.parts, &group.means}) {
       for (const auto& each : *messages) write_bytes(saved, each ? each->content() : ConstBytes());

@@ -28,31 +28,35 @@ struct RoundNote {
   }
 };
 
-/// For one caller. Its tasks keep it alive.
+/// For one caller. Its tasks keep it alive. A range of groups comes with all their values, on the arithmetic's device.
 class UpdateRound : public std::enable_shared_from_this<UpdateRound> {
  public:
   /// The groups are whole blocks of the code. No code has more than `most_bits` a value.
-  UpdateRound(Job& job, MessageId id, std::span<const Range> groups, int most_bits);
+  UpdateRound(Job& job, Arithmetic& arithmetic, MessageId id, std::span<const Range> groups, int most_bits);
 
   /// Grants the others' messages. That comes a round ahead, so that they leave without waiting for a round trip.
   void open();
   /// This comes first, and then each group.
   void send_note(const RoundNote& note, int bits);
-  /// It overwrites the values. Without news nothing leaves, but an owner still adds its own share to the others' news.
-  void send(std::size_t group, std::span<float> values, bool has_news);
+  /// Without news nothing of a group leaves, but an owner still adds its own share to the others' news.
+  void note_news(std::size_t group) { groups_[group].has_news = true; }
+  /// It overwrites the values.
+  void encode(Range groups, std::span<float> values);
+  /// Once the arithmetic has finished that.
+  void send(Range groups);
 
   /// Once they have come. By worker.
   [[nodiscard]] const std::vector<RoundNote>& notes();
-  void wait_for(std::size_t group);
-  [[nodiscard]] std::uint64_t bytes_sent(std::size_t group) const { return groups_[group].bytes_sent; }
+  void wait_for(Range groups);
+  [[nodiscard]] std::uint64_t bytes_sent(Range groups) const;
 
-  // These add to the values of one group. All but the first need the group to have come.
+  // These add to the groups' values. All but the first need the groups to have come.
 
-  void subtract_own(std::size_t group, std::span<float> sums) const;
-  void add_mean(std::size_t group, std::span<float> sums) const;
+  void subtract_own(Range groups, std::span<float> sums) const;
+  void add_mean(Range groups, std::span<float> sums) const;
   /// What the code of the mean has rounded away in this worker's share, times the number of workers. If the owner adds
   /// that to its weights, the mean of all replicas has lost nothing.
-  void add_remainder(std::size_t group, std::span<float> sums) const;
+  void add_remainder(Range groups, std::span<float> sums) const;
 
   /// Waits for all of it. `restore` stands in for the sending, in a round that is not opened.
   [[nodiscard]] ByteString save();
@@ -62,8 +66,16 @@ class UpdateRound : public std::enable_shared_from_this<UpdateRound> {
   /// One for each worker, or null.
   using Messages = std::vector<std::unique_ptr<SizedMessage>>;
 
+  struct Code {
+    const SizedMessage* message = nullptr;
+    int bits = 0;
+
+    /// Unless it is empty.
+    void add_to(std::vector<RunToDecode>& runs, std::span<float> sums) const;
+  };
+
   struct Group {
-    std::size_t count = 0;
+    Range values;
     Messages own = {};    ///< By owner.
     Messages parts = {};  ///< The others', for this worker's share.
     Messages means = {};  ///< By owner.
@@ -80,9 +92,14 @@ class UpdateRound : public std::enable_shared_from_this<UpdateRound> {
   [[nodiscard]] MessageId id_of(std::size_t group, bool is_mean) const {
     return id_.plus(1 + 2 * group + (is_mean ? 1 : 0));
   }
-  void add_decoded(const SizedMessage* message, int bits, double weight, std::span<float> sums) const;
-  /// The codes for this worker's share.
-  void add_parts(const Group& group, double weight, std::span<float> sums) const;
+  /// An owner's share of one of the groups, among all their values.
+  [[nodiscard]] std::span<float> share_in(std::span<float> values, Range groups, std::size_t group, int owner) const;
+  /// A worker's code for the share that this one adds up.
+  [[nodiscard]] Code part_of(const Group& group, int worker) const;
+  /// Adds the code that `choose(group, owner)` returns for each share.
+  template <class Choose>
+  void add_shares(Range groups, double weight, std::span<float> sums, Choose choose) const;
+  void add_parts(Range groups, double weight, std::span<float> sums) const;
   void wait_until(const std::atomic<bool>& flag);
 
   static Task receive(std::shared_ptr<UpdateRound> self);
@@ -90,6 +107,7 @@ class UpdateRound : public std::enable_shared_from_this<UpdateRound> {
   static Task exchange(std::shared_ptr<UpdateRound> self, std::size_t number);
 
   Job& job_;
+  Arithmetic& arithmetic_;
   const Communicator& workers_;
   MessageId id_;
   int most_bits_;

@@ -1,155 +1,174 @@
 #include "runtime/updates/weights.h"
 
-#include <xxhash.h>
-
 #include <algorithm>
-#include <array>
+#include <cmath>
 
-#include "core/code/quantiser.h"
-#include "core/math/combine.h"
-#include "core/math/default_rounding.h"
+#include "core/math/half.h"
+#include "runtime/job/host_copy.h"
 
 namespace poseidon {
 namespace {
 
-constexpr std::size_t weight_tile_values = 2048;
 /// A write that is so many times as long as an update is no clipping or masking of weights, but replaces them.
 constexpr double longest_write = 8;
 
-/// Calls `visit(tile, its offset in the member's tensor in bytes, scratch for its values)`.
-template <class Visitor>
-void for_each_tile(const SplitWeights::Member& member, Visitor visit) {
-  const DefaultRounding rounding;
-  std::array<float, weight_tile_values> scratch;
-  for (std::size_t begin = member.values.begin; begin < member.values.end; begin += weight_tile_values) {
-    const Range tile{begin, std::min(member.values.end, begin + weight_tile_values)};
-    visit(tile, (begin - member.values.begin) * size_of(member.dtype), std::span(scratch).first(tile.size()));
-  }
-}
-
-const std::byte* at(const void* data, std::size_t offset) { return static_cast<const std::byte*>(data) + offset; }
-
 }  // namespace
 
-std::uint64_t checksum_of(const SplitWeights::Member& member, const void* data) {
-  return XXH3_64bits(data, member.values.size() * size_of(member.dtype));
-}
-
-SplitWeights::SplitWeights(std::span<const std::pair<std::string, Tensor>> tensors) {
+SplitWeights::SplitWeights(Job& job, Device& device, std::span<const std::pair<std::string, Tensor>> tensors)
+    : job_(job), device_(device), arithmetic_(device.arithmetic()) {
   std::size_t count = 0;
   for (const auto& [name, tensor] : tensors) {
+    device.check_holds(tensor, name);
     members_.push_back({name, tensor.dtype, {count, count + tensor.count()}});
     count += (tensor.count() + quantised_block_values - 1) / quantised_block_values * quantised_block_values;
   }
-  shared_.resize(count);
-  lead_.resize(count, BFloat16(0));
-  for (std::size_t index = 0; const auto& [name, tensor] : tensors) {
-    convert(tensor.dtype, tensor.data, DType::float32, shared(members_[index++].values).data(), tensor.count());
-  }
+  device.zero(shared_.resize(count * sizeof(float)));
+  device.zero(lead_.resize(count * sizeof(BFloat16)));
+  for (std::size_t member = 0; member < tensors.size(); ++member) read_shared({member, tensors[member].second.data});
+  finish();
+}
+
+std::span<float> SplitWeights::shared(Range range) const {
+  return {reinterpret_cast<float*>(shared_.bytes().data()) + range.begin, range.size()};
+}
+
+Tensor SplitWeights::lead(Range range) const {
+  return {lead_.bytes().data() + range.begin * sizeof(BFloat16),
+          DType::bfloat16,
+          {static_cast<std::int64_t>(range.size())}};
+}
+
+Tensor SplitWeights::tensor_at(Place place) const {
+  const Member& member = members_.at(place.member);
+  return {place.data, member.dtype, {static_cast<std::int64_t>(member.values.size())}};
+}
+
+void SplitWeights::read_shared(Place place) {
+  arithmetic_.convert(tensor_at(place), flat_tensor(shared(whole(place).values)), 1);
 }
 
 void SplitWeights::clear_gaps(Range range, std::span<float> values) const {
   auto member = std::ranges::upper_bound(members_, range.begin, {}, [](const Member& each) { return each.values.end; });
   for (; member != members_.end() && member->values.end < range.end; ++member) {
     const std::size_t next = member + 1 == members_.end() ? range.end : (member + 1)->values.begin;
-    std::ranges::fill(values.subspan(member->values.end - range.begin, next - member->values.end), 0.0F);
+    arithmetic_.zero(
+        std::as_writable_bytes(values.subspan(member->values.end - range.begin, next - member->values.end)));
   }
 }
 
-void SplitWeights::add_up(Range tile, std::span<float> sum) {
-  convert(DType::bfloat16, lead(tile).data(), DType::float32, sum.data(), sum.size());
-  add_scaled(DType::float32, shared(tile).data(), DType::float32, sum.data(), sum.size(), 1);
-}
-
-void SplitWeights::for_each_change(const Member& member, const void* data, const Visitor& visit) {
-  for_each_tile(member, [&](Range tile, std::size_t offset, std::span<float> change) {
-    add_up(tile, change);
-    std::array<float, weight_tile_values> rounded;
-    convert(DType::float32, change.data(), member.dtype, rounded.data(), tile.size());
-    // A NaN that has stayed is no change.
-    if (std::memcmp(rounded.data(), at(data, offset), tile.size() * size_of(member.dtype)) == 0) return;
-    convert(member.dtype, rounded.data(), DType::float32, change.data(), tile.size(), -1);
-    add_scaled(member.dtype, at(data, offset), DType::float32, change.data(), tile.size(), 1);
-    visit(tile.begin, change);
-  });
-}
-
-double SplitWeights::squared_change(const Member& member, const void* data) {
-  double square = 0;
-  for_each_change(member, data,
-                  [&](std::size_t /*first*/, std::span<float> change) { square += squared_length(change); });
-  return square;
-}
-
-bool SplitWeights::note_writes(Member& member, void* data) {
-  const std::optional<std::uint64_t> shown = std::exchange(member.shown, std::nullopt);
-  if (shown && *shown == checksum_of(member, data)) {
-    overwrite(member, data);
-    return false;
+void SplitWeights::apply(SplitAction action, std::span<const Part> parts, std::span<double> results) {
+  std::vector<Split> splits;
+  splits.reserve(parts.size());
+  for (const auto& [place, values, factor] : parts) {
+    const Member& member = members_[place.member];
+    splits.push_back(
+        {static_cast<std::byte*>(place.data) + (values.begin - member.values.begin) * size_of(member.dtype),
+         member.dtype, factor, shared(values).data(), lead_.bytes().data() + values.begin * sizeof(BFloat16),
+         values.size()});
   }
-  if (are_replaced_ && member.update_square > 0) return false;
-  const double square = squared_change(member, data);
-  if (square == 0) return false;
-  are_replaced_ |= !(square <= longest_write * longest_write * member.update_square);
-  // A program may update its weights by hand.
-  if (!member.has_optimizer) member.update_square = std::isfinite(square) ? square : 0;
-  if (are_replaced_) return false;
-  for_each_tile(member, [&](Range tile, std::size_t offset, std::span<float> ahead) {
-    convert(DType::float32, shared(tile).data(), DType::float32, ahead.data(), tile.size(), -1);
-    add_scaled(member.dtype, at(data, offset), DType::float32, ahead.data(), tile.size(), 1);
+  arithmetic_.apply(action, splits, results);
+}
+
+std::vector<double> SplitWeights::results_of(SplitAction action, std::span<const Part> parts) {
+  std::vector<double> results(parts.size());
+  apply(action, parts, results);
+  if (!parts.empty()) finish();
+  return results;
+}
+
+std::vector<std::size_t> SplitWeights::note_writes(Places places) {
+  std::vector<Part> shown;
+  std::vector<Part> unknown;
+  for (const Place place : places) (members_.at(place.member).is_shown ? shown : unknown).push_back(whole(place));
+  std::vector<Part> to_write;
+  for (std::size_t index = 0; const double square : results_of(SplitAction::measure_shown, shown)) {
+    (square == 0 ? to_write : unknown).push_back(shown[index++]);
+  }
+
+  std::vector<std::size_t> written;
+  for (std::size_t index = 0; const double square : results_of(SplitAction::measure, unknown)) {
+    const Part& part = unknown[index++];
+    Member& member = members_[part.place.member];
+    if (square == 0 || (are_replaced_ && member.update_square > 0)) continue;
+    are_replaced_ |= !(square <= longest_write * longest_write * member.update_square);
+    // A program may update its weights by hand.
+    if (!member.has_optimizer) member.update_square = std::isfinite(square) ? square : 0;
+    if (are_replaced_) continue;
     // A tensor that was shown has been written to without its lead.
-    if (shown) add_scaled(DType::bfloat16, lead(tile).data(), DType::float32, ahead.data(), tile.size(), 1);
-    convert(DType::float32, ahead.data(), DType::bfloat16, lead(tile).data(), tile.size());
-  });
-  write(member, data);
-  return true;
+    apply(member.is_shown ? SplitAction::add_write : SplitAction::take_write, {&part, 1});
+    to_write.push_back(part);
+    written.push_back(part.place.member);
+  }
+  for (const Part& part : shown) members_[part.place.member].is_shown = false;
+  apply(SplitAction::write, to_write);
+  if (!to_write.empty()) finish();
+  return written;
 }
 
-void SplitWeights::note_update(Member& member, const void* data, const Visitor& adjust) {
+std::pair<std::vector<double>, std::vector<double>> SplitWeights::note_updates(std::span<const Part> parts,
+                                                                               std::span<const Part> probes) {
+  std::vector<double> probed(probes.size());
+  apply(SplitAction::probe, probes, probed);
+  std::vector<double> squares = results_of(SplitAction::add_update, parts);
+  for (std::size_t index = 0; index < parts.size();) {
+    const std::size_t member = parts[index].place.member;
+    double square = 0;
+    for (; index < parts.size() && parts[index].place.member == member; ++index) square += squares[index];
+    if (square == 0) continue;
+    members_[member].update_square = std::isfinite(square) ? square : 0;
+    members_[member].has_optimizer = true;
+  }
+  return {std::move(squares), std::move(probed)};
+}
+
+void SplitWeights::write(Places places) {
   if (are_replaced_) return;
-  double square = 0;
-  for_each_change(member, data, [&](std::size_t first, std::span<float> change) {
-    adjust(first, change);
-    square += squared_length(change);
-    BFloat16* const ahead = lead_.data() + first;
-    add_scaled(DType::bfloat16, ahead, DType::float32, change.data(), change.size(), 1);
-    convert(DType::float32, change.data(), DType::bfloat16, ahead, change.size());
-  });
-  if (square == 0) return;
-  member.update_square = std::isfinite(square) ? square : 0;
-  member.has_optimizer = true;
+  std::vector<Part> parts;
+  for (const Place place : places) {
+    parts.push_back(whole(place));
+    members_[place.member].is_shown = false;
+  }
+  apply(SplitAction::write, parts);
+  finish();
 }
 
-void SplitWeights::write(Member& member, void* data) {
-  if (!are_replaced_) overwrite(member, data);
+void SplitWeights::show(Places places) {
+  if (are_replaced_) return;
+  std::vector<Part> hidden;
+  for (const Place place : places) {
+    if (!members_.at(place.member).is_shown) hidden.push_back(whole(place));
+  }
+  for (std::size_t index = 0; const double square : results_of(SplitAction::measure, hidden)) {
+    const Part& part = hidden[index++];
+    if (square != 0) continue;
+    arithmetic_.convert(flat_tensor(shared(part.values)), tensor_at(part.place), 1);
+    members_[part.place.member].is_shown = true;
+  }
+  finish();
 }
 
-void SplitWeights::overwrite(Member& member, void* data) {
-  member.shown.reset();
-  for_each_tile(member, [&](Range tile, std::size_t offset, std::span<float> sum) {
-    add_up(tile, sum);
-    convert(DType::float32, sum.data(), member.dtype, static_cast<std::byte*>(data) + offset, tile.size());
-  });
+bool SplitWeights::restore(Place place, ConstBytes saved_shared, ConstBytes saved_lead) {
+  const Part part = whole(place);
+  const Bytes own_shared = std::as_writable_bytes(shared(part.values));
+  const Bytes own_lead = bytes_of(lead(part.values));
+  if (saved_shared.size() != own_shared.size() || saved_lead.size() != own_lead.size()) return false;
+  upload(job_, device_, saved_shared, own_shared);
+  const bool holds_them = results_of(SplitAction::measure_shown, {&part, 1}).front() == 0;
+  if (holds_them) upload(job_, device_, saved_lead, own_lead);
+  if (!holds_them) read_shared(place);
+  finish();
+  return members_[place.member].is_shown = holds_them;
 }
 
-void SplitWeights::show(Member& member, void* data) {
-  if (are_replaced_ || member.shown || squared_change(member, data) != 0) return;
-  const DefaultRounding rounding;
-  convert(DType::float32, shared(member.values).data(), member.dtype, data, member.values.size());
-  member.shown = checksum_of(member, data);
-}
-
-void SplitWeights::merge(Member& member, const void* data) {
-  for_each_tile(member, [&](Range tile, std::size_t offset, std::span<float> sum) {
-    add_up(tile, sum);
-    if (are_replaced_ && data != nullptr)
-      convert(member.dtype, at(data, offset), DType::float32, sum.data(), tile.size());
-    std::ranges::copy(sum, shared(tile).begin());
-  });
+void SplitWeights::merge(Places places) {
+  const Split all{nullptr, DType::float32, 1, shared({}).data(), lead_.bytes().data(), count()};
+  arithmetic_.apply(SplitAction::merge, {&all, 1}, {});
+  for (const Place place : are_replaced_ ? places : Places()) read_shared(place);
+  finish();
 }
 
 void SplitWeights::drop_leads() {
-  std::ranges::fill(lead_, BFloat16(0));
+  device_.zero(lead_.bytes());
   are_replaced_ = false;
 }
 

@@ -5,70 +5,86 @@
 
 #include <poseidon/tensor.h>
 
-#include <functional>
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "core/math/half.h"
 #include "core/math/tensor_view.h"
+#include "runtime/job/job.h"
 
 namespace poseidon {
 
+/// Both parts are on the tensors' device. A call that takes places returns when that has done its work.
 class SplitWeights {
  public:
   struct Member {
     std::string name;
     DType dtype = DType::float32;
     Range values;  ///< Each starts a block of the code, so that no noise goes from one to another.
-    /// While the program's tensor holds the shared weights alone, as it does for an evaluation: its checksum.
-    std::optional<std::uint64_t> shown = {};
+    /// Whether the program's tensor was last given the shared weights alone, as it is for an evaluation.
+    bool is_shown = false;
     double update_square = 0;  ///< The squared length of the last update.
     bool has_optimizer = false;
   };
-  /// Takes values from a place in the whole on, and may change them.
-  using Visitor = std::function<void(std::size_t first, std::span<float> values)>;
+
+  /// Where the program's tensor for a member is now.
+  struct Place {
+    std::size_t member = 0;
+    void* data = nullptr;
+  };
+  using Places = std::span<const Place>;
+
+  /// Some of a tensor's values, by their range in the whole.
+  struct Part {
+    Place place;
+    Range values;
+    float factor = 1;
+  };
 
   /// They start as the shared weights.
-  explicit SplitWeights(std::span<const std::pair<std::string, Tensor>> tensors);
+  SplitWeights(Job& job, Device& device, std::span<const std::pair<std::string, Tensor>> tensors);
 
-  [[nodiscard]] std::size_t count() const { return shared_.size(); }
+  [[nodiscard]] std::size_t count() const { return shared_.bytes().size() / sizeof(float); }
   /// Whether the program has replaced any weights, as by loading them. All its tensors are then left alone.
   [[nodiscard]] bool are_replaced() const { return are_replaced_; }
   std::vector<Member>& members() { return members_; }
-  [[nodiscard]] std::span<float> shared(Range range) { return std::span(shared_).subspan(range.begin, range.size()); }
-  [[nodiscard]] std::span<BFloat16> lead(Range range) { return std::span(lead_).subspan(range.begin, range.size()); }
+  [[nodiscard]] std::span<float> shared(Range range) const;
+  [[nodiscard]] Tensor lead(Range range) const;
   /// Zeroes those of a range's values that lie between the members. A code leaves its noise there too.
   void clear_gaps(Range range, std::span<float> values) const;
 
-  // `data` is the program's tensor.
-
-  /// Takes what the program has written as a part of the lead, and returns whether there was any such thing. A tensor
+  /// Takes what the program has written as a part of the lead, and returns the members with any such thing. A tensor
   /// that was shown gets its lead back.
-  bool note_writes(Member& member, void* data);
-  /// The tensor has changed by an update, and by nothing else. `adjust` sees that before it is added to the lead.
-  void note_update(Member& member, const void* data, const Visitor& adjust);
-  void write(Member& member, void* data);
+  std::vector<std::size_t> note_writes(Places places);
+  /// The parts have changed by an update, and by nothing else. That is added to the lead, times their factors. Returns
+  /// the squared length of what each has added, and then the update itself at each probe, which is a single value.
+  std::pair<std::vector<double>, std::vector<double>> note_updates(std::span<const Part> parts,
+                                                                   std::span<const Part> probes);
+  void write(Places places);
   /// It leaves a tensor that the program has written to as it is.
-  void show(Member& member, void* data);
-  /// Adds the lead to the shared weights, or else gives them the values that have replaced them.
-  void merge(Member& member, const void* data);
+  void show(Places places);
+  /// Gives a member the parts that it had when it was shown, if its tensor still holds those shared weights.
+  bool restore(Place place, ConstBytes saved_shared, ConstBytes saved_lead);
+  /// Adds the leads to the shared weights, or else gives those the values that have replaced them.
+  void merge(Places places);
   /// After `merge`, once the shared weights are equal again.
   void drop_leads();
 
  private:
-  /// Visits what the tensor holds beyond the weights, a tile at a time.
-  void for_each_change(const Member& member, const void* data, const Visitor& visit);
-  [[nodiscard]] double squared_change(const Member& member, const void* data);
-  void overwrite(Member& member, void* data);
-  void add_up(Range tile, std::span<float> sum);
+  [[nodiscard]] Part whole(Place place) const { return {place, members_.at(place.member).values}; }
+  [[nodiscard]] Tensor tensor_at(Place place) const;
+  void apply(SplitAction action, std::span<const Part> parts, std::span<double> results = {});
+  /// Unless there are no parts, it waits for the results.
+  std::vector<double> results_of(SplitAction action, std::span<const Part> parts);
+  void read_shared(Place place);
+  void finish() { job_.finish_arithmetic(device_); }
 
+  Job& job_;
+  Device& device_;
+  Arithmetic& arithmetic_;
   std::vector<Member> members_;
-  std::vector<float> shared_;
-  std::vector<BFloat16> lead_;
+  Buffer shared_{device_.memory()};
+  Buffer lead_{device_.memory()};
   bool are_replaced_ = false;
 };
-
-std::uint64_t checksum_of(const SplitWeights::Member& member, const void* data);
 
 }  // namespace poseidon

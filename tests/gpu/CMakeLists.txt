@@ -6,7 +6,8 @@ target_include_directories(real_gpu_program PUBLIC ${PROJECT_SOURCE_DIR} ${publi
 target_link_libraries(real_gpu_program PRIVATE CUDA::cudart_static)
 
 # The driver's own tests need neither MPI nor libposeidon, so they and the module can be copied to a host with a GPU.
-add_library(driver_test_objects OBJECT driver_test.cc nccl_test.cc rebuild_test.cc
+add_library(driver_test_objects OBJECT codes_test.cc driver_test.cc nccl_test.cc rebuild_test.cc
+  ${PROJECT_SOURCE_DIR}/core/code/quantiser.cc ${PROJECT_SOURCE_DIR}/core/math/split.cc
   ${PROJECT_SOURCE_DIR}/core/math/combine.cc ${PROJECT_SOURCE_DIR}/core/device/driver.cc
   ${PROJECT_SOURCE_DIR}/core/math/tensor_view.cc)
 target_include_directories(driver_test_objects PRIVATE ${PROJECT_SOURCE_DIR} ${public_headers})

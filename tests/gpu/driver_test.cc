@@ -53,7 +53,7 @@ TEST_F(GpuDriver, HoldsOnlyItsOwnMemory) {
   EXPECT_TRUE(driver->holds(allocate(100) + 99));
   EXPECT_FALSE(driver->holds(pageable.data()));
   EXPECT_FALSE(driver->holds(driver->allocate_pinned(8)));
-  driver->release(own);
+  driver->release(own, Queue::work);
   if (count_gpus() == 1) return;
   const std::unique_ptr<Driver> other = cuda_module().open(1);
   EXPECT_FALSE(other->holds(allocate(100)));
@@ -73,7 +73,7 @@ TEST_F(GpuDriver, CopiesAndZeroesAcrossQueues) {
   finish(Queue::traffic);
   driver->copy(device, out, Queue::download);
   finish(Queue::download);
-  driver->release(device.data());
+  driver->release(device.data(), Queue::work);
   std::fill_n(expected.begin() + 3, 500, std::byte{0});
   EXPECT_TRUE(std::ranges::equal(out, expected));
 }
@@ -180,7 +180,7 @@ TEST_F(DoubleDriver, TriesAnAllocationAgainOnceTheFrameworkHasMadeRoom) {
   std::byte* const memory = driver->allocate(8, Queue::work);
   cuda_module().when_out_of_memory(nullptr);
   EXPECT_TRUE(driver->holds(memory));
-  driver->release(memory);
+  driver->release(memory, Queue::work);
 }
 
 TEST_F(DoubleDriver, NamesTheCallThatFailed) {
@@ -250,7 +250,7 @@ TEST_F(DoubleDriverDeathTest, UseAfterAReleaseIsAFault) {
     const Bytes device(driver->allocate(8, Queue::work), 8);
     finish(Queue::work);
     driver->zero(device, Queue::traffic);
-    driver->release(device.data());
+    driver->release(device.data(), Queue::work);
     std::_Exit(fails_with("illegal memory access", [&] { finish(Queue::traffic); }) ? 0 : 1);
   };
   EXPECT_EXIT(use_late(), testing::ExitedWithCode(0), "memory that is freed");

@@ -13,8 +13,7 @@ INSTANTIATE_TEST_SUITE_P(OwnGpu, Compressed, testing::Values(Where::own_gpu));
 
 TEST_P(Compressed, GradientsAreEqualOnAllWorkersAndAddUpToTheExactOnes) {
   run({{"compression", "8"}}, [](Session& session, const Place& place) {
-    // A GPU lends the larger one to the host in two pieces.
-    const Shape large{place.gpu ? 1'100'000 : 70'000};
+    const Shape large{place.gpu ? 270'000 : 70'000};
     Model model =
         place.add_model({{"large", {nullptr, DType::float32, large}}, {"small", {nullptr, DType::float32, {99}}}});
     const auto step = [&](const std::vector<double>& period) {

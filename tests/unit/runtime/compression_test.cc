@@ -152,23 +152,21 @@ TEST(Compression, PackingIsForLinksOnWhichItPays) {
   EXPECT_EQ(share({{0, 0, 0, 1, 1, 1}, {}}, 100, true), 1);
 }
 
-/// Of four workers whose updates have that much of their variance in common.
-float gain_after(int rounds, double common_share, double forgetting) {
-  constexpr std::size_t count = 256;
+/// Of four workers whose gradients have that much of their variance in common. That part is the same in every step.
+float gain_after(int rounds, double common_share, Adaptation adaptation) {
   std::mt19937 generator(1);
   std::normal_distribution<double> normal;
   std::array<Gain, 4> gains;
+  std::array<std::array<double, Gain::probe_count>, 4> updates{};
   for (int round = 0; round < rounds; ++round) {
-    std::vector<double> common(count);
-    for (double& value : common) value = std::sqrt(common_share) * normal(generator);
     std::array<std::vector<std::uint16_t>, 4> probes;
     for (std::size_t worker = 0; worker < gains.size(); ++worker) {
-      std::vector<float> update;
-      for (const double value : common)
-        update.push_back(static_cast<float>(value + std::sqrt(1 - common_share) * normal(generator)));
-      gains[worker].probe(round, count, 0, std::span(update).first(101), forgetting);
-      gains[worker].probe(round, count, 101, std::span(update).subspan(101), forgetting);
-      gains[worker].append_probes(probes[worker]);
+      for (std::size_t number = 0; double& update : updates[worker]) {
+        update =
+            adaptation.momentum * update + std::sqrt(common_share) + std::sqrt(1 - common_share) * normal(generator);
+        gains[worker].probe(number++, static_cast<float>(update), adaptation);
+      }
+      gains[worker].append_probes(round + 1, probes[worker]);
     }
     const std::vector<std::span<const std::uint16_t>> everyones(probes.begin(), probes.end());
     for (Gain& gain : gains) gain.follow(everyones, 1);
@@ -176,11 +174,13 @@ float gain_after(int rounds, double common_share, double forgetting) {
   return gains.front().factor();
 }
 
-TEST(Gain, IsTheLengthOfOneUpdateOverThatOfTheMean) {
-  EXPECT_FLOAT_EQ(gain_after(60, 1, 0.1), 1);
-  EXPECT_NEAR(gain_after(60, 1.0 / 3, 0.1), std::sqrt(2), 0.08);
-  EXPECT_NEAR(gain_after(60, 0, 0.1), 2, 0.1);
-  EXPECT_NEAR(gain_after(60, 0, 0.001), 1.08, 0.02);  // The optimizer still remembers mean gradients.
+TEST(Gain, IsTheLengthOfOneGradientOverThatOfTheMean) {
+  for (const double momentum : {0.0, 0.9}) {
+    EXPECT_FLOAT_EQ(gain_after(70, 1, {0.1, momentum}), 1);
+    EXPECT_NEAR(gain_after(70, 1.0 / 3, {0.1, momentum}), std::sqrt(2), 0.08);
+    EXPECT_NEAR(gain_after(70, 0, {0.1, momentum}), 2, 0.1);
+    EXPECT_NEAR(gain_after(70, 0, {0.001, momentum}), 1.1, 0.02);  // The optimizer still remembers mean gradients.
+  }
 }
 
 TEST(Carried, OtherWorkersShareAllThatWasCarried) {
@@ -193,9 +193,13 @@ TEST(Carried, OtherWorkersShareAllThatWasCarried) {
     Carried carried;
     carried.take_from(saved, /*workers=*/2);
     EXPECT_EQ(saved.state.size(), 1);
-    const CarriedError error = carried.new_error("w", 2);
-    EXPECT_THAT(*error, is_own ? testing::ElementsAre(1.0, 2.0) : testing::ElementsAre(3.5, -2.0));
-    EXPECT_THAT(*carried.new_error("w", 2), testing::Each(0));  // Another model's.
+    const auto new_error = [&] {
+      const CarriedError error =
+          carried.new_error("w", 2, host_device(), [](ConstBytes from, Bytes to) { host_device().copy(from, to); });
+      return std::vector(error->values().begin(), error->values().end());
+    };
+    EXPECT_THAT(new_error(), is_own ? testing::ElementsAre(1.0, 2.0) : testing::ElementsAre(3.5, -2.0));
+    EXPECT_THAT(new_error(), testing::Each(0));  // Another model's.
   }
 }
 

@@ -37,10 +37,11 @@ def catch_up(model: Any) -> None:
     leader, meeting.last_trainer = meeting.last_trainer, None
     if leader is None:
         return
-    missed = _whole_state(model)
     if exchanges_updates():  # Those have reached them all the while, and the optimizers' moments are their own.
         missed = {name: each for name, each in _optimizer_state(model).items() if not each.shape}
         missed |= shared_weights(model, model.non_trainable_weights)
+    else:
+        missed = _whole_state(model)
     broadcast("the end of an uneven epoch", missed, leader)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from poseidon import _native
 from poseidon._start import communicator
+from poseidon._updates import NO_ADAPTATION, Adaptation, Addresses
 from poseidon.tensorflow._base import meeting
 from poseidon.tensorflow._base.meeting import UNEVEN, Stage, meet
 from poseidon.tensorflow._base.models import inner_of, layers_in, optimizers_of
@@ -29,11 +30,18 @@ _NEED_GRADIENTS = tuple(
 )
 
 
-def _forgetting_of(optimizer: Any) -> float:
-    """The share of its estimate of the gradients' size that the optimizer replaces in a step, or 0 if it has none."""
-    kept = (float(getattr(optimizer, name)) for name in ("beta_2", "adam_beta_2", "rho") if hasattr(optimizer, name))
-    share = next(kept, 1 if hasattr(optimizer, "epsilon") or hasattr(optimizer, "epsilon_1") else None)
-    return 0 if share is None else max(1 - share, 1 / max(int(optimizer.iterations), 1))
+def _adaptation_of(optimizer: Any) -> Adaptation:
+    """One that divides by the gradients' size has an epsilon, and one that takes signs has only its betas."""
+
+    def first_of(*names: str) -> float | None:
+        return next((float(value) for name in names if (value := getattr(optimizer, name, None)) is not None), None)
+
+    divides = hasattr(optimizer, "epsilon") or hasattr(optimizer, "epsilon_1")
+    kept = first_of("beta_2", "adam_beta_2", "rho")
+    if kept is None and not divides:
+        return NO_ADAPTATION
+    momentum = first_of("beta_1", "momentum") if divides and not hasattr(optimizer, "adam_beta_1") else 0
+    return max(0 if kept is None else 1 - kept, 1 / max(int(optimizer.iterations), 1)), momentum or 0
 
 
 def _can_follow(optimizer: Any) -> bool:
@@ -46,6 +54,10 @@ def _can_follow(optimizer: Any) -> bool:
         and not getattr(each, "overwrite_with_gradient", False)
         for each in optimizer._trainable_variables
     )
+
+
+def _addresses_of(arrays: list[np.ndarray[Any, Any]]) -> Addresses:
+    return [each.ctypes.data for each in arrays], None
 
 
 class Updates(keras.callbacks.Callback):  # type: ignore[misc]
@@ -75,32 +87,37 @@ class Updates(keras.callbacks.Callback):  # type: ignore[misc]
 
     @property
     def is_on(self) -> bool:
-        return self._exchange is not None or (self.could_begin and communicator().native.exchanges_updates)
+        return self._exchange is not None or (communicator().native.exchanges_updates and self.could_begin)
+
+    def _copies(self) -> list[np.ndarray[Any, Any]]:
+        """Between two steps, they take the gradients' memory."""
+        return [np.array(plain(variable).value(), order="C") for variable, _ in self._variables]
+
+    def _write_back(self, copies: list[np.ndarray[Any, Any]]) -> None:
+        for variable, _ in self._variables:
+            write(variable, copies.pop(0))
 
     @contextlib.contextmanager
-    def _on_host(self, writes: bool = True) -> Iterator[list[int]]:
-        """Yields the addresses of copies of the variables. Between two steps, they take the gradients' memory."""
-        copies = [np.array(plain(variable).value(), order="C") for variable, _ in self._variables]
-        yield [each.ctypes.data for each in copies]
-        for variable, _ in self._variables if writes else ():
-            write(variable, copies.pop(0))
+    def _on_host(self) -> Iterator[Addresses]:
+        copies = self._copies()
+        yield _addresses_of(copies)
+        self._write_back(copies)
 
     def _current(self) -> _native.UpdateExchange:
         if self._exchange is None:
             found = {id(each): (each, owner) for owner in self._optimizers() for each in owner._trainable_variables}
             self._variables = list(found.values())
-            forms = [(dtype_of(each).name, list(each.shape)) for each, _ in self._variables]
-            with self._on_host(writes=False) as addresses:
-                tensors = [(f"variable {k}", *form, addresses[k]) for k, form in enumerate(forms)]
-                self._exchange = communicator().native.exchange_updates(tensors)
+            copies = self._copies()
+            forms = [(f"variable {k}", each.dtype.name, list(each.shape)) for k, each in enumerate(copies)]
+            self._exchange = communicator().native.exchange_updates(forms, _addresses_of(copies), gpu=None)
             self._is_shown = True  # As a checkpoint may have left them.
         return self._exchange
 
     def _note_writes(self) -> None:
         """Takes what callbacks have done to the weights, and ends `show`."""
-        exchange = self._current()
-        with self._on_host(writes=self._is_shown) as addresses:
-            exchange.note_writes(addresses)
+        exchange, copies = self._current(), self._copies()
+        if exchange.note_writes(_addresses_of(copies)):
+            self._write_back(copies)
         self._is_shown = False
 
     # A step
@@ -131,10 +148,10 @@ class Updates(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _send(self, samples: int) -> None:
         exchange, comm = self._current(), communicator()
-        forgettings = {id(each): _forgetting_of(each) for each in self._optimizers()}
+        adaptations = {id(each): _adaptation_of(each) for each in self._optimizers()}
         with comm.all_or_nothing(UNEVEN), self._on_host() as addresses:
             exchange.set_samples(samples)
-            exchange.note_updates(addresses, [forgettings[id(owner)] for _, owner in self._variables])
+            exchange.note_updates(addresses, [adaptations[id(owner)] for _, owner in self._variables])
             if exchange.may_settle:
                 exchange.write(addresses)
             is_due, self._has_met = exchange.end_step(addresses, samples), True

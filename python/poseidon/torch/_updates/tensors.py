@@ -2,13 +2,14 @@
 
 import gc
 import sys
-from collections.abc import Callable, Collection, Iterator, KeysView, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from poseidon._updates import NO_ADAPTATION, Adaptation, Addresses
 from poseidon.torch._base import cuda
 from poseidon.torch._base.tensors import real, type_name
 
@@ -35,38 +36,41 @@ def has_made_sharded_optimizer() -> bool:
     return _ZERO in sys.modules and any(map(is_sharded, gc.get_objects()))
 
 
-def forgetting_of(optimizer: Optimizer, group: dict[str, Any], steps: int) -> float:
-    """The share of its estimate of the gradients' size that the optimizer replaces in a step, or 0 if it has none.
-
-    One that divides by that size has an `eps`, and one that takes signs has `betas`.
-    """
+def adaptation_of(optimizer: Optimizer, group: dict[str, Any], steps: int) -> Adaptation:
+    """One that divides by the gradients' size has an `eps`, and one that takes signs has only `betas`."""
     if "eps" not in group and "betas" not in group:
-        return 0
+        return NO_ADAPTATION
     counts = (optimizer.state[each].get("step", steps) for each in group["params"] if each in optimizer.state)
     own_steps = float(next(counts, steps))
-    kept = group["betas"][-1] if "betas" in group else group.get("alpha", group.get("rho", 1))
-    return max(1 - float(kept), 1 / max(own_steps, 1))
+    momentum, kept = 0, group.get("alpha", group.get("rho", 1))
+    if "betas" in group:
+        momentum, kept = group["betas"][0] if "eps" in group else 0, group["betas"][-1]
+    elif "alpha" in group:
+        momentum = group.get("momentum", 0)
+    return max(1 - float(kept), 1 / max(own_steps, 1)), float(momentum or 0)
 
 
 def _form_of(parameter: Tensor) -> object:
     return parameter.dtype, parameter.shape, parameter.stride(), parameter.is_cpu
 
 
-def _needs_host_copy(parameter: Tensor) -> bool:
-    return cuda.index_of(parameter) is not None
+def _common_gpu(parameters: Iterable[Tensor]) -> int | None:
+    gpus = set(map(cuda.index_of, parameters))
+    return gpus.pop() if len(gpus) == 1 else None
 
 
 class Tensors:
     """One that has been converted, moved or resized since counts as dropped.
 
-    The runtime works in host memory, so a parameter on a GPU has a copy there. `wanted` holds identities, and the
-    addresses of the other parameters are 0.
+    The runtime works on one device. If some models are on the CPU, that is the host, and a parameter on a GPU has a copy
+    there. `wanted` holds identities, and the addresses of the other parameters are 0.
     """
 
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         self._parameters = dict(parameters)
         self._forms = {id(each): _form_of(each) for each in parameters.values()}
-        on_gpus = filter(_needs_host_copy, parameters.values())
+        self.gpu = _common_gpu(parameters.values())
+        on_gpus = (each for each in parameters.values() if cuda.index_of(each) != self.gpu)
         self._copies = {
             id(each): torch.empty_like(each.data, device="cpu", pin_memory=each.is_cuda) for each in on_gpus
         }
@@ -82,31 +86,31 @@ class Tensors:
             if id(each) in self._copies and (wanted is None or id(each) in wanted) and each in self:
                 yield each.data, self._copies[id(each)]
 
-    def _addresses(self, wanted: Collection[int] | None) -> list[int]:
-        return [
+    def _addresses(self, wanted: Collection[int] | None) -> Addresses:
+        addresses = [
             self._copies.get(id(each), each).data_ptr()
             if (wanted is None or id(each) in wanted) and each in self
             else 0
             for each in self._parameters.values()
         ]
+        return addresses, cuda.stream_handle(self.gpu)
 
-    def read(self, wanted: Collection[int] | None = None) -> list[int]:
+    def read(self, wanted: Collection[int] | None = None) -> Addresses:
         """Returns the addresses of the parameters' values."""
         for parameter, copy in self._with_copies(wanted):
             copy.copy_(parameter)
         return self._addresses(wanted)
 
-    def write(self, write: Callable[[list[int]], object], wanted: Collection[int] | None = None) -> None:
+    def write(self, write: Callable[[Addresses], object], wanted: Collection[int] | None = None) -> None:
         """Gives the function the addresses, as `read` has left them. What it writes there reaches the parameters."""
         write(self._addresses(wanted))
         for parameter, copy in self._with_copies(wanted):
             parameter.copy_(copy)
 
-    def rewrite(self, write: Callable[[list[int]], object]) -> None:
+    def rewrite(self, write: Callable[[Addresses], object]) -> None:
         self.read()
         self.write(write)
 
-    def declarations(self) -> list[tuple[str, str, list[int], int]]:
+    def declarations(self) -> list[tuple[str, str, list[int]]]:
         values = ((name, real(each.data)) for name, each in self._parameters.items())
-        places = zip(values, self.read(), strict=True)
-        return [(name, type_name(each.dtype), list(each.shape), address) for (name, each), address in places]
+        return [(name, type_name(each.dtype), list(each.shape)) for name, each in values]

@@ -18,12 +18,13 @@ from torch.optim import Optimizer
 from poseidon import _native
 from poseidon._communicator import Communicator
 from poseidon._native import Error
+from poseidon._updates import NO_ADAPTATION, Adaptation, Addresses
 from poseidon.torch._base import engine
 from poseidon.torch._base.copies import make_equal
 from poseidon.torch._step.replica import Replica
 from poseidon.torch._updates import occasions
 from poseidon.torch._updates.buffers import ChiefsBuffers
-from poseidon.torch._updates.tensors import Tensors, can_travel, forgetting_of, has_made_sharded_optimizer, is_sharded
+from poseidon.torch._updates.tensors import Tensors, adaptation_of, can_travel, has_made_sharded_optimizer, is_sharded
 
 _UNEVEN = "If the workers' data is uneven, train under `with model.join():`"
 _MILDER = "Set 'compression' to 8 or less, so that gradients travel"
@@ -101,7 +102,8 @@ class Updater:
         self._layers = {id(layer) for replica in self._replicas() for layer in replica.module.modules()}
         self._tensors, self._buffers = Tensors(parameters), ChiefsBuffers(self._shared_buffers())
         self._exchange = None  # Or two would have their memory at once.
-        self._exchange, self._has_met = self._comm.native.exchange_updates(self._tensors.declarations()), False
+        tensors, self._has_met = self._tensors, False
+        self._exchange = self._comm.native.exchange_updates(tensors.declarations(), tensors.read(), tensors.gpu)
         self._tensors.write(self._exchange.note_writes)
         return self._exchange
 
@@ -169,10 +171,10 @@ class Updater:
         with self._comm.all_or_nothing(_UNEVEN):
             exchange = self._current()
 
-            def end(addresses: list[int]) -> None:
+            def end(addresses: Addresses) -> None:
                 self._is_due, self._has_met = exchange.end_step(addresses, samples), True
 
-            self._tensors.rewrite(end) if exchange.may_settle else end([])
+            self._tensors.rewrite(end) if exchange.may_settle else end(([], None))
         self._buffers.note_backward(self._shared_buffers())
         self._awaits_backward = False
         self._last_updates, self._updates = self._updates, 0
@@ -183,7 +185,7 @@ class Updater:
 
     def before_update(self, optimizer: Optimizer) -> None:
         self._has_sharded_optimizer |= is_sharded(optimizer)
-        if self._exchange is None or not (updated := self._forgettings(optimizer)):
+        if self._exchange is None or not (updated := self._adaptations(optimizer)):
             return
         if self._has_sharded_optimizer:
             raise Error(f"the workers exchange updates, but a sharded optimizer needs the mean gradient. {_MILDER}")
@@ -191,22 +193,22 @@ class Updater:
         self._exchange.note_writes(self._tensors.read(updated))
 
     def after_update(self, optimizer: Optimizer) -> None:
-        if self._exchange is None or not (updated := self._forgettings(optimizer)):
+        if self._exchange is None or not (updated := self._adaptations(optimizer)):
             return
-        forgettings = [updated.get(each, 0) for each in self._tensors.identities()]
-        self._exchange.note_updates(self._tensors.read(updated), forgettings)
+        adaptations = [updated.get(each, NO_ADAPTATION) for each in self._tensors.identities()]
+        self._exchange.note_updates(self._tensors.read(updated), adaptations)
         self._updates += not engine.is_in_backward()
         if self._is_due and self._updates >= max(self._last_updates, 1):
             self._send_if_due(updated)
         else:
             self._tensors.write(self._exchange.write, updated)
 
-    def _forgettings(self, optimizer: Optimizer) -> dict[int, float]:
+    def _adaptations(self, optimizer: Optimizer) -> dict[int, Adaptation]:
         """By the identities of the optimizer's parameters."""
-        found: dict[int, float] = {}
+        found: dict[int, Adaptation] = {}
         for group in optimizer.param_groups if self._is_in_use else ():
             if ours := self._tensors.identities() & set(map(id, group["params"])):
-                found |= dict.fromkeys(ours, forgetting_of(optimizer, group, self._comm.global_step))
+                found |= dict.fromkeys(ours, adaptation_of(optimizer, group, self._comm.global_step))
         return found
 
     def _send_if_due(self, just_updated: Collection[int] = ()) -> None:

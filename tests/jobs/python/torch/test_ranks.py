@@ -1,5 +1,6 @@
 """Runs the tests in ranks/ on three workers and a server, under each scheme, and on doubles of the GPUs."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -47,10 +48,13 @@ def test_the_ranks_tests_of_staleness(mpirun, forked, tmp_path):
     assert "add 1/3 of each worker's update" in output
 
 
-def test_the_ranks_tests_of_compression(mpirun, forked, tmp_path):
+def test_the_ranks_tests_of_compression(mpirun, forked, tmp_path, request):
     files = [RANKS / "test_coded_gradients.py", RANKS / "test_updates.py"]
-    output = run_in_job(mpirun, forked, tmp_path, "auto", files, POSEIDON_COMPRESSION=32)
-    assert "2 bits a value" in output
+    gpus = {}
+    with contextlib.suppress(pytest.skip.Exception):
+        gpus = {"CUDA_DOUBLES": request.getfixturevalue("doubles"), "FAKE_CUDA_UNIFIED": 1}
+    output = run_in_job(mpirun, forked, tmp_path, "auto", files, POSEIDON_COMPRESSION=32, **gpus)
+    assert "8 bits a value" in output
     assert "updates at 1 bit" in output
 
 

@@ -25,6 +25,13 @@ def test_the_ranks_tests(mpirun, tmp_path, scheme):
     assert "Plan for 3 GPU workers" in output
 
 
+def test_compression(mpirun, tmp_path):
+    files = [HERE / "ranks/test_coded_gradients.py", HERE / "ranks/test_updates.py"]
+    with fork_server() as forked:
+        output = run_in_job(mpirun, forked, tmp_path, "auto", files, POSEIDON_COMPRESSION=32, NCCL_SOCKET_IFNAME="lo")
+    assert "Plan for 3 GPU workers" in output
+
+
 def test_a_script_for_nccl_gets_ddps_result(here):
     script = ["--", "python", HERE / "scripts/ddp_on_gpus.py"]
     expected = json.loads(here.run("-n", 2, *script).stdout.splitlines()[-1])

@@ -109,7 +109,7 @@ def test_callbacks_write_to_the_weights(session):
     def end_batch(batch, logs):
         if batch == 2 and session.is_chief:
             model.set_weights(loaded)
-        bias.assign(np.minimum(bias.numpy(), 0.04))
+        bias.assign(np.minimum(bias.numpy(), 0.04) - 1e-5)  # So that it writes in the last batch too.
 
     def end_epoch(epoch, logs):
         assert_equal_on_all_workers([flat(model)])

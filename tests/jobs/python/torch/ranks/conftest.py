@@ -1,5 +1,6 @@
 """These tests run on every worker of a job at once. ../test_ranks.py starts that job, once for each scheme."""
 
+import contextlib
 import ctypes
 import gc
 import os
@@ -21,7 +22,8 @@ def pytest_configure(config):
     rank = os.environ["OMPI_COMM_WORLD_RANK"]
     if doubles := os.environ.get("CUDA_DOUBLES"):
         ctypes.CDLL(doubles)
-        cuda.index_of = lambda tensor: int(rank)
+        if "POSEIDON_COMPRESSION" not in os.environ:  # Those tests ask for a GPU one by one.
+            cuda.index_of = lambda tensor: int(rank)
         cuda.current_stream = lambda gpu: None
         torch._C._cuda_getCurrentRawStream = lambda gpu: 0
     elif torch.cuda.device_count() < 3:
@@ -37,6 +39,17 @@ def pytest_collection_modifyitems(items):
     case = next((each for each in ("staleness", "compression") if f"POSEIDON_{each.upper()}" in os.environ), SCHEME)
     items[:] = [item for item in items if all(case in mark.args for mark in item.iter_markers("schemes"))]
     items.sort(key=lambda item: "closing_the_session" in item.name)
+
+
+@pytest.fixture(params=["host", "GPU"])
+def anywhere(request, monkeypatch, session):
+    has_doubles = "CUDA_DOUBLES" in os.environ
+    if request.param == "GPU" and has_doubles:
+        monkeypatch.setattr(cuda, "index_of", lambda tensor: session.rank)
+    elif request.param == "GPU" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU here")
+    with torch.device("cuda") if request.param == "GPU" and not has_doubles else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

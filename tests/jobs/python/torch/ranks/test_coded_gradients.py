@@ -39,6 +39,7 @@ def error_of(found, expected):
     return ((found - expected).norm() / expected.norm()).item()
 
 
+@pytest.mark.usefixtures("anywhere")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_accumulated_gradients_are_equal_and_their_errors_do_not_add_up(session, dtype):
     model, total = DataParallel(build(dtype)), 0
@@ -74,6 +75,7 @@ def test_an_overflow_is_skipped_by_all_and_a_lower_scale_finds_no_trace_of_it(se
         assert step == 1 or error_of(model.module.a.weight.grad, exact_gradient(step)[0]) < 0.8
 
 
+@pytest.mark.usefixtures("anywhere")
 def test_a_resumed_run_has_the_carried_error(session, tmp_path_factory):
     folder = session._comm.allgather("a folder", str(tmp_path_factory.mktemp("saved")))[0]
 

@@ -21,13 +21,6 @@ def _without_earlier_models():
     gc.collect()
 
 
-@pytest.fixture(params=["in place", "through copies"])
-def anywhere(request, monkeypatch):
-    """A GPU's parameters reach the runtime through copies."""
-    if request.param == "through copies":
-        monkeypatch.setattr(tensors, "_needs_host_copy", lambda _: True)
-
-
 def mlp(*more):
     seed(0)
     return nn.Sequential(nn.Linear(40, 64), *more, nn.Tanh(), nn.Linear(64, 8))
@@ -73,7 +66,9 @@ def differs(tensor):
 
 @pytest.mark.usefixtures("anywhere")
 @pytest.mark.parametrize("optimizers", [1, 2])
-def test_sgd_ends_near_the_exact_weights(session, optimizers):
+def test_sgd_ends_near_the_exact_weights(session, optimizers, monkeypatch):
+    if optimizers == 2:  # As beside a model on the CPU, a GPU's parameters then reach the runtime through copies.
+        monkeypatch.setattr(tensors, "_common_gpu", lambda _: None)
     model = DataParallel(mlp())
     parameters = list(model.parameters())
     train(model, [sgd(parameters[k::optimizers]) for k in range(optimizers)], range(30))
@@ -196,6 +191,7 @@ def test_unused_and_frozen_parameters_stay_and_a_thawed_one_trains(session):
     assert not torch.equal(flat(frozen), before[1])
 
 
+@pytest.mark.usefixtures("anywhere")
 def test_weights_in_bfloat16_train_as_well_as_exact_ones(session):
     model, exact = DataParallel(mlp().bfloat16()), mlp().bfloat16()
     train(model, [torch.optim.Adam(model.parameters(), 3e-3)], range(40))
@@ -206,22 +202,23 @@ def test_weights_in_bfloat16_train_as_well_as_exact_ones(session):
         assert loss_of(model, 0, 99) < 1.1 * loss_of(exact, 0, 99) < 0.3 * loss_of(mlp(), 0, 99)
 
 
+@pytest.mark.usefixtures("anywhere")
 def test_adam_goes_as_far_as_with_mean_gradients(session):
-    """The gradients are noise, so without the gain it would go 1/√3 as far."""
+    """The gradients are mostly noise, so without the gain it would go about 1/√3 as far."""
 
     def distance(model, ranks):
-        optimizer = torch.optim.Adam(model.parameters(), betas=(0.5, 0.9))
+        optimizer = torch.optim.Adam(model.parameters(), betas=(0.9, 0.9))
         for step in range(60):
             optimizer.zero_grad()
             for rank in ranks:
                 seed(rank, step)
-                (model() * torch.randn(2000)).sum().backward()
+                (model() * (torch.randn(2000) + 0.25)).sum().backward()
             optimizer.step()
         session.barrier()
         return flat(model).norm().item()
 
     models = [Net(lambda net: net.w * 1, w=nn.Parameter(torch.zeros(2000))) for _ in range(2)]
-    assert distance(DataParallel(models[0]), [session.rank]) == pytest.approx(distance(models[1], range(3)), rel=0.12)
+    assert distance(DataParallel(models[0]), [session.rank]) == pytest.approx(distance(models[1], range(3)), rel=0.1)
 
 
 def test_a_worker_without_samples_is_ignored(session):

@@ -1,0 +1,58 @@
+#include <algorithm>
+#include <vector>
+
+#include "core/device/arithmetic.h"
+#include "core/math/combine.h"
+#include "core/math/default_rounding.h"
+
+namespace poseidon {
+namespace {
+
+/// All threads share it.
+class HostArithmetic final : public Arithmetic {
+ public:
+  [[nodiscard]] std::size_t batch_values() const override { return coded_run_values; }
+
+  std::span<float> scratch(std::size_t count) override {
+    thread_local std::vector<float> values;
+    values.resize(std::max(values.size(), count));
+    return std::span(values).first(count);
+  }
+
+  void zero(Bytes bytes) override { zero_out(bytes); }
+
+  void convert(const ConstTensor& from, const Tensor& to, double scale) override {
+    const DefaultRounding rounding;
+    poseidon::convert(from.dtype, from.data, to.dtype, to.data, from.count(), scale);
+  }
+
+  void apply(SplitAction action, std::span<const Split> splits, std::span<double> results) override {
+    for (std::size_t index = 0; index < splits.size(); ++index) {
+      const double result = poseidon::apply(action, splits[index]);
+      if (!results.empty()) results[index] = result;
+    }
+  }
+
+  void quantise(Fit fit, std::uint32_t salt, std::span<const RunToCode> runs) override {
+    for (const auto& [bits, values, code] : runs) poseidon::quantise(bits, fit, salt, values, code);
+  }
+
+  void add_dequantised(float weight, std::span<const RunToDecode> runs) override {
+    for (const auto& [bits, values, code] : runs) poseidon::add_dequantised(bits, code, weight, values);
+  }
+
+  void carry_error(ConstBytes own, std::span<const float> fresh, std::span<float> error) override {
+    poseidon::carry_error(own, fresh, error);
+  }
+
+  Task finish() override { co_return; }
+};
+
+}  // namespace
+
+Arithmetic& host_arithmetic() {
+  static auto* const arithmetic = new HostArithmetic;  // It lasts as long as the host's device.
+  return *arithmetic;
+}
+
+}  // namespace poseidon
