@@ -132,6 +132,7 @@ std::shared_ptr<Job> Adapter::share_job(const Session& session) { return session
 
 Model Adapter::add_model(Session& session, std::vector<Parameter> parameters, const std::optional<Gpu>& gpu,
                          const Model* earlier) {
+  job_of(session).compression().expect_reviews();
   return session.state_->add_model(std::move(parameters), gpu, earlier);
 }
 

@@ -36,9 +36,12 @@ class Arithmetic {
 
   /// For the calls so far, and no later one.
   virtual Task finish() = 0;
+  /// The same on the caller's thread, when no task runs any more. It throws if that takes too long.
+  virtual void finish_alone(double patience_s) = 0;
 };
 
-Arithmetic& host_arithmetic();
+/// A caller that waits runs the tasks, so the two cannot share their scratch.
+Arithmetic& host_arithmetic(bool is_for_tasks);
 
 inline Tensor flat_tensor(std::span<float> values) { return {values.data(), {std::ssize(values)}}; }
 

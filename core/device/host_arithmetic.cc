@@ -11,10 +11,14 @@ namespace {
 /// All threads share it.
 class HostArithmetic final : public Arithmetic {
  public:
+  explicit HostArithmetic(bool is_for_tasks) : is_for_tasks_(is_for_tasks) {}
+
   [[nodiscard]] std::size_t batch_values() const override { return coded_run_values; }
 
   std::span<float> scratch(std::size_t count) override {
-    thread_local std::vector<float> values;
+    thread_local std::vector<float> callers;
+    thread_local std::vector<float> tasks;
+    std::vector<float>& values = is_for_tasks_ ? tasks : callers;
     values.resize(std::max(values.size(), count));
     return std::span(values).first(count);
   }
@@ -46,13 +50,19 @@ class HostArithmetic final : public Arithmetic {
   }
 
   Task finish() override { co_return; }
+  void finish_alone(double /*patience_s*/) override {}
+
+ private:
+  bool is_for_tasks_;
 };
 
 }  // namespace
 
-Arithmetic& host_arithmetic() {
-  static auto* const arithmetic = new HostArithmetic;  // It lasts as long as the host's device.
-  return *arithmetic;
+Arithmetic& host_arithmetic(bool is_for_tasks) {
+  // They last as long as the host's device.
+  static auto* const callers = new HostArithmetic(/*is_for_tasks=*/false);
+  static auto* const tasks = new HostArithmetic(/*is_for_tasks=*/true);
+  return is_for_tasks ? *tasks : *callers;
 }
 
 }  // namespace poseidon

@@ -30,8 +30,8 @@ class HostDevice final : public Device {
   NcclGroup* nccl_group() override { return nullptr; }
   Memory& memory() override { return host_memory(); }
   Memory& pinned_memory() override { return host_memory(); }
-  Arithmetic& arithmetic() override { return host_arithmetic(); }
-  Arithmetic& task_arithmetic() override { return host_arithmetic(); }
+  Arithmetic& arithmetic() override { return host_arithmetic(/*is_for_tasks=*/false); }
+  Arithmetic& task_arithmetic() override { return host_arithmetic(/*is_for_tasks=*/true); }
   void check_holds(const ConstTensor& /*tensor*/, std::string_view /*what*/) override {}
 
   void follow(Stream /*caller*/) override {}
@@ -49,7 +49,7 @@ class HostDevice final : public Device {
       std::copy_n(static_cast<const std::int32_t*>(from.data), from.count(), static_cast<std::int64_t*>(to.data));
       return;
     }
-    host_arithmetic().convert(from, to, scale);
+    arithmetic().convert(from, to, scale);
   }
 
   void compare(ConstBytes a, ConstBytes b, std::uint64_t* differs) override { *differs = text_of(a) != text_of(b); }

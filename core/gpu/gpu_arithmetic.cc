@@ -1,6 +1,9 @@
 #include "core/gpu/gpu_arithmetic.h"
 
 #include <algorithm>
+#include <thread>
+
+#include "core/base/clock.h"
 
 namespace poseidon {
 namespace {
@@ -86,8 +89,23 @@ Task GpuArithmetic::run(std::shared_ptr<Batch> batch) {
   if (batch->calls.empty()) co_return;
   Task on_gpu = thread_.run(queue_, [this, batch] { queue_all(*batch); });
   co_await on_gpu;
-  for (const auto& [offset, bytes] : batch->outputs) {
-    std::ranges::copy(batch->pinned.bytes().subspan(offset, bytes.size()), bytes.begin());
+  batch->deliver();
+}
+
+void GpuArithmetic::finish_alone(double patience_s) {
+  const std::shared_ptr<Batch> batch = std::exchange(batch_, std::make_shared<Batch>());
+  queue_all(*batch);
+  const auto start = Clock::now();
+  for (auto* const event = driver_.record_event(queue_); !driver_.has_passed(event);) {
+    if (seconds_since(start) > patience_s) throw DriverError("the GPU has not finished its work ('timeout')");
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+  batch->deliver();
+}
+
+void GpuArithmetic::Batch::deliver() const {
+  for (const auto& [offset, bytes] : outputs) {
+    std::ranges::copy(pinned.bytes().subspan(offset, bytes.size()), bytes.begin());
   }
 }
 

@@ -26,6 +26,7 @@ class GpuArithmetic final : public Arithmetic {
   void add_dequantised(float weight, std::span<const RunToDecode> runs) override;
   void carry_error(ConstBytes own, std::span<const float> fresh, std::span<float> error) override;
   Task finish() override { return run(std::exchange(batch_, std::make_shared<Batch>())); }
+  void finish_alone(double patience_s) override;
 
  private:
   /// Where a batch's host bytes are on the GPU, while it runs.
@@ -40,6 +41,8 @@ class GpuArithmetic final : public Arithmetic {
     std::vector<std::pair<std::size_t, Bytes>> outputs;  ///< Each with its offset in the staging.
     std::size_t output_bytes = 0;
     Buffer pinned;
+
+    void deliver() const;
   };
 
   /// These two return an offset in the staging.

@@ -40,7 +40,11 @@ std::shared_ptr<CompressionControl::Entry> CompressionControl::add(std::vector<L
   if (ratio) next_review_ = 0;
   if (current_) return entry;
   if (ratio) {
-    set(first_compression_for(*ratio));
+    // Adam takes the noise of a coarse code for the size of its gradients, and remembers that for a thousand steps. So
+    // the steps before the change to updates get the finest one.
+    constexpr double finest_ratio = 4;
+    const bool is_opening = will_review_ && *ratio > strongest_mild_ratio;
+    set(compression_for_ratio(is_opening ? finest_ratio : *ratio, {}, job_.config(), Payloads::gradients));
     return entry;
   }
   // No step has been timed. The time so far is longer than one, so the first steps err on the mild side.
@@ -77,8 +81,12 @@ bool CompressionControl::end_step(bool allows_updates) {
   if (!is_on() || !current_) return false;
   const bool is_auto = !job_.config().compression;
   const auto waited = own_status_page().waited();
-  const auto not_for_link = std::max(std::exchange(waited_before_, waited), waited_at_last_gradient_.load());
-  const double wait_s = std::chrono::duration<double>(waited - not_for_link).count();
+  auto for_link = waited - std::exchange(waited_before_, waited);
+  {
+    const std::lock_guard lock(excuse_mutex_);
+    for_link -= std::min(std::exchange(excused_, {}), for_link);
+  }
+  const double wait_s = std::chrono::duration<double>(for_link).count();
   const auto now = Clock::now();
   const double step_s = seconds_between(std::exchange(step_began_, now), now);
   if (++steps_ <= last_untimed_step()) {
@@ -98,7 +106,12 @@ bool CompressionControl::end_step(bool allows_updates) {
   return true;
 }
 
-void CompressionControl::note_gradient_on_gpu() { waited_at_last_gradient_ = own_status_page().waited(); }
+void CompressionControl::excuse_waits_since(std::chrono::nanoseconds waited) {
+  const std::lock_guard lock(excuse_mutex_);
+  const auto since = std::max(waited, excused_until_);
+  excused_until_ = std::max(since, own_status_page().waited());
+  excused_ += excused_until_ - since;
+}
 
 StepMeasures CompressionControl::measure() {
   LinkUse use;

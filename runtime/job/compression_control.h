@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -33,6 +34,8 @@ class CompressionControl {
   /// For the models whose gradients travel.
   [[nodiscard]] int gradient_bits() const;
 
+  /// Promises that the program calls `end_step`, so that its first compression need not be one that it can keep.
+  void expect_reviews() { will_review_ = true; }
   /// A collective. The job's first model decides the first compression, which is one of gradients.
   std::shared_ptr<Entry> add(std::vector<Layer> layers, const CostModel& costs, bool of_updates = false);
   /// Goes on with a checkpoint's compression.
@@ -41,11 +44,9 @@ class CompressionControl {
   /// For the end of backward. Now and then it is a collective. Returns whether the compression has changed.
   bool end_step(bool allows_updates);
 
-  // A program runs ahead of its GPU, and then waits for it. That is computing, which no code would shorten.
-
-  void note_wait_for_gpu(std::chrono::nanoseconds length) { waited_before_ += length; }
-  /// For any thread, when the GPU has finished a gradient. The step's waits so far have been for that.
-  void note_gradient_on_gpu();
+  /// A program runs ahead of its GPU, and then waits for it. That is computing, which no code would shorten. So any
+  /// thread calls this when the GPU has done some work, with what the status page's `waited` was when it was asked to.
+  void excuse_waits_since(std::chrono::nanoseconds waited);
 
  private:
   [[nodiscard]] std::vector<Workload> workloads() const;
@@ -64,12 +65,16 @@ class CompressionControl {
   std::uint64_t last_change_ = 0;
   bool has_exchanged_updates_ = false;
   bool has_warned_ = false;
+  bool will_review_ = false;
   AutoCompression auto_;
+
+  std::mutex excuse_mutex_;  ///< Guards this group.
+  std::chrono::nanoseconds excused_{};
+  std::chrono::nanoseconds excused_until_{};
 
   // Since the last review:
   Clock::time_point step_began_;
   std::chrono::nanoseconds waited_before_{};
-  std::atomic<std::chrono::nanoseconds> waited_at_last_gradient_{};
   double wait_s_ = 0;
   std::vector<double> computes_s_;
   LinkUse link_before_;

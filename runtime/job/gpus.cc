@@ -53,10 +53,15 @@ Device& Job::open_gpus(const Gpu& given) {
 
 void Job::finish_arithmetic(Device& device) {
   if (!device.is_gpu()) return;
-  const auto before = own_status_page().waited();
-  engine_.run(device.arithmetic().finish(),
-              {turn_channel, [] { return std::string("the arithmetic of compression"); }});
-  compression_.note_wait_for_gpu(own_status_page().waited() - before);
+  // A script may still save its model.
+  if (!engine_.runs_tasks()) return device.arithmetic().finish_alone(config_.timeout_s);
+  wait_for_gpu(device.arithmetic().finish(), "the arithmetic of compression");
+}
+
+void Job::wait_for_gpu(Task task, const std::string& what) {
+  const auto waited = own_status_page().waited();
+  engine_.run(std::move(task), {turn_channel, [&] { return what; }});
+  compression_.excuse_waits_since(waited);
 }
 
 void Job::connect_gpus() {

@@ -16,8 +16,7 @@ void lend_pieces(Job& job, Device& device, Bytes bytes, Access access,
   };
   const std::string what = "a copy of what compression has not sent";
   job.catch_up(device, what);
-  job.engine().run(in_pieces(job.workers().transport().executor(), device, {bytes}, access, in_task),
-                   {turn_channel, [&] { return what; }});
+  job.wait_for_gpu(in_pieces(job.workers().transport().executor(), device, {bytes}, access, in_task), what);
 }
 
 }  // namespace

@@ -69,9 +69,9 @@ class Job {
   /// A collective. The device's work then follows `given.stream`. The first call connects the workers' GPUs.
   Device& open_gpus(const Gpu& given);
   /// Waits until the device has done the work so far. `what` names that in an error.
-  void catch_up(Device& device, const std::string& what) {
-    engine_.run(device.caught_up(), {turn_channel, [&] { return what; }});
-  }
+  void catch_up(Device& device, const std::string& what) { wait_for_gpu(device.caught_up(), what); }
+  /// Runs a task that involves no other rank.
+  void wait_for_gpu(Task task, const std::string& what);
   /// Waits for the results of what the caller has asked of the device's arithmetic.
   void finish_arithmetic(Device& device);
 

@@ -12,7 +12,6 @@ namespace {
 /// From the mildest to the strongest. docs/compression.md has what each costs in loss.
 constexpr auto gradient_ladder = std::to_array<Compression>({{}, {8}, {4}, {2}});
 constexpr auto update_ladder = std::to_array<Compression>({{4, 1}, {2, 1}, {1, 1}});
-constexpr double strongest_mild_ratio = 8;
 
 /// What `auto` may take: all that has been shown to stay within 2% of the exact loss, for that many workers.
 std::vector<Compression> ladder_for(int workers, Payloads payloads) {
@@ -95,11 +94,6 @@ Compression compression_for_ratio(double ratio, std::span<const Workload> models
     if (bytes_under(gradients, models, config) <= update_bytes) return gradients;
   }
   return updates;
-}
-
-Compression first_compression_for(double ratio) {
-  // Adam takes the noise of a coarse code for the size of its gradients, and remembers that for a thousand steps.
-  return compression_for_ratio(ratio > strongest_mild_ratio ? 4 : ratio, {}, {}, Payloads::gradients);
 }
 
 Compression compression_for_link(double compute_s, std::span<const Workload> models, const Config& config,

@@ -20,13 +20,12 @@ struct Workload {
 /// have come to differ, so equal gradients would no longer keep the replicas equal.
 enum class Payloads : std::uint8_t { gradients, either, updates };
 
+constexpr double strongest_mild_ratio = 8;
+
 /// The mildest compression that sends at most 1 / `ratio` of float32's bytes, or else the strongest of gradients.
 /// Above 8 that takes updates, unless the models' factors make gradients as small.
 Compression compression_for_ratio(double ratio, std::span<const Workload> models, const Config& config,
                                   Payloads payloads);
-
-/// For the steps before it is known whether updates can travel.
-Compression first_compression_for(double ratio);
 
 /// The mildest compression under which a step that computes for `compute_s` hardly waits, or else the strongest that
 /// `auto` may take.

@@ -264,6 +264,11 @@ void Engine::wait(const std::function<bool()>& done, const Awaited& awaited) {
   wait_as(poll_lock, done, awaited);
 }
 
+bool Engine::runs_tasks() {
+  const PollLock poll_lock(*this);
+  return !closed_ && liveness_.phase() == Phase::running;
+}
+
 void Engine::run(Task task, const Awaited& awaited) {
   bool done = false;
   PollLock poll_lock(*this);

@@ -73,6 +73,8 @@ class Engine {
   /// For listeners: the others are still training, so the waits so far are no stall.
   void excuse_waits() { last_excuse_ = Clock::now(); }
 
+  /// Whether the job has neither failed nor ended.
+  [[nodiscard]] bool runs_tasks();
   void start(Task task);
   /// Ends the nap of whoever polls, since the completion queue has news.
   void notify();

@@ -73,6 +73,7 @@ void Bucket::start(const Gradient& gradient, std::int64_t samples) {
   Task staged = device_.caught_up();
   travelling_ = true;
   started_ = Clock::now();
+  if (device_.is_gpu()) waited_at_start_ = own_status_page().waited();
   job_.engine().start(exchange(shared_from_this(), std::move(staged), std::move(payload)));
 }
 
@@ -106,7 +107,7 @@ void Bucket::record_span(Span::Kind kind, Clock::time_point begin) {
 Task Bucket::exchange(std::shared_ptr<Bucket> self, Task staged, ByteString mine) {
   // A program runs far ahead of its GPU. The roll call says that the values are really there.
   co_await staged;
-  if (self->device_.is_gpu()) self->job_.compression().note_gradient_on_gpu();
+  if (self->device_.is_gpu()) self->job_.compression().excuse_waits_since(self->waited_at_start_);
   write_bytes(mine, self->scheme_->metadata());
   const auto ready = Clock::now();
   Task roll_call = self->job_.workers().allgather(self->id(0), std::move(mine), self->roll_call_);

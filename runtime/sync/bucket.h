@@ -82,6 +82,7 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   std::size_t pushed_ = 0;
   bool travelling_ = false;
   Clock::time_point started_;
+  std::chrono::nanoseconds waited_at_start_{};
   bool stops_ = false;
   std::atomic<bool> arrived_ = false;
   std::atomic<std::uint64_t> finished_steps_ = 0;

@@ -81,7 +81,10 @@ void UpdateExchange::note_updates(Places places, std::span<const Adaptation> ada
     Adaptation adaptation = adaptations[index++];
     const bool has_gain = adaptation.forgetting > 0;
     if (progress_.follows_updates) adaptation.forgetting = std::max(adaptation.forgetting, 0.05);
-    const Range values = weights_.members().at(place.member).values;
+    const SplitWeights::Member& member = weights_.members().at(place.member);
+    // The rounding of a 16-bit weight would outweigh what is left of an update without its momentum.
+    if (is_half(member.dtype)) adaptation.momentum = 0;
+    const Range values = member.values;
     for (std::size_t group = groups_of(values).begin; group < groups_of(values).end; ++group) {
       const Range part{std::max(values.begin, ranges_[group].begin), std::min(values.end, ranges_[group].end)};
       for (std::size_t number = 0; has_gain && number < Gain::probe_count; ++number) {

@@ -50,7 +50,7 @@ class POSEIDON_API UpdateExchange {
   /// For the end of backward, when no round is due. Now and then it is a collective. Returns whether a round is due.
   /// With no samples, this worker's next updates are dropped.
   bool end_step(Places places, std::int64_t samples);
-  /// For a program that has updated its weights before `end_step`: this comes first, and then `note_update`.
+  /// For a program that has updated its weights before `end_step`: this comes first, and then `note_updates`.
   void set_samples(std::int64_t samples) { samples_ = samples; }
   /// Whether the next `end_step` may read and write the tensors. Otherwise it needs no places.
   [[nodiscard]] bool may_settle() const { return channel_ == 0 || progress_.is_asked_to_settle; }

@@ -42,7 +42,7 @@ def adaptation_of(optimizer: Optimizer, group: dict[str, Any], steps: int) -> Ad
         return NO_ADAPTATION
     counts = (optimizer.state[each].get("step", steps) for each in group["params"] if each in optimizer.state)
     own_steps = float(next(counts, steps))
-    momentum, kept = 0, group.get("alpha", group.get("rho", 1))
+    momentum, kept = group.get("beta1"), group.get("alpha", group.get("rho", 1))
     if "betas" in group:
         momentum, kept = group["betas"][0] if "eps" in group else 0, group["betas"][-1]
     elif "alpha" in group:

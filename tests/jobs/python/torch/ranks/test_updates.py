@@ -278,6 +278,16 @@ def test_a_module_that_outlives_its_wrapper_is_made_equal(session):
     assert_near(module, exact_after(5), 0.1)
 
 
+@pytest.mark.parametrize("anywhere", ["GPU"], indirect=True)
+def test_a_model_is_saved_after_closing_the_session(session, anywhere):
+    """As after a failure, no task runs any more."""
+    model = DataParallel(mlp())
+    train(model, [sgd(model.parameters())], range(5))
+    session.close()
+    model.state_dict()
+    assert_near(model, exact_after(5), 0.1)
+
+
 def test_a_model_that_cannot_exchange_updates_is_refused_with_the_remedy():
     with pytest.raises(poseidon.Error, match="'0.weight' is not of 32 or 16 bits .* Set 'compression' to 8 or less"):
         loss_of(DataParallel(mlp().double()), 0, 0)
