@@ -136,7 +136,9 @@ Task coded_allreduce(const Communicator& workers, const Round& round, std::size_
                      std::uint64_t& bytes_sent) {
   CodedAllreduce allreduce(workers, round, count, coder, bytes_sent);
   const std::size_t run_values = coder.message_values();
-  const std::size_t open_runs = std::max<std::size_t>(open_code_bytes / coder.most_bytes(run_values), 1);
+  // Workers may have different numbers of lanes: the first slice that is not finished is open on all.
+  const std::size_t open_bytes = open_code_bytes + workers.transport().flight_bytes();
+  const std::size_t open_runs = std::max<std::size_t>(open_bytes / coder.most_bytes(run_values), 1);
   const std::size_t lanes = std::min(open_runs, count / run_values) + 1;
   Latch done;
   for (std::size_t lane = 0; lane < lanes; ++lane) workers.transport().executor().spawn(allreduce.run_lane(), done);

@@ -1,8 +1,8 @@
 #include "core/keeper/connections.h"
 
 #include <linux/sockios.h>
+#include <linux/tcp.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -13,6 +13,7 @@
 #include <array>
 #include <climits>
 #include <cmath>
+#include <cstdint>
 #include <cstring>
 #include <filesystem>
 #include <optional>
@@ -23,6 +24,7 @@ namespace poseidon {
 namespace {
 
 constexpr int tcp_rto_max_ms = 44;  // Older headers lack its name.
+constexpr int tcp_established = 1;  // The header with its name clashes with the one that has all of `tcp_info`.
 constexpr double first_pause_s = 0.2;
 constexpr int longest_pause_s = 120;
 /// Longer than from one heartbeat to the next.
@@ -49,7 +51,7 @@ std::map<ino_t, int> open_connections() {
     const int file = std::stoi(entry.path().filename());
     const std::optional<tcp_info> info = tcp_info_of(file);
     struct stat status {};
-    if (info && info->tcpi_state == TCP_ESTABLISHED && fstat(file, &status) == 0) sockets[status.st_ino] = file;
+    if (info && info->tcpi_state == tcp_established && fstat(file, &status) == 0) sockets[status.st_ino] = file;
   }
   return sockets;
 }
@@ -116,6 +118,15 @@ double Connections::retry_pause_s() const {
     pause_s = std::max(pause_s, std::min(outage_s + shortest_outage_s, limit_ms / 1000.0));
   }
   return pause_s;
+}
+
+double Connections::round_trip_s() const {
+  std::uint32_t longest_us = 0;
+  for (const int socket : sockets_) {
+    const std::optional<tcp_info> info = tcp_info_of(socket);
+    if (info && info->tcpi_min_rtt != UINT32_MAX) longest_us = std::max(longest_us, info->tcpi_min_rtt);
+  }
+  return longest_us / 1e6;
 }
 
 }  // namespace poseidon

@@ -26,6 +26,8 @@ class Connections {
   /// The longest pause that TCP may now be making, on either side, before it tries again. It is 0 while all peers'
   /// hosts answer.
   [[nodiscard]] double retry_pause_s() const;
+  /// The longest of their round trips. Each is the shortest that Linux has seen in five minutes, so no queue is in it.
+  [[nodiscard]] double round_trip_s() const;
 
  private:
   std::map<ino_t, int> earlier_;

@@ -41,6 +41,9 @@ struct MessageId {
   auto operator<=>(const MessageId&) const = default;
 };
 
+/// The tag of a packet of control messages, which may have none. Any other is one that the receiver has granted.
+constexpr int control_tag = 0;
+
 /// The lower one gets the link first.
 using Priority = std::int64_t;
 

@@ -185,6 +185,7 @@ class MpiWire final : public Wire {
 
   void secure(double timeout_s) override { connections_.adopt(timeout_s); }
   [[nodiscard]] double recovery_s() const override { return connections_.retry_pause_s(); }
+  [[nodiscard]] double round_trip_s() const override { return connections_.round_trip_s(); }
 
   void before_mpi_ends(const std::function<void()>& action) override {
     *before_mpi_ends_ = [this, action] {

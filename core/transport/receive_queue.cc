@@ -35,7 +35,7 @@ void ReceiveQueue::accept(const Wire::Packet& packet) {
     if (!peer.is_local) due_network_bytes_ -= packet.size_bytes;
     if (slot.message.into != nullptr) arrival.bytes = {slot.message.into + arrival.offset, packet.size_bytes};
   }
-  if (arrival.bytes.empty()) {
+  if (arrival.bytes.empty() && packet.size_bytes > 0) {
     arrival.scratch = scratch_.take(packet.size_bytes);
     arrival.bytes = arrival.scratch.bytes().first(packet.size_bytes);
   }

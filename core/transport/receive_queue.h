@@ -13,9 +13,6 @@
 
 namespace poseidon {
 
-/// The tag of a packet of control messages. Any other tag is one that the receiver has granted to a message.
-constexpr int control_tag = 0;
-
 class ReceiveQueue {
  public:
   using ControlHandler = std::function<void(int peer, ConstBytes packet)>;

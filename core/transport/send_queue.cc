@@ -11,6 +11,17 @@ SendQueue::SendQueue(Wire& wire, Timeline& timeline, const Pacing& network, cons
   for (Peer& peer : peers_) peer.link = &network_;
 }
 
+void SendQueue::set_network_pacing(const Pacing& pacing, double bytes_per_s) {
+  network_.pacing = pacing;
+  network_.flight.set_rate(bytes_per_s);
+  measure_round_trip(Clock::now());
+}
+
+void SendQueue::measure_round_trip(Clock::time_point now) {
+  network_.flight.set_round_trip(wire_.round_trip_s());
+  round_trip_measured_ = now;
+}
+
 void SendQueue::add(const Outgoing& message, Latch& done) {
   if (message.bytes.empty()) return;
   done.add();
@@ -57,7 +68,7 @@ SendQueue::Peer* SendQueue::next_peer() {
   Peer* best = nullptr;
   for (const int rank : sendable_peers_) {
     Peer& peer = peers_[rank];
-    if (peer.link->unconfirmed_bytes >= peer.link->pacing.window_bytes) continue;
+    if (peer.link->is_full()) continue;
     if (best == nullptr || order(peer) < order(*best)) best = &peer;
   }
   return best;
@@ -77,28 +88,39 @@ void SendQueue::send_fragment(Peer& peer) {
 
   peer.last_turn = ++counter_;
   peer.burst_bytes += fragment.size();
-  const std::size_t to_confirm = peer.burst_bytes >= pacing.burst_bytes ? std::exchange(peer.burst_bytes, 0) : 0;
-  // The burst's earlier fragments may have crossed long ago, if the link was idle.
-  const bool was_idle = peer.link->unconfirmed_bytes == 0;
-  const std::size_t timed_bytes = was_idle ? fragment.size() : to_confirm;
-  if (was_idle && to_confirm > 0) peer.link->busy_since = Clock::now();
-  peer.unconfirmed_bytes += to_confirm;
-  peer.link->unconfirmed_bytes += to_confirm;
+  const Wire::Done confirmed = peer.burst_bytes >= pacing.burst_bytes ? end_burst(peer, fragment.size()) : nullptr;
+  // On a long link, a fragment that waited for the confirmation would keep its message from ending for a round trip.
+  const bool asks_apart = confirmed && peer.link->flight.bytes() > pacing.burst_bytes;
+  const bool asks = confirmed && !asks_apart;
 
-  wire_.send(message.peer, *entry.tag, fragment, to_confirm > 0,
-             [this, &peer, link = peer.link, &entry, to_confirm, timed_bytes] {
-               peer.unconfirmed_bytes -= to_confirm;
-               link->unconfirmed_bytes -= to_confirm;
-               if (to_confirm > 0) {
-                 const auto now = Clock::now();
-                 link->use.busy_s += seconds_between(std::exchange(link->busy_since, now), now);
-                 link->use.bytes += timed_bytes;
-               }
-               if (cancelled_ || --entry.fragments_on_wire > 0 || entry.sent_bytes < entry.message.bytes.size()) return;
-               entry.done->count_down();
-               timeline_.close_message(entry.message.id);
-               peer.entries.erase(MessageId(entry.message.id));
-             });
+  wire_.send(message.peer, *entry.tag, fragment, asks, [this, &peer, &entry, confirmed = asks ? confirmed : nullptr] {
+    if (confirmed) confirmed();
+    if (cancelled_ || --entry.fragments_on_wire > 0 || entry.sent_bytes < entry.message.bytes.size()) return;
+    entry.done->count_down();
+    timeline_.close_message(entry.message.id);
+    peer.entries.erase(MessageId(entry.message.id));
+  });
+  if (asks_apart) wire_.send(message.peer, control_tag, {}, /*confirm=*/true, confirmed);
+}
+
+Wire::Done SendQueue::end_burst(Peer& peer, std::size_t fragment_bytes) {
+  Link& link = *peer.link;
+  const std::size_t burst_bytes = std::exchange(peer.burst_bytes, 0);
+  // The burst's earlier fragments may have crossed long ago, if the link was idle.
+  const bool was_idle = link.unconfirmed_bytes == 0;
+  const std::size_t timed_bytes = was_idle ? fragment_bytes : burst_bytes;
+  if (was_idle) link.flight.begin(link.busy_since = Clock::now());
+  peer.unconfirmed_bytes += burst_bytes;
+  link.unconfirmed_bytes += burst_bytes;
+  return [this, &peer, &link, burst_bytes, timed_bytes] {
+    const auto now = Clock::now();
+    if (&link == &network_ && seconds_between(round_trip_measured_, now) > 1) measure_round_trip(now);
+    link.flight.confirm(now, timed_bytes, link.is_full());
+    peer.unconfirmed_bytes -= burst_bytes;
+    link.unconfirmed_bytes -= burst_bytes;
+    link.use.busy_s += seconds_between(std::exchange(link.busy_since, now), now);
+    link.use.bytes += timed_bytes;
+  };
 }
 
 bool SendQueue::pump() {

@@ -9,6 +9,7 @@
 
 #include "core/base/clock.h"
 #include "core/base/task.h"
+#include "core/transport/flight.h"
 #include "core/transport/message.h"
 #include "core/transport/timeline.h"
 #include "core/transport/wire.h"
@@ -20,8 +21,9 @@ struct Pacing {
   std::size_t fragment_bytes = 0;
   /// After so many bytes, a peer is asked to confirm that they have come.
   std::size_t burst_bytes = 0;
-  /// The most that awaits confirmation, from all peers together. Bytes on the wire cannot be overtaken, so this is
-  /// what a more urgent message may have to wait for; it must also last while the progress thread sleeps.
+  /// The most that awaits confirmation, from all peers together, beyond the link's `Flight`. Bytes on the wire cannot
+  /// be overtaken, so a more urgent message may have to wait for these. They must also last while the progress thread
+  /// sleeps.
   std::size_t window_bytes = 0;
 };
 
@@ -39,7 +41,8 @@ class SendQueue {
 
   /// Ranks on this host have a window of their own, since they do not use the link.
   void set_local(int peer) { peers_[peer].link = &memory_; }
-  void set_network_pacing(const Pacing& pacing) { network_.pacing = pacing; }
+  /// The rate is the flight's first guess.
+  void set_network_pacing(const Pacing& pacing, double bytes_per_s);
   [[nodiscard]] const Pacing& network_pacing() const { return network_.pacing; }
 
   void add(const Outgoing& message, Latch& done);
@@ -50,6 +53,7 @@ class SendQueue {
   bool pump();
 
   [[nodiscard]] std::size_t unconfirmed_network_bytes() const { return network_.unconfirmed_bytes; }
+  [[nodiscard]] std::size_t network_flight_bytes() const { return network_.flight.bytes(); }
   [[nodiscard]] LinkUse network_use() const { return network_.use; }
   [[nodiscard]] bool has_message(int peer, Channel channel) const;
   /// Drops every message, without telling those who wait. Fragments on the wire stay there.
@@ -61,6 +65,9 @@ class SendQueue {
     std::size_t unconfirmed_bytes = 0;
     LinkUse use = {};
     Clock::time_point busy_since = {};
+    Flight flight = {};
+
+    [[nodiscard]] bool is_full() const { return unconfirmed_bytes >= pacing.window_bytes + flight.bytes(); }
   };
 
   /// Made by the message or by its grant, whichever comes first.
@@ -87,6 +94,9 @@ class SendQueue {
   void queue_if_sendable(Entry& entry);
   Peer* next_peer();
   void send_fragment(Peer& peer);
+  /// Returns what to do when the peer has confirmed its burst, which ends with that fragment.
+  Wire::Done end_burst(Peer& peer, std::size_t fragment_bytes);
+  void measure_round_trip(Clock::time_point now);
 
   Wire& wire_;
   Timeline& timeline_;
@@ -94,6 +104,7 @@ class SendQueue {
   Link memory_;
   std::vector<Peer> peers_;
   std::set<int> sendable_peers_;
+  Clock::time_point round_trip_measured_;
   std::uint64_t counter_ = 0;
   bool cancelled_ = false;
 };

@@ -126,7 +126,7 @@ Transport::Activity Transport::poll() {
 
 void Transport::set_link_rate(double bytes_per_s) {
   link_bytes_per_s_ = bytes_per_s;
-  send_queue_.set_network_pacing(network_pacing(bytes_per_s));
+  send_queue_.set_network_pacing(network_pacing(bytes_per_s), bytes_per_s);
 }
 
 void Transport::send_link_rate(int peer) { send_control(peer, {link_rate_channel}, bytes_of_value(link_bytes_per_s_)); }

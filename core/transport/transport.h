@@ -69,6 +69,8 @@ class Transport {
   /// For how long the link stays busy without another poll.
   [[nodiscard]] std::chrono::nanoseconds link_reserve() const;
 
+  /// See flight.h. An exchange that opens only a part of its messages at a time needs so many bytes more.
+  [[nodiscard]] std::size_t flight_bytes() const { return send_queue_.network_flight_bytes(); }
   [[nodiscard]] LinkUse link_use() const { return send_queue_.network_use(); }
   [[nodiscard]] std::uint64_t packets_from(int peer) const { return receive_queue_.packets_from(peer); }
   /// The peers from which a control message is expected on the channel.

@@ -42,6 +42,8 @@ class Wire {
   virtual void secure(double /*timeout_s*/) {}
   /// How long after an outage the wire may still be silent. It is 0 while there is none.
   [[nodiscard]] virtual double recovery_s() const { return 0; }
+  /// To the farthest peer, without any time in queues. It is 0 if the wire cannot tell.
+  [[nodiscard]] virtual double round_trip_s() const { return 0; }
 
   /// `action` runs if the program finalises MPI before it has closed the wire, while MPI still works.
   virtual void before_mpi_ends(const std::function<void()>& /*action*/) {}

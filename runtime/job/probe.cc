@@ -28,13 +28,18 @@ class Probe {
  public:
   explicit Probe(Job& job) : job_(job) { grow_to(probe_bytes); }
 
+  /// One way. A single trip could be short, for the worker that has started it late.
   double latency_s() {
-    return best_s(8, [&] { job_.collectives().allgather_bytes(probe_call); });
+    const auto there_and_back = [&] {
+      for (int trip = 0; trip < 2; ++trip) job_.collectives().allgather_bytes(probe_call);
+    };
+    return best_s(4, there_and_back) / 2;
   }
 
   /// Sends more and more round the ring, until it takes long enough to hide the latency and a switch's buffers.
-  double link_bytes_per_s() {
-    constexpr double long_enough_s = 0.025;
+  double link_bytes_per_s(double latency_s) {
+    // TCP takes two round trips to let four times as much through, so a shorter transfer may not have filled the link.
+    const double long_enough_s = std::max(0.025, 8 * latency_s);
     const bool crosses_link =
         std::ranges::count(job_.workers().hosts(), job_.workers().hosts().front()) < job_.workers().size();
     // Paced for a slow link, the transport would measure its own pace.
@@ -53,7 +58,8 @@ class Probe {
       // Once more, so that one hiccup does not decide the plan.
       if (is_last && seconds < 8 * long_enough_s) seconds = std::min(seconds, best_s(1, shift));
       if (seconds <= long_enough_s && size_bytes < most_bytes) continue;
-      const double rate = static_cast<double>(size_bytes) / seconds;
+      // The grant and the data have each made one trip.
+      const double rate = static_cast<double>(size_bytes) / std::max(seconds - 2 * latency_s, seconds / 2);
       if (crosses_link) set_link_rate(rate);
       return rate;
     }
@@ -152,7 +158,8 @@ const Rates& Job::rates() {
     return rates_.emplace(
         Rates{.gemm_flops_per_s = probe.gemm_flops_per_s(), .add_bytes_per_s = probe.add_bytes_per_s()});
   }
-  return rates_.emplace(Rates{probe.latency_s(), probe.link_bytes_per_s(), probe.gemm_flops_per_s(),
+  const double latency_s = probe.latency_s();
+  return rates_.emplace(Rates{latency_s, probe.link_bytes_per_s(latency_s), probe.gemm_flops_per_s(),
                               probe.add_bytes_per_s(),
                               find_unlike_rounding(*this, host_device().kind(), checksum_of_products())});
 }

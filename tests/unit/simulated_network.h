@@ -39,6 +39,8 @@ class SimulatedNetwork {
 
   /// The fragments so far, in the order in which they were sent.
   std::vector<Sent> fragments;
+  /// What the wire says of itself. It delays nothing.
+  double round_trip_s = 0;
 
  private:
   class Port final : public Wire {
@@ -76,6 +78,7 @@ class SimulatedNetwork {
       for (const Done& done : std::exchange(finished_, {})) done();
     }
     [[nodiscard]] bool drained() const override { return finished_.empty(); }
+    [[nodiscard]] double round_trip_s() const override { return network_.round_trip_s; }
     void close() override {}
 
    private:

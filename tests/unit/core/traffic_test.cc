@@ -66,6 +66,24 @@ TEST(Transport, AReceiverThatIsNotReadyHoldsUpNobody) {
   EXPECT_EQ(sent_bytes, wanted.bytes.size());
 }
 
+TEST(Transport, FillsALongLinkAndEndsAMessageWithoutWaitingForItsConfirmation) {
+  for (const double round_trip_s : {0.0, 0.02}) {
+    SimulatedNetwork network(2, 1);
+    network.round_trip_s = round_trip_s;
+    network[0].set_link_rate(125e6);
+    Stream stream(1, 0, 6'000'000);
+    stream.receive(network);
+    network[1].poll();
+    stream.send(network, 0);
+    for (int poll = 0; poll < 100; ++poll) network[0].poll();
+    std::size_t sent_bytes = 0;
+    for (const auto& fragment : network.fragments) sent_bytes += fragment.size_bytes;
+    EXPECT_NEAR(static_cast<double>(sent_bytes), round_trip_s > 0 ? 6e6 : 2.1e6, 2e5);
+    EXPECT_EQ(network[0].busy_peers(stream.id.channel).empty(), round_trip_s > 0);
+    EXPECT_TRUE(network.run_until([&] { return stream.complete() && network[0].drained(); }));
+  }
+}
+
 TEST(Transport, SleepsThroughTrafficOnlyOnceTheLinkIsMeasured) {
   SimulatedNetwork network(2, 1);
   Stream stream(1, 0, 8 * mebibyte);
