@@ -62,8 +62,8 @@ def _common_gpu(parameters: Iterable[Tensor]) -> int | None:
 class Tensors:
     """One that has been converted, moved or resized since counts as dropped.
 
-    The runtime works on one device. If some models are on the CPU, that is the host, and a parameter on a GPU has a copy
-    there. `wanted` holds identities, and the addresses of the other parameters are 0.
+    The runtime works on one device. If some models are on the CPU, that is the host, and a parameter on a GPU has a
+    copy there. `wanted` holds identities, and the addresses of the other parameters are 0.
     """
 
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
