@@ -1,7 +1,7 @@
 // The scheme `allreduce`: the workers sum among themselves. On the host it takes any type and operation, so it also
 // serves `Session::allreduce`.
 #include "allreduce/algorithms.h"
-#include "core/code/quantiser.h"
+#include "allreduce/estimate.h"
 #include "core/device/device.h"
 #include "core/gpu/nccl_group.h"
 #include "core/math/tensor_view.h"
@@ -16,7 +16,7 @@ class AllreduceScheme final : public Scheme {
       : workers_(context.workers), device_(context.device), code_(context.code), error_(context.error) {
     // Here and not in a task, since it may call a GPU's driver.
     Arithmetic& arithmetic = device_.task_arithmetic();
-    if (code_.bits > 0 && device_.is_gpu()) static_cast<void>(arithmetic.scratch(arithmetic.batch_values()));
+    if (quantises_on_device() && device_.is_gpu()) static_cast<void>(arithmetic.scratch(arithmetic.batch_values()));
   }
 
   void stage(const Gradient& gradient) override {
@@ -31,41 +31,74 @@ class AllreduceScheme final : public Scheme {
     return {bytes.begin(), bytes.end()};
   }
 
+  /// A lossy code is of weighted values.
+  [[nodiscard]] bool starts_ahead() const override {
+    return !device_.is_gpu() && !quantises_on_device() && !rides_in_roll_call();
+  }
+
   Task exchange(const Round& round) override {
-    if (!round.anyone_contributes() || workers_.size() == 1) co_return;
+    if (workers_.size() == 1 || round.is_void()) co_return;
     if (rides_in_roll_call()) {
       sum_roll_call(round);
-    } else if (code_.bits > 0) {
-      const auto coder = make_quantiser(workers_, round, device_.task_arithmetic(), values_, code_.bits, error_);
-      Task coded = coded_allreduce(workers_, round, values_.count(), *coder, bytes_sent_);
+    } else if (!device_.is_gpu()) {
+      Task on_host = reduce(round, values_, 0);
+      co_await on_host;
+    } else if (quantises_on_device()) {
+      Task coded = reduce_among(workers_, round, values_, device_, 0);
       co_await coded;
-    } else if (NcclGroup* nccl_group = device_.nccl_group()) {
+    } else if (NcclGroup* nccl_group = nccl_group_among(workers_, device_)) {
       Task over_nccl = nccl_group->allreduce(round, values_, bytes_sent_);
       co_await over_nccl;
     } else {
-      const Access access = round.weights[workers_.me()] != 0 ? Access::update : Access::write;
+      const Access access = round.contributes(workers_.me()) ? Access::update : Access::write;
       Task over_mpi = in_pieces(workers_.transport().executor(), device_, {bytes_of(values_)}, access,
-                                [&](std::uint64_t number, Bytes piece) { return reduce(round, number, piece); });
+                                [&](std::uint64_t number, Bytes piece) { return reduce_piece(round, number, piece); });
       co_await over_mpi;
     }
   }
 
  private:
-  Task reduce(Round round, std::uint64_t number, Bytes piece) {
+  /// Among sites it is their sums that are coded, and those are on the host.
+  [[nodiscard]] bool quantises_on_device() const { return code_.bits > 0 && !workers_.spans_sites(); }
+
+  Task reduce_piece(Round round, std::uint64_t number, Bytes piece) {
     round.id = round.id.plus(number);
-    const Tensor values(piece.data(), values_.dtype,
-                        {static_cast<std::int64_t>(piece.size() / size_of(values_.dtype))});
+    const std::size_t value_bytes = size_of(values_.dtype);
+    const Tensor values(piece.data(), values_.dtype, {static_cast<std::int64_t>(piece.size() / value_bytes)});
+    Task whole = reduce(round, values, piece_offset_bytes(number) / value_bytes);
+    co_await whole;
+  }
+
+  /// For values on the host. `first` is where they start among all of the tensor's.
+  Task reduce(const Round& round, const Tensor& values, std::size_t first) {
+    if (!workers_.spans_sites()) return reduce_among(workers_, round, values, host_device(), first);
+    const auto among_relays = [this, first](const Communicator& relays, const Round& theirs, Tensor sums,
+                                            std::size_t offset) {
+      return reduce_among(relays, theirs, std::move(sums), host_device(), first + offset);
+    };
+    return site_allreduce(workers_, round, values, among_relays, code_.bits > 0 ? code_.share : 1, bytes_sent_);
+  }
+
+  Task reduce_among(const Communicator& members, const Round& round, Tensor values, Device& device, std::size_t first) {
     std::unique_ptr<Coder> coder;
-    if (code_.packing != Packing::none) coder = make_packer(workers_, round, values, code_.packing);
-    const auto uncoded = is_half(values.dtype) ? direct_allreduce : ring_allreduce;
-    Task algorithm = coder ? coded_allreduce(workers_, round, values.count(), *coder, bytes_sent_)
-                           : uncoded(workers_, round, values, bytes_sent_);
+    const bool halves = goes_by_halving(values.size_bytes(), members.size());
+    if (code_.bits > 0) {
+      coder = make_quantiser(members, round, device.task_arithmetic(), values, code_.bits,
+                             error_.subspan(first, values.count()));
+    } else if (code_.packing != Packing::none && !halves) {
+      coder = make_packer(members, round, values, code_.packing);
+    }
+    auto uncoded = is_half(values.dtype) ? direct_allreduce : ring_allreduce;
+    if (halves) uncoded = halving_allreduce;
+    if (members.size() == 2 && values.size_bytes() <= most_swapped_bytes) uncoded = swap_allreduce;
+    Task algorithm = coder ? coded_allreduce(members, round, values.count(), *coder, bytes_sent_)
+                           : uncoded(members, round, values, bytes_sent_);
     co_await algorithm;
   }
 
   /// So few values cost latency alone, and the roll call has already paid for that.
   [[nodiscard]] bool rides_in_roll_call() const {
-    return !device_.is_gpu() && code_.bits == 0 && workers_.size() > 1 &&
+    return !device_.is_gpu() && code_.bits == 0 && workers_.size() > 2 &&
            values_.size_bytes() * (workers_.size() - 1) <= roll_call_bytes;
   }
 
@@ -86,50 +119,6 @@ class AllreduceScheme final : public Scheme {
   Tensor values_;
   bool has_values_ = false;
 };
-
-Code code_for(const Layer& layer, const CostModel& costs) {
-  // Packed exponents save an eighth of the bytes, for a core's time. On faster links, backward hides that much anyway.
-  constexpr double slow_link_bytes_per_s = 250e6 / 8;
-  const DType dtype = layer.weights.dtype;
-  if (costs.workers == 1) return {};
-  if (const int bits = costs.lossy_bits(layer); bits > 0) {
-    return {.bits = bits,
-            .share = static_cast<double>(quantised_bytes(bits, layer.weights.count())) / layer.size_bytes()};
-  }
-  if (costs.one_host || costs.uses_nccl() || (dtype != DType::float32 && dtype != DType::bfloat16)) return {};
-  const bool packs_exponents = costs.rates.link_bytes_per_s < slow_link_bytes_per_s;
-  const auto own_bits = static_cast<double>(8 * size_of(dtype));
-  const double part_bits = layer.fits_16_bits ? 16 : own_bits;
-  const double mean_bits = costs.workers == 2 ? part_bits : own_bits;
-  const double share = ((part_bits + mean_bits) / 2 - (packs_exponents ? 4 : 0)) / own_bits;
-  // The ring leaves a host once, but coded values leave it once for each of its workers.
-  if (share * costs.direct_crossings() >= 1) return {};
-  return {.packing = packs_exponents ? Packing::exponents : Packing::narrow, .share = share};
-}
-
-Cost estimate_allreduce(const Layer& layer, const CostModel& costs) {
-  const double share_bytes = layer.size_bytes() * (costs.workers - 1) / costs.workers;
-  // Over NCCL, the sums of a 16-bit type travel as float32.
-  const double sent_bytes = share_bytes * (costs.uses_nccl() && is_half(layer.weights.dtype) ? 3 : 2);
-  const double trips = (opening_trips + 2 * (costs.workers - 1)) * costs.latency_share(layer);
-  Cost cost{.worker_link_s = sent_bytes / costs.rates.link_bytes_per_s,
-            .product_s = costs.rebuild_s(layer, layer.most_rows),
-            .adding_s = share_bytes / costs.rates.add_bytes_per_s,
-            .latency_s = trips * costs.rates.latency_s,
-            .bytes_sent = sent_bytes,
-            .memory_bytes = costs.fused_bytes(layer),
-            .code = code_for(layer, costs)};
-  if (cost.code.bits == 0 && cost.code.packing == Packing::none) return cost;
-
-  // A code takes as long as so many sums. Values are packed on the host, and rounded on their own device.
-  const double sums = cost.code.bits > 0 ? 6 : 2;
-  cost.bytes_sent = 2 * share_bytes * cost.code.share;
-  cost.worker_link_s = cost.bytes_sent * costs.direct_crossings() / costs.host.link_bytes_per_s;
-  cost.adding_s = sums * share_bytes / (cost.code.bits > 0 ? costs.rates : costs.host).add_bytes_per_s;
-  const double share = cost.code.bits > 0 ? 1 : costs.latency_share(layer);
-  cost.latency_s = (opening_trips + (costs.workers == 2 ? 1 : 2)) * share * costs.host.latency_s;
-  return cost;
-}
 
 }  // namespace
 

@@ -42,7 +42,6 @@ class CodedAllreduce {
   };
 
   [[nodiscard]] bool is_pair() const { return workers_.size() == 2; }
-  [[nodiscard]] bool contributes(int worker) const { return round_.weights[worker] != 0; }
 
   [[nodiscard]] Range run_of(Range chunk, std::size_t slice) const {
     const std::size_t run_values = coder_.message_values();
@@ -57,10 +56,10 @@ class CodedAllreduce {
   void receive(Stage& stage, int worker, Range range) {
     SizedMessage& message = add_message(stage, range);
     stage.by_worker[worker] = &message;
-    workers_.transport().receive(message.from(workers_.peer(worker), stage.id), stage.received);
+    workers_.transport().receive(eager(message.from(workers_.peer(worker), stage.id)), stage.received);
   }
   void send(const Stage& stage, int worker, const SizedMessage& message, Latch& sent) {
-    workers_.transport().send(message.to(workers_.peer(worker), stage.id, round_.priority), sent);
+    workers_.transport().send(eager(message.to(workers_.peer(worker), stage.id, round_.priority)), sent);
     bytes_sent_ += message.content().size();
   }
   SizedMessage& encode_own(Stage& stage, Range range) {
@@ -75,13 +74,14 @@ class CodedAllreduce {
     const int me = workers_.me();
     Stage stage{round_.id.plus(slice)};
     Latch sent;
-    if (contributes(1 - me)) receive(stage, 1 - me, range);
-    if (contributes(me)) {
+    if (round_.contributes(me)) {
       SizedMessage& own = encode_own(stage, range);
       stage.by_worker[me] = &own;
       co_await coder_.finish();
       send(stage, 1 - me, own, sent);
     }
+    co_await round_.roll_call;
+    if (round_.contributes(1 - me)) receive(stage, 1 - me, range);
     co_await stage.received;
     coder_.take_mean(range, stage.codes());
     co_await coder_.finish();
@@ -96,14 +96,17 @@ class CodedAllreduce {
     Stage means{round_.id.plus(2 * slice + 1)};
     Latch sent;
     for (int position = 0; position < workers_.size(); ++position) {
-      const int worker = workers_.in_ring(position);
-      if (position == own_position) continue;
-      if (contributes(worker)) receive(parts, worker, own);
-      receive(means, worker, run_at(position));
-      if (!contributes(workers_.me())) continue;
+      if (position == own_position || !round_.contributes(workers_.me())) continue;
       const SizedMessage& part = encode_own(parts, run_at(position));
       co_await coder_.finish();
-      send(parts, worker, part, sent);
+      send(parts, workers_.in_ring(position), part, sent);
+    }
+    co_await round_.roll_call;
+    for (int position = 0; position < workers_.size(); ++position) {
+      const int worker = workers_.in_ring(position);
+      if (position == own_position) continue;
+      if (round_.contributes(worker)) receive(parts, worker, own);
+      receive(means, worker, run_at(position));
     }
     co_await parts.received;
     SizedMessage& mean = add_message(means, own);

@@ -10,28 +10,38 @@ namespace {
 /// A *slice* is a run of the values that is cut into one block for each worker. The *lanes* take the slices in
 /// turn, so that the link has work while one of them waits, and each needs memory for one slice.
 constexpr std::size_t slice_bytes = 2 * mebibyte;
-constexpr std::size_t lane_count = 4;
+constexpr std::size_t least_lanes = 4;
 
-Task run_lane(const Communicator& workers, const Round& round, const Tensor& values, std::size_t lane,
+Task run_lane(const Communicator& workers, const Round& round, const Tensor& values, std::size_t& next_slice,
               std::uint64_t& bytes_sent) {
+  Transport& transport = workers.transport();
   const std::size_t slice_values = slice_bytes / size_of(values.dtype);
-  const bool contributes = round.weights[workers.me()] != 0;
   BufferPool pool;
-  for (std::size_t slice = lane; slice * slice_values < values.count(); slice += lane_count) {
-    const std::size_t start = slice * slice_values;
+  while (next_slice * slice_values < values.count()) {
+    const std::size_t slice = next_slice++;
+    const auto block_of = [&, start = slice * slice_values](int owner) {
+      const Range part = even_part(std::min(slice_values, values.count() - start), workers.size(), owner);
+      return bytes_of(values, {start + part.begin, start + part.end});
+    };
+    // Two workers send each other both a contribution and a result, so the owner is part of the id.
+    const auto id_of = [&](int owner) { return round.id.plus(slice * workers.size() + owner); };
     Latch done;
     for (int owner = 0; owner < workers.size(); ++owner) {
-      const Range part = even_part(std::min(slice_values, values.count() - start), workers.size(), owner);
-      const Bytes block = bytes_of(values, {start + part.begin, start + part.end});
-      // Two workers send each other both a contribution and a result, so the owner is part of the id.
-      const MessageId id = round.id.plus(slice * workers.size() + owner);
+      if (owner == workers.me() || !round.contributes(workers.me())) continue;
+      transport.send(eager(Outgoing{workers.peer(owner), id_of(owner), block_of(owner), round.priority}), done);
+      bytes_sent += block_of(owner).size();
+    }
+    co_await round.roll_call;
+    if (round.is_void()) co_return;
+    for (int owner = 0; owner < workers.size(); ++owner) {
+      const Bytes block = block_of(owner);
       if (owner != workers.me()) {
-        exchange_block(workers.transport(), workers.peer(owner), id, round.priority, block, contributes, done);
-        bytes_sent += contributes ? block.size() : 0;
+        // No byte of the result can come before the owner has the byte that it replaces.
+        transport.receive(eager(Incoming{workers.peer(owner), id_of(owner), block.size(), block.data()}), done);
       } else if (!block.empty()) {
-        workers.transport().executor().spawn(sum_block(workers.transport(), workers.peers(), round,
-                                                       {id, values.dtype, block.size(), block.data()}, pool),
-                                             done);
+        OwnedBlock own{id_of(owner), values.dtype, block.size(), block.data()};
+        own.is_eager = true;
+        transport.executor().spawn(sum_block(transport, workers.peers(), round, std::move(own), pool), done);
         bytes_sent += block.size() * (workers.size() - 1);
       }
     }
@@ -42,9 +52,13 @@ Task run_lane(const Communicator& workers, const Round& round, const Tensor& val
 }  // namespace
 
 Task direct_allreduce(const Communicator& workers, const Round& round, Tensor values, std::uint64_t& bytes_sent) {
+  // Workers may have different numbers of lanes: the first slice that is not finished is open on all.
+  const std::size_t lanes =
+      std::min(least_lanes + workers.transport().flight_bytes() / slice_bytes, values.size_bytes() / slice_bytes + 1);
+  std::size_t next_slice = 0;
   Latch done;
-  for (std::size_t lane = 0; lane < lane_count; ++lane) {
-    workers.transport().executor().spawn(run_lane(workers, round, values, lane, bytes_sent), done);
+  for (std::size_t lane = 0; lane < lanes; ++lane) {
+    workers.transport().executor().spawn(run_lane(workers, round, values, next_slice, bytes_sent), done);
   }
   co_await done;
 }

@@ -12,6 +12,7 @@
 namespace poseidon {
 
 Task ring_allreduce(const Communicator& workers, const Round& round, Tensor values, std::uint64_t& bytes_sent) {
+  if (round.is_void()) co_return;
   Transport& transport = workers.transport();
   const int size = workers.size();
   const int hops = 2 * (size - 1);
@@ -26,9 +27,13 @@ Task ring_allreduce(const Communicator& workers, const Round& round, Tensor valu
   // Later hops are posted first, and so leave first: a fragment goes on while it is still in the cache.
   for (int hop = hops - 1; hop >= 0; --hop) {
     const Bytes chunk = chunk_sent_in(hop);
-    transport.send({right_peer, round.id.plus(hop), chunk, round.priority, hop == 0 ? chunk.size() : 0}, done);
+    const std::size_t released_bytes = hop == 0 ? chunk.size() : 0;
+    transport.send(eager(Outgoing{right_peer, round.id.plus(hop), chunk, round.priority, released_bytes}), done);
     bytes_sent += chunk.size();
   }
+  // The first hop has raw values, so only their receiver needs the weights.
+  co_await round.roll_call;
+  if (round.is_void()) co_return;
   for (int hop = 0; hop < hops; ++hop) {
     const Bytes chunk = chunk_sent_in(hop + 1);
     const bool adds = hop < size - 1;
@@ -42,8 +47,8 @@ Task ring_allreduce(const Communicator& workers, const Round& round, Tensor valu
       }
       if (hop + 1 < hops) transport.release(right_peer, round.id.plus(hop + 1), offset + fragment.size());
     };
-    transport.receive(
-        {workers.peer(left), round.id.plus(hop), chunk.size(), adds ? nullptr : chunk.data(), on_fragment}, done);
+    std::byte* const into = adds ? nullptr : chunk.data();
+    transport.receive(eager(Incoming{workers.peer(left), round.id.plus(hop), chunk.size(), into, on_fragment}), done);
   }
   co_await done;
 }

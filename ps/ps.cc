@@ -45,7 +45,8 @@ class PsScheme final : public Scheme {
       }
       // The server decides which blocks travel. This side only has to offer as many as it may ask for. On a GPU the
       // lanes are the pipeline too: while one's block travels, the others' are copied.
-      for (std::size_t lane = 0; lane < std::min<std::size_t>(blocks, config_.num_pull_threads); ++lane) {
+      const std::size_t lanes = config_.num_pull_threads + blocks_in_flight(workers_.transport(), request, config_);
+      for (std::size_t lane = 0; lane < std::min(blocks, lanes); ++lane) {
         workers_.transport().executor().spawn(offer_blocks(request, servers_.peer(server), next_blocks[server]), done);
       }
     }
@@ -114,7 +115,7 @@ class PsScheme final : public Scheme {
 };
 
 Cost estimate_ps(const Layer& layer, const CostModel& costs) {
-  // The request, the block and its result. A server that was idle also has to wake.
+  // The request, the grant, the block and its result. A server that was idle also has to wake.
   constexpr double server_trips = 5;
   const bool pooled = costs.group_size > 1;
   const double bytes = layer.size_bytes() * (pooled && is_half(layer.weights.dtype) ? 2 : 1);
@@ -122,7 +123,7 @@ Cost estimate_ps(const Layer& layer, const CostModel& costs) {
   const double copy_s = costs.gpu ? layer.size_bytes() / costs.gpu->copy_bytes_per_s : 0;
   // A server beside a worker takes that host's time: it reads every worker's copy, and copies to and from its own.
   const double passes = costs.nearby_share * (costs.workers / costs.group_size + 2) + (pooled ? 2 : 0);
-  const double trips = (opening_trips + server_trips) * costs.latency_share(layer);
+  const double trips = costs.roll_call_trips() + server_trips;
   return {.worker_link_s = std::max(costs.server_loads.worker_hosts * link_s, copy_s),
           .server_link_s = costs.server_loads.server_hosts * link_s,
           .product_s = costs.rebuild_s(layer, layer.most_rows),
@@ -130,6 +131,11 @@ Cost estimate_ps(const Layer& layer, const CostModel& costs) {
           .latency_s = trips * std::max(costs.host.latency_s, costs.rates.latency_s),
           .bytes_sent = bytes * (2 - 1 / costs.group_size),
           .memory_bytes = costs.fused_bytes(layer)};
+}
+
+std::string_view obstacle_to_ps(const Layer& /*layer*/, const CostModel& costs, const Config& /*config*/,
+                                Budget /*budget*/) {
+  return costs.sites > 1 ? "servers would cross the slow link more often" : "";
 }
 
 void start_servers(const Communicator& workers, const Config& config) {
@@ -142,6 +148,7 @@ void start_servers(const Communicator& workers, const Config& config) {
 extern const SchemeType ps_scheme{.name = "ps",
                                   .make = make_scheme<PsScheme>,
                                   .estimate = estimate_ps,
+                                  .obstacle = obstacle_to_ps,
                                   .serve = start_servers,
                                   .make_store_client = make_ps_store};
 

@@ -26,6 +26,15 @@ struct ReduceRequest {
   }
 };
 
+/// So many more blocks than the settings allow must be under way to fill a long link. A block takes two round trips,
+/// one for its grant and one for itself.
+inline std::size_t blocks_in_flight(const Transport& transport, const ReduceRequest& request, const Config& config) {
+  constexpr std::size_t most_blocks = 256;
+  if (request.values.size() == 0) return 0;
+  const std::size_t block_bytes = request.shard(config).block(0).size() * size_of(request.dtype);
+  return std::min(transport.flight_bytes() / std::max(block_bytes, network_fragment_bytes), most_blocks);
+}
+
 /// For asynchronous training: a control message on `store_channel`.
 struct StoreRequest {
   StoreAction action = StoreAction::rest;

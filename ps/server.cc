@@ -31,8 +31,10 @@ class Server {
 
   /// A block's result starts back while its end is still coming in, so it counts against both limits from the start.
   void admit() {
-    while (!waiting_.empty() && pushing_ < config_.num_push_threads && pulling_ < config_.num_pull_threads) {
+    while (!waiting_.empty()) {
       Pending& pending = waiting_.begin()->second;
+      const auto more = static_cast<int>(blocks_in_flight(workers_.transport(), *pending.request, config_));
+      if (pushing_ >= config_.num_push_threads + more || pulling_ >= config_.num_pull_threads + more) return;
       const std::size_t index = pending.next_block++;
       ++pushing_;
       ++pulling_;

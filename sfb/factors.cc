@@ -1,10 +1,11 @@
 // In a step each worker sends two packs to every other. The *early* one leaves during forward with an input factor,
-// or is empty. The *late* one leaves after the roll call with all the pairs, less the input that went early.
+// or is empty. The *late* one leaves beside the roll call with all the pairs, less the input that went early.
 // A GPU learns only later whether that input has changed, so it packs a *spare* copy last, and mostly drops it again.
 // The rebuild takes the pairs in the order of the workers and of their pushes, however they travelled.
 //
 // Under a limit, a worker with too much multiplies its factors out at once, and says so in the roll call. The step is
-// then a *dense step*: no pack travels, and the other workers multiply theirs out after the roll call.
+// then a *dense step*: the other workers multiply theirs out after the roll call, and any packs have left in vain. So
+// for some steps after it, the workers are *wary*: they send no early pack, and the late one awaits the roll call.
 #include <algorithm>
 
 #include "core/base/serialize.h"
@@ -15,11 +16,11 @@
 namespace poseidon {
 namespace {
 
-/// The parts of a round.
-enum Part : std::uint8_t { early_part, late_part, second_roll_call_part, dense_part };
+/// The parts of a round. The packs' messages have their owner's number in higher bits, and so have none of
+/// `dense_part`.
+enum Part : std::uint32_t { early_part, late_part, second_roll_call_part, dense_part = 1U << 31 };
 
-/// After an early pack has travelled in vain, so many steps send none.
-constexpr int steps_without_early_input = 16;
+constexpr int wary_steps = 16;
 
 /// What a worker says in the roll call.
 struct Manifest {
@@ -54,10 +55,10 @@ class FactorScheme final : public Scheme {
 
   std::optional<Task> stage_input(const ConstTensor& input, const MessageId& id, Priority priority) override {
     const std::size_t pair_bytes = input.size_bytes() + input.shape.front() * output_row_bytes_;
-    if (has_early_input_ || early_pause_steps_ > 0 || exceeds_limit(pair_bytes)) return std::nullopt;
+    if (has_early_input_ || is_wary() || exceeds_limit(pair_bytes)) return std::nullopt;
     has_early_input_ = true;
     early_[workers_.me()].pack({&input, 1});
-    return exchange_early(id, priority, /*is_needed=*/true);
+    return exchange_early(id, priority);
   }
 
   void stage(const Gradient& given) override {
@@ -85,8 +86,23 @@ class FactorScheme final : public Scheme {
     return serialize(Manifest{has_dense_, forbids_tf32_, early_pair_, late_layout, dense_metadata});
   }
 
+  [[nodiscard]] bool starts_ahead() const override { return !is_wary(); }
+
   Task exchange(const Round& round) override {
+    Executor& executor = workers_.transport().executor();
+    Gate read;
     std::vector<ConstBytes> late_layouts;
+    const Layouts layouts{read, late_layouts};
+    Latch done;
+    const auto send_late_packs = [&] {
+      const MessageId id = round.id.plus(late_part);
+      executor.spawn(allgather_packs(workers_, device_, id, round.priority, late_, layouts, bytes_sent_), done);
+    };
+    read.shut();
+    if (!is_wary() && !has_early_input_) executor.spawn(exchange_early(round.id, round.priority), done);
+    if (!is_wary()) send_late_packs();
+
+    co_await round.roll_call;
     dense_round_ = round;
     dense_round_.id = round.id.plus(dense_part);
     for (int worker = 0; worker < workers_.size(); ++worker) {
@@ -95,26 +111,17 @@ class FactorScheme final : public Scheme {
       dense_round_.metadata[worker] = manifest.dense_metadata;
       late_layouts.push_back(manifest.late_layout);
     }
+    read.open();
     is_dense_step_ = most_bytes_ && dense_round_.anyone_contributes();
-
-    Executor& executor = workers_.transport().executor();
-    Latch done;
-    if (!has_early_input_) executor.spawn(exchange_early(round.id, round.priority, !is_dense_step_), done);
-    if (!is_dense_step_) {
-      executor.spawn(allgather_packs(workers_, device_, round.id.plus(late_part), round.priority, late_, late_layouts,
-                                     bytes_sent_),
-                     done);
-    } else if (dense_round_.weights != round.weights) {
-      co_await multiply_out(round);
-    }
+    if (is_wary() && !is_dense_step_) send_late_packs();
+    if (is_dense_step_ && dense_round_.weights != round.weights) co_await multiply_out(round);
     executor.spawn(dense_->exchange(dense_round_), done);
     co_await done;
   }
 
   void finish(const Round& round) override {
     has_early_input_ = false;
-    early_pause_steps_ =
-        is_dense_step_ && early_has_left_ ? steps_without_early_input : std::max(0, early_pause_steps_ - 1);
+    wary_steps_left_ = is_dense_step_ ? wary_steps : std::max(0, wary_steps_left_ - 1);
     dense_->finish(dense_round_);
     if (is_dense_step_ || !round.anyone_contributes()) return;
     std::vector<ScaledFactors> pairs;
@@ -130,6 +137,9 @@ class FactorScheme final : public Scheme {
   [[nodiscard]] std::uint64_t bytes_sent() const override { return bytes_sent_ + dense_->bytes_sent(); }
 
  private:
+  /// It is the same on all workers.
+  [[nodiscard]] bool is_wary() const { return wary_steps_left_ > 0; }
+
   /// Of a pack that has an early pair.
   static bool has_spare(const TensorPack& late) { return late.tensors().size() % 2 == 0; }
 
@@ -194,24 +204,21 @@ class FactorScheme final : public Scheme {
     return Manifest::no_pair;
   }
 
-  /// Runs once a step, from `stage_input` or else from `exchange`. Nothing travels if a worker knows by then that
-  /// nothing is needed.
-  Task exchange_early(MessageId id, Priority priority, bool is_needed) {
-    const ByteString mine = serialize(std::pair(is_needed, early_[workers_.me()].layout()));
-    std::vector<ByteString> offers;
-    Task roll_call = workers_.allgather(id.plus(early_part), mine, offers);
+  /// Unless the workers are wary, it runs once a step: from `stage_input`, or else from `exchange`.
+  Task exchange_early(MessageId id, Priority priority) {
+    Gate heard;
+    std::vector<ByteString> answers;
+    std::vector<ConstBytes> early_layouts;
+    const Layouts layouts{heard, early_layouts};
+    Latch done;
+    heard.shut();
+    workers_.transport().executor().spawn(
+        allgather_packs(workers_, device_, id.plus(early_part), priority, early_, layouts, bytes_sent_), done);
+    Task roll_call = workers_.allgather(id.plus(early_part), early_[workers_.me()].layout(), answers);
     co_await roll_call;
-    std::vector<ConstBytes> layouts;
-    for (const ByteString& offer : offers) {
-      const auto [needs_packs, layout] = deserialize<std::pair<bool, ConstBytes>>(offer);
-      is_needed &= needs_packs;
-      layouts.push_back(layout);
-    }
-    early_has_left_ = is_needed && has_early_input_;
-    if (!is_needed) co_return;
-    Task traffic =
-        allgather_packs(workers_, device_, id.plus(early_part), priority, early_, std::move(layouts), bytes_sent_);
-    co_await traffic;
+    early_layouts.assign(answers.begin(), answers.end());
+    heard.open();
+    co_await done;
   }
 
   const Communicator& workers_;
@@ -222,8 +229,7 @@ class FactorScheme final : public Scheme {
   Round dense_round_;
   std::vector<ByteString> second_metadata_;
   bool is_dense_step_ = false;
-  bool early_has_left_ = false;
-  int early_pause_steps_ = 0;
+  int wary_steps_left_ = 0;
   std::size_t output_row_bytes_ = 0;  ///< Of the last dy; for a tied weight, of its head's.
   Tensor buffer_;
   bool has_dense_ = false;

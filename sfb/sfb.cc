@@ -18,8 +18,8 @@ Cost estimate_sfb(const Layer& layer, const CostModel& costs) {
   return {.worker_link_s = costs.crossings * own_bytes / costs.rates.link_bytes_per_s,
           .product_s = costs.rebuild_s(layer, layer.total_rows),
           .adding_s = own_bytes / costs.rates.add_bytes_per_s,
-          .latency_s = (opening_trips + 1) * costs.rates.latency_s,
-          .bytes_sent = own_bytes * (costs.workers - 1),
+          .latency_s = (costs.roll_call_trips() + (costs.uses_nccl() ? 2 : 0)) * costs.rates.latency_s,
+          .bytes_sent = own_bytes * (costs.sites > 1 ? costs.crossings : costs.workers - 1),
           .memory_bytes = factor_bytes(layer, layer.total_rows)};
 }
 

@@ -19,8 +19,12 @@ class SparseScheme final : public Scheme {
 
   ByteString metadata() override { return packs_[workers_.me()].layout(); }
 
+  [[nodiscard]] bool starts_ahead() const override { return true; }
+
   Task exchange(const Round& round) override {
-    return allgather_packs(workers_, device_, round.id, round.priority, packs_, round.metadata, bytes_sent_);
+    const Layouts layouts{round.roll_call, round.metadata};
+    Task traffic = allgather_packs(workers_, device_, round.id, round.priority, packs_, layouts, bytes_sent_);
+    co_await traffic;
   }
 
   void finish(const Round& round) override {

@@ -53,17 +53,30 @@ void TensorPack::lay_out() {
 }
 
 Task allgather_packs(const Communicator& workers, Device& device, MessageId id, Priority priority,
-                     std::vector<TensorPack>& packs, std::vector<ConstBytes> layouts, std::uint64_t& bytes_sent) {
+                     std::vector<TensorPack>& packs, const Layouts& layouts, std::uint64_t& bytes_sent) {
+  NcclGroup* const nccl_group = nccl_group_among(workers, device);
+  Latch done;
+  const auto share = [&](int owner) {
+    if (nccl_group != nullptr) return;
+    workers.transport().executor().spawn(share_through_host(workers, device, owner, id, priority, packs[owner].bytes()),
+                                         done);
+  };
+  share(workers.me());
+  bytes_sent += packs[workers.me()].bytes().size() * (workers.size() - 1);
+  co_await layouts.known;
   std::vector<Bytes> parts;
   for (int worker = 0; worker < workers.size(); ++worker) {
-    if (worker != workers.me()) co_await packs[worker].allocate(layouts[worker]);
+    if (worker != workers.me()) {
+      co_await packs[worker].allocate(layouts.by_worker[worker]);
+      share(worker);
+    }
     parts.push_back(packs[worker].bytes());
   }
-  bytes_sent += parts[workers.me()].size() * (workers.size() - 1);
-  NcclGroup* nccl_group = device.nccl_group();
-  Task traffic = nccl_group != nullptr ? nccl_group->broadcast_each(id, priority, std::move(parts))
-                                       : allgather_through_host(workers, device, id, priority, std::move(parts));
-  co_await traffic;
+  if (nccl_group != nullptr) {
+    Task traffic = nccl_group->broadcast_each(id, priority, std::move(parts));
+    co_await traffic;
+  }
+  co_await done;
 }
 
 }  // namespace poseidon

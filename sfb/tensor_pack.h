@@ -35,8 +35,14 @@ class TensorPack {
   std::vector<Tensor> tensors_;
 };
 
-/// Worker k's `packs[k]`, which `layouts[k]` describes, goes to all the others: over NCCL, or else straight to each.
+/// What the workers say of their packs in a roll call.
+struct Layouts {
+  const Gate& known;
+  const std::vector<ConstBytes>& by_worker;
+};
+
+/// Worker k's `packs[k]` goes to all the others. Only over NCCL does this worker's own wait for the layouts.
 Task allgather_packs(const Communicator& workers, Device& device, MessageId id, Priority priority,
-                     std::vector<TensorPack>& packs, std::vector<ConstBytes> layouts, std::uint64_t& bytes_sent);
+                     std::vector<TensorPack>& packs, const Layouts& layouts, std::uint64_t& bytes_sent);
 
 }  // namespace poseidon

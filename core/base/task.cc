@@ -26,6 +26,11 @@ void Latch::count_down() {
   waiter.promise().executor->make_ready(waiter);
 }
 
+void Gate::open() {
+  is_open_ = true;
+  for (const Task::Handle waiter : std::exchange(waiters_, {})) waiter.promise().executor->make_ready(waiter);
+}
+
 void Executor::spawn(Task task) {
   const Task::Handle handle = task.handle_;
   handle.promise().executor = this;

@@ -59,6 +59,7 @@ class Latch {
 
   void add() { ++pending_; }
   void count_down();
+  [[nodiscard]] bool is_done() const { return pending_ == 0; }
 
   struct Awaiter {
     Latch* latch;
@@ -72,6 +73,26 @@ class Latch {
  private:
   std::size_t pending_ = 0;
   Task::Handle waiter_;
+};
+
+/// Any number of tasks may await it, and they go on once it is open. Copy it only while it is open.
+class Gate {
+ public:
+  void shut() { is_open_ = false; }
+  void open();
+
+  struct Awaiter {
+    const Gate* gate;
+
+    [[nodiscard]] bool await_ready() const noexcept { return gate->is_open_; }
+    void await_suspend(Task::Handle waiter) const { gate->waiters_.push_back(waiter); }
+    void await_resume() const noexcept {}
+  };
+  Awaiter operator co_await() const { return {this}; }
+
+ private:
+  bool is_open_ = true;
+  mutable std::vector<Task::Handle> waiters_;
 };
 
 /// Owns the running tasks, and resumes them one at a time, in the order in which they became ready.

@@ -21,12 +21,30 @@ Task lend_in_turn(Device& device, const std::vector<Bytes>& pieces, std::size_t&
   }
 }
 
-Task broadcast_piece(const Communicator& workers, int owner, MessageId id, Priority priority, Bytes piece) {
-  Latch done;
-  if (owner != workers.me()) workers.transport().receive({workers.peer(owner), id, piece.size(), piece.data()}, done);
-  for (int worker = 0; owner == workers.me() && worker < workers.size(); ++worker) {
-    if (worker != owner) workers.transport().send({workers.peer(worker), id, piece, priority}, done);
+/// In every other site, one worker gets the piece from its owner, and passes it on.
+Task share_piece(const Communicator& workers, int owner, MessageId id, Priority priority, Bytes piece) {
+  Transport& transport = workers.transport();
+  const auto source_in = [&](const std::vector<int>& site) {
+    return workers.site_numbers()[site.front()] == workers.site_numbers()[owner] ? owner : site[owner % site.size()];
+  };
+  const int source = source_in(workers.own_site());
+  std::vector<int> targets;
+  if (source == workers.me()) targets = workers.own_site();
+  for (const std::vector<int>& site : workers.sites()) {
+    if (owner == workers.me()) targets.push_back(source_in(site));
   }
+  std::erase(targets, workers.me());
+
+  Latch done;
+  for (const int target : targets) {
+    const std::size_t released_bytes = owner == workers.me() ? piece.size() : 0;
+    transport.send(eager(Outgoing{workers.peer(target), id, piece, priority, released_bytes}), done);
+  }
+  const auto pass_on = [&](std::size_t offset, ConstBytes fragment) {
+    for (const int target : targets) transport.release(workers.peer(target), id, offset + fragment.size());
+  };
+  const int from = workers.peer(source == workers.me() ? owner : source);
+  if (owner != workers.me()) transport.receive(eager(Incoming{from, id, piece.size(), piece.data(), pass_on}), done);
   co_await done;
 }
 
@@ -58,16 +76,22 @@ Task in_pieces(Executor& executor, Device& device, std::vector<Bytes> buffers, A
 
 std::size_t piece_offset_bytes(std::uint64_t parts) { return (parts >> 32) * piece_bytes; }
 
+Task share_through_host(const Communicator& workers, Device& device, int owner, MessageId id, Priority priority,
+                        Bytes bytes) {
+  const auto pass = [&workers, owner, id, priority](std::uint64_t number, Bytes piece) {
+    // A worker may pass on the pieces of several owners.
+    return share_piece(workers, owner, id.plus(number + (static_cast<std::uint64_t>(owner) << 8)), priority, piece);
+  };
+  if (workers.size() == 1) bytes = {};
+  const Access access = owner == workers.me() ? Access::read : Access::write;
+  return in_pieces(workers.transport().executor(), device, {bytes}, access, pass);
+}
+
 Task allgather_through_host(const Communicator& workers, Device& device, MessageId id, Priority priority,
                             std::vector<Bytes> parts) {
-  Executor& executor = workers.transport().executor();
   Latch done;
-  for (int owner = 0; workers.size() > 1 && owner < workers.size(); ++owner) {
-    const auto pass = [&, owner](std::uint64_t number, Bytes piece) {
-      return broadcast_piece(workers, owner, id.plus(number), priority, piece);
-    };
-    const Access access = owner == workers.me() ? Access::read : Access::write;
-    executor.spawn(in_pieces(executor, device, {parts[owner]}, access, pass), done);
+  for (int owner = 0; owner < workers.size(); ++owner) {
+    workers.transport().executor().spawn(share_through_host(workers, device, owner, id, priority, parts[owner]), done);
   }
   co_await done;
 }

@@ -89,7 +89,16 @@ Task in_pieces(Executor& executor, Device& device, std::vector<Bytes> buffers, A
 /// Where the piece with that number starts, if there is one buffer.
 std::size_t piece_offset_bytes(std::uint64_t parts);
 
-/// Worker k's `parts[k]`, on the device, goes straight to each of the others. The parts may differ in size.
+/// The device's, unless a slow link joins the workers' sites. NCCL would not know of that.
+inline NcclGroup* nccl_group_among(const Communicator& workers, Device& device) {
+  return workers.spans_sites() ? nullptr : device.nccl_group();
+}
+
+/// The owner's bytes, on the device, go to the same place on each other worker. They leave for each other site once.
+Task share_through_host(const Communicator& workers, Device& device, int owner, MessageId id, Priority priority,
+                        Bytes bytes);
+
+/// The same for worker k's `parts[k]`. The parts may differ in size.
 Task allgather_through_host(const Communicator& workers, Device& device, MessageId id, Priority priority,
                             std::vector<Bytes> parts);
 

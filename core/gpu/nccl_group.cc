@@ -19,6 +19,8 @@ NcclGroup::NcclGroup(const Communicator& workers, Driver& driver, GpuThread& thr
     : workers_(workers), driver_(driver), thread_(thread), slice_bytes_(largest_slice_bytes) {
   workers.transport().listen(turn_channel, [this](int /*peer*/, ConstBytes payload) {
     turns_.push_back(ByteReader(payload).read<MessageId>());
+    for (const int child : workers_.branch().children)
+      workers_.transport().send_control(child, {turn_channel}, payload);
     advance();
   });
 }
@@ -54,8 +56,8 @@ void NcclGroup::advance() {
   while (!workers_.transport().is_cancelled()) {
     if (!without_turn_.empty() && launched_bytes_ <= window_bytes) {
       const MessageId& next = turns_.emplace_back(without_turn_.extract(without_turn_.begin()).value().second);
-      for (int worker = 1; worker < workers_.size(); ++worker) {
-        workers_.transport().send_control(workers_.peer(worker), {turn_channel}, bytes_of_value(next));
+      for (const std::vector<int>* ranks : {&workers_.branch().upper, &workers_.branch().children}) {
+        for (const int rank : *ranks) workers_.transport().send_control(rank, {turn_channel}, bytes_of_value(next));
       }
     }
     if (turns_.empty() || !slices_.contains(turns_.front())) return;

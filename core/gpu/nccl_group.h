@@ -1,9 +1,10 @@
 // The workers' traffic over NCCL.
 //
 // NCCL needs its calls in one order on every worker, but workers push in any order, and the earliest layer should have
-// the link first. So an exchange is cut into *slices*, and the chief gives each its *turn*: it tells the others which
-// goes next, whenever fewer than a window's bytes are under way. An exchange comes here only after a roll call, so
-// every worker can take any turn without its program's help, and no kernel waits on the GPU for a peer's backward.
+// the link first. So an exchange is cut into *slices*, and the chief gives each its *turn*: it tells the others, down
+// the tree, which goes next, whenever fewer than a window's bytes are under way. An exchange comes here only after a
+// roll call, so every worker can take any turn without its program's help, and no kernel waits on the GPU for a peer's
+// backward.
 #pragma once
 
 #include <deque>

@@ -100,6 +100,7 @@ void Connections::adopt(double timeout_s) {
     shorten_retries(socket, timeout_s);
     sockets_.push_back(socket);
   }
+  limit_unsent(most_unsent_bytes_);
   send_to_keeper(sockets_);
 }
 
@@ -118,6 +119,12 @@ double Connections::retry_pause_s() const {
     pause_s = std::max(pause_s, std::min(outage_s + shortest_outage_s, limit_ms / 1000.0));
   }
   return pause_s;
+}
+
+void Connections::limit_unsent(std::size_t size_bytes) {
+  most_unsent_bytes_ = size_bytes;
+  const auto limit = static_cast<int>(size_bytes);
+  for (const int socket : sockets_) setsockopt(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &limit, sizeof(limit));
 }
 
 double Connections::round_trip_s() const {

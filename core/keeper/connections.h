@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <cstddef>
 #include <map>
 #include <vector>
 
@@ -28,10 +29,13 @@ class Connections {
   [[nodiscard]] double retry_pause_s() const;
   /// The longest of their round trips. Each is the shortest that Linux has seen in five minutes, so no queue is in it.
   [[nodiscard]] double round_trip_s() const;
+  /// As `Wire::limit_unsent`. It also holds for those that are taken on later.
+  void limit_unsent(std::size_t size_bytes);
 
  private:
   std::map<ino_t, int> earlier_;
   std::vector<int> sockets_;
+  std::size_t most_unsent_bytes_ = 0;  ///< 0 is the system's default.
 };
 
 }  // namespace poseidon

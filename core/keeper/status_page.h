@@ -68,6 +68,8 @@ class StatusPage {
   std::atomic<std::int64_t> step_saved_elsewhere = 0;
 
   std::atomic<Compression> compression = Compression();
+  /// Whether this worker's host is far from all others, which are near each other.
+  std::atomic<bool> has_slow_link = false;
 
   /// Of several models, the one with the most steps counts.
   void reach_step(std::uint64_t step) {

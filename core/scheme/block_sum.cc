@@ -48,7 +48,9 @@ Task sum_block(Transport& transport, const std::vector<int>& workers, const Roun
       arrived_bytes[term] = offset + fragment.size();
       sum_what_has_come();
     };
-    transport.receive({workers[index], block.id, block.size_bytes, values, on_fragment}, received);
+    Incoming contribution{workers[index], block.id, block.size_bytes, values, on_fragment};
+    contribution.is_eager = block.is_eager;
+    transport.receive(std::move(contribution), received);
     terms.push_back({values, round.weights[index]});
     arrived_bytes.push_back(0);
   }
@@ -56,7 +58,9 @@ Task sum_block(Transport& transport, const std::vector<int>& workers, const Roun
   Latch sent;
   for (const int worker : workers) {
     if (worker == transport.rank()) continue;
-    transport.send({worker, block.id, {result, block.size_bytes}, round.priority, /*released_bytes=*/0}, sent);
+    Outgoing message{worker, block.id, {result, block.size_bytes}, round.priority, /*released_bytes=*/0};
+    message.is_eager = block.is_eager;
+    transport.send(message, sent);
   }
   if (block.upstream) {
     const auto pass_on = [&](std::size_t offset, ConstBytes fragment) { release_result(offset + fragment.size()); };

@@ -26,6 +26,7 @@ struct OwnedBlock {
   std::optional<int> upstream = {};
   /// Optional. Called when all contributions have come, while the result may still be on its way out.
   std::function<void()> on_summed = {};
+  bool is_eager = false;  ///< Of the workers' messages, both ways.
 };
 
 /// The owner's side: adds the contributions in the workers' order, whatever their order of arrival, and sends each

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "core/math/tensor_view.h"
+#include "core/transport/tree.h"
 
 namespace poseidon {
 
@@ -22,6 +23,18 @@ CostModel::CostModel(const Placement& placement, const Rates& host_rates, const 
     if (pooled) group_size = std::max(group_size, count);
   }
   if (!one_host) direct_crossings_ = crossings / (workers - 1);
+  if (const auto groups = group_by(placement.worker_sites); groups.size() > 1) {
+    sites = static_cast<int>(groups.size());
+    rates.link_bytes_per_s = host.link_bytes_per_s;
+    rates.latency_s = host.latency_s;
+    crossings = direct_crossings_ = 0;
+    for (const std::vector<int>& site : groups) {
+      const auto count = static_cast<double>(site.size());
+      // A worker's part goes to one worker of each other site, which passes it on.
+      crossings = std::max({crossings, count * (sites - 1), workers - count});
+      direct_crossings_ = std::max(direct_crossings_, count * (workers - count) / (workers - 1));
+    }
+  }
   if (one_host || uses_nccl()) crossings = workers - 1;
   if (servers == 0) return;
 
@@ -33,6 +46,11 @@ CostModel::CostModel(const Placement& placement, const Rates& host_rates, const 
   }
   // On one host every byte is copied to a server and back, and no link could do better.
   server_loads = one_host ? ShardLoads{.worker_hosts = 2} : shard_loads(placement);
+}
+
+double CostModel::roll_call_trips() const {
+  // Among sites, only one of the trips crosses the slow link.
+  return sites > 1 ? 1 : poseidon::roll_call_trips(workers);
 }
 
 double CostModel::fused_bytes(const Layer& layer) const {

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "core/scheme/shard_shares.h"
 
@@ -28,18 +29,17 @@ constexpr std::size_t gpu_call_bytes_for(double link_bytes_per_s) {
   return size_bytes;
 }
 
-/// One-way trips before the first byte of a result is back, beyond those of the data itself: the roll call and a grant.
-constexpr double opening_trips = 2;
-
 /// The slowest of the workers' figures.
 struct Rates {
-  double latency_s = 0;
-  /// Each way. Among workers that are all on one host, this is shared memory's rate.
+  double latency_s = 0;  ///< One way.
+  /// Each way. Among workers that are all on one host, this is shared memory's rate. Among sites, it is their link's.
   double link_bytes_per_s = 1;
   double gemm_flops_per_s = 1;
   double add_bytes_per_s = 1;
   /// Empty if all workers get the same bits from a product. Otherwise it names two that may not.
   std::string unlike_rounding = {};
+  /// Lines for the plan, which name the sites and the hosts with slow links.
+  std::vector<std::string> about_sites = {};
 };
 
 struct GpuRates {
@@ -90,9 +90,9 @@ struct Cost {
   double server_link_s = 0;  ///< On the busiest link of a host without one.
   double product_s = 0;      ///< Multiplying out factors: one's own before the traffic, or with `sfb` all after it.
   double adding_s = 0;       ///< Sums and copies, beside the traffic.
-  double latency_s = 0;
-  double bytes_sent = 0;    ///< By one worker, to other ranks.
-  double memory_bytes = 0;  ///< Of the runtime's own, on one worker.
+  double latency_s = 0;      ///< From the last byte's leaving until the result is there.
+  double bytes_sent = 0;     ///< By one worker, to other ranks. Among sites: by one site, to the others.
+  double memory_bytes = 0;   ///< Of the runtime's own, on one worker.
   Code code = {};
 };
 
@@ -113,7 +113,8 @@ struct CostModel {
   }
   /// When each worker sends to all others by way of the host: the busiest link's bytes, for each byte that one sends.
   [[nodiscard]] double direct_crossings() const { return direct_crossings_; }
-  [[nodiscard]] bool uses_nccl() const { return gpu && gpu->uses_nccl; }
+  [[nodiscard]] bool uses_nccl() const { return gpu && gpu->uses_nccl && sites == 1; }
+  [[nodiscard]] double roll_call_trips() const;
   [[nodiscard]] std::size_t most_bucket_bytes() const { return std::max(gpu ? gpu->call_bytes : 0, host_bucket_bytes); }
   /// If the layer goes dense: the room that it takes in a shared bucket, and its part of the bucket's latency.
   [[nodiscard]] double fused_bytes(const Layer& layer) const;
@@ -124,6 +125,7 @@ struct CostModel {
   Rates rates;  ///< Those of the model's device.
   int workers;
   int servers;
+  int sites = 1;
   bool one_host = true;     ///< Whether all the workers share a host.
   double crossings = 0;     ///< In an allgather, how many copies of one worker's part cross the busiest link.
   double nearby_share = 0;  ///< The most that the servers on one worker's host own.

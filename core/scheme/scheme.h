@@ -7,37 +7,18 @@
 
 #include <poseidon/gradient.h>
 
-#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <vector>
 
 #include "core/base/task.h"
-#include "core/math/combine.h"
 #include "core/math/factors.h"
-#include "core/transport/message.h"
+#include "core/scheme/round.h"
 
 namespace poseidon {
 
 /// The most of its values that a worker may send in a roll call, to all the others together.
 constexpr std::size_t roll_call_bytes = 32 * kibibyte;
-
-/// One exchange, as all workers see it after the roll call: the result is Σ weight · gradient / divisor.
-struct Round {
-  /// The scheme may use any part from this one on.
-  MessageId id;
-  Priority priority = 0;
-  /// One a worker. 0 for a worker that has nothing, and whose buffer must not be read.
-  std::vector<double> weights;
-  double divisor = 1;
-  /// What each worker's `Scheme::metadata` returned.
-  std::vector<ConstBytes> metadata = {};
-  Operation operation = Operation::sum;
-
-  [[nodiscard]] bool anyone_contributes() const {
-    return std::ranges::any_of(weights, [](double weight) { return weight != 0; });
-  }
-};
 
 /// Serves one tensor for as long as its model lives. When `finish` returns, every worker holds the same bits.
 class Scheme {
@@ -56,6 +37,9 @@ class Scheme {
   /// What the other workers must know of that part. Asked once, when the device has caught up.
   virtual ByteString metadata() { return {}; }
 
+  /// Whether `exchange` may start beside the roll call, on a worker that contributes. Until that has ended, it only
+  /// sends eager messages. If the round is void after all, it has been called off, and so have those.
+  [[nodiscard]] virtual bool starts_ahead() const { return false; }
   /// Runs in every step, even if nobody contributes. The buffer is then left as it is.
   virtual Task exchange(const Round& round) = 0;
 

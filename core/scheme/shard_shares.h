@@ -9,6 +9,7 @@ namespace poseidon {
 struct Placement {
   std::vector<int> worker_hosts;
   std::vector<int> server_hosts;
+  std::vector<int> worker_sites = {};  ///< It may be empty if there is only one.
 };
 
 /// Whether the workers of each host add up their values before they send them to the servers. They do if some host has

@@ -120,6 +120,7 @@ class MpiWire final : public Wire {
   explicit MpiWire(double patience_s) : owns_mpi_(initialize_mpi(patience_s)), comm_(duplicate_world(patience_s)) {
     check(MPI_Comm_rank(comm_, &rank_), "MPI_Comm_rank");
     check(MPI_Comm_size(comm_, &size_), "MPI_Comm_size");
+    backlog_bytes_.resize(size_);
     call_at_finalize(before_mpi_ends_);
   }
 
@@ -134,7 +135,14 @@ class MpiWire final : public Wire {
     MPI_Request request = MPI_REQUEST_NULL;
     const auto start = confirm ? MPI_Issend : MPI_Isend;
     check(start(bytes.data(), mpi_count(bytes.size()), MPI_BYTE, peer, tag, comm_, &request), "MPI_Isend");
-    track(request, std::move(done));
+    int has_left = 0;
+    if (!confirm) check(MPI_Request_get_status(request, &has_left, MPI_STATUS_IGNORE), "MPI_Request_get_status");
+    if (confirm || has_left != 0) return track(request, std::move(done));
+    backlog_bytes_[peer] += bytes.size();
+    track(request, [this, peer, size_bytes = bytes.size(), done = std::move(done)] {
+      backlog_bytes_[peer] -= size_bytes;
+      done();
+    });
   }
 
   std::optional<Packet> probe() override {
@@ -186,6 +194,8 @@ class MpiWire final : public Wire {
   void secure(double timeout_s) override { connections_.adopt(timeout_s); }
   [[nodiscard]] double recovery_s() const override { return connections_.retry_pause_s(); }
   [[nodiscard]] double round_trip_s() const override { return connections_.round_trip_s(); }
+  void limit_unsent(std::size_t size_bytes) override { connections_.limit_unsent(size_bytes); }
+  [[nodiscard]] std::size_t backlog_bytes(int peer) const override { return backlog_bytes_[peer]; }
 
   void before_mpi_ends(const std::function<void()>& action) override {
     *before_mpi_ends_ = [this, action] {
@@ -229,6 +239,7 @@ class MpiWire final : public Wire {
   std::vector<MPI_Request> requests_;
   std::vector<Done> callbacks_;
   std::vector<int> indices_;
+  std::vector<std::size_t> backlog_bytes_;
 };
 
 }  // namespace

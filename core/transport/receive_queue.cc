@@ -1,11 +1,13 @@
 #include "core/transport/receive_queue.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
 namespace poseidon {
 
 ReceiveQueue::ReceiveQueue(Wire& wire, Timeline& timeline, ControlHandler on_control)
-    : wire_(wire), timeline_(timeline), on_control_(std::move(on_control)), peers_(wire.size()) {}
+    : wire_(wire), timeline_(timeline), on_control_(std::move(on_control)) {}
 
 int ReceiveQueue::add(Incoming message, Latch& done) {
   Peer& peer = peers_[message.peer];
@@ -18,8 +20,18 @@ int ReceiveQueue::add(Incoming message, Latch& done) {
   done.add();
   timeline_.open_message(message.id);
   if (!peer.is_local) due_network_bytes_ += message.size_bytes;
+  if (message.is_eager) peer.eager_tags[message.id] = tag;
+  if (peer.held.contains(message.id)) held_and_added_.emplace_back(message.peer, message.id);
   peer.slots[tag - 1] = {std::move(message), &done};
   return tag;
+}
+
+std::size_t ReceiveQueue::place(Peer& peer, int tag, std::size_t size_bytes) {
+  Slot& slot = peer.slots.at(tag - 1);
+  ++fragments_taken_;
+  timeline_.move_fragment(slot.message.id, /*sent_bytes=*/0);
+  if (!peer.is_local) due_network_bytes_ -= size_bytes;
+  return std::exchange(slot.accepted_bytes, slot.accepted_bytes + size_bytes);
 }
 
 void ReceiveQueue::accept(const Wire::Packet& packet) {
@@ -27,13 +39,12 @@ void ReceiveQueue::accept(const Wire::Packet& packet) {
   ++peer.packets;
   Arrival& arrival = peer.arrivals.emplace_back();
   arrival.tag = packet.tag;
-  if (packet.tag != control_tag && !cancelled_) {
-    Slot& slot = peer.slots.at(packet.tag - 1);
-    timeline_.move_fragment(slot.message.id, /*sent_bytes=*/0);
-    arrival.offset = slot.accepted_bytes;
-    slot.accepted_bytes += packet.size_bytes;
-    if (!peer.is_local) due_network_bytes_ -= packet.size_bytes;
-    if (slot.message.into != nullptr) arrival.bytes = {slot.message.into + arrival.offset, packet.size_bytes};
+  if (packet.tag == control_tag || cancelled_ || peer.arrivals_without_offset > 0) {
+    ++peer.arrivals_without_offset;
+  } else {
+    const std::size_t offset = arrival.offset.emplace(place(peer, packet.tag, packet.size_bytes));
+    std::byte* const into = peer.slots[packet.tag - 1].message.into;
+    if (into != nullptr) arrival.bytes = {into + offset, packet.size_bytes};
   }
   if (arrival.bytes.empty() && packet.size_bytes > 0) {
     arrival.scratch = scratch_.take(packet.size_bytes);
@@ -50,33 +61,83 @@ void ReceiveQueue::deliver_complete(int rank) {
   while (!peer.arrivals.empty() && peer.arrivals.front().complete) {
     Arrival arrival = std::move(peer.arrivals.front());
     peer.arrivals.pop_front();
+    if (!arrival.offset) --peer.arrivals_without_offset;
     if (arrival.tag == control_tag) {
       on_control_(rank, arrival.bytes);
+    } else if (!cancelled_ && arrival.offset) {
+      deliver_fragment(peer, arrival.tag, *arrival.offset, arrival.bytes);
     } else if (!cancelled_) {
-      deliver_fragment(peer, arrival);
+      deliver_copy(peer, arrival.tag, arrival.bytes);
     }
     if (!arrival.scratch.bytes().empty()) scratch_.give_back(std::move(arrival.scratch));
   }
 }
 
-void ReceiveQueue::deliver_fragment(Peer& peer, const Arrival& arrival) {
-  Slot& slot = peer.slots[arrival.tag - 1];
-  if (slot.message.is_sized && arrival.offset == 0) {
-    const std::size_t size_bytes = size_prefix_bytes + ByteReader(arrival.bytes).read<std::uint64_t>();
+void ReceiveQueue::take_eager(int rank, ConstBytes payload) {
+  const MessageId id = ByteReader(payload).read<EagerHeader>().id;
+  if (cancelled_ || refused_.contains(id.first_of_round())) return;
+  Peer& peer = peers_[rank];
+  if (peer.eager_tags.contains(id) && !peer.held.contains(id)) return deliver_eager(peer, payload);
+  peer.held[id].emplace_back(payload.begin(), payload.end());
+}
+
+bool ReceiveQueue::deliver_held() {
+  if (cancelled_ || held_and_added_.empty()) return false;
+  for (const auto& [rank, id] : std::exchange(held_and_added_, {})) {
+    Peer& peer = peers_[rank];
+    const auto held = peer.held.extract(id);
+    for (const ByteString& payload : held.mapped()) deliver_eager(peer, payload);
+  }
+  return true;
+}
+
+void ReceiveQueue::refuse(const MessageId& id) {
+  refused_.insert(id.first_of_round());
+  for (auto& [rank, peer] : peers_) {
+    std::erase_if(peer.held, [&](const auto& held) { return refused_.contains(held.first.first_of_round()); });
+  }
+}
+
+void ReceiveQueue::deliver_eager(Peer& peer, ConstBytes payload) {
+  const auto header = ByteReader(payload).read<EagerHeader>();
+  const int tag = peer.eager_tags.at(header.id);
+  const Incoming& message = peer.slots[tag - 1].message;
+  if (message.is_sized ? header.size_bytes > message.size_bytes : header.size_bytes != message.size_bytes) {
+    throw Error(fmt::format("rank {} has sent a message of {} bytes, but {} are expected", message.peer,
+                            header.size_bytes, message.size_bytes));
+  }
+  deliver_copy(peer, tag, payload.subspan(sizeof(header)));
+}
+
+void ReceiveQueue::deliver_copy(Peer& peer, int tag, ConstBytes fragment) {
+  const std::size_t offset = place(peer, tag, fragment.size());
+  std::byte* const into = peer.slots[tag - 1].message.into;
+  if (into != nullptr) std::ranges::copy(fragment, into + offset);
+  deliver_fragment(peer, tag, offset, fragment);
+}
+
+void ReceiveQueue::deliver_fragment(Peer& peer, int tag, std::size_t offset, ConstBytes fragment) {
+  Slot& slot = peer.slots[tag - 1];
+  if (slot.message.is_sized && offset == 0) {
+    const std::size_t size_bytes = size_prefix_bytes + ByteReader(fragment).read<std::uint64_t>();
     if (!peer.is_local) due_network_bytes_ -= slot.message.size_bytes - size_bytes;
     slot.message.size_bytes = size_bytes;
   }
-  if (slot.message.on_fragment) slot.message.on_fragment(arrival.offset, arrival.bytes);
-  if (arrival.offset + arrival.bytes.size() < slot.message.size_bytes) return;
+  if (slot.message.on_fragment) slot.message.on_fragment(offset, fragment);
+  if (offset + fragment.size() < slot.message.size_bytes) return;
   slot.done->count_down();
   timeline_.close_message(slot.message.id);
+  peer.eager_tags.erase(slot.message.id);
   slot = {};
-  peer.free_tags.push_back(arrival.tag);
+  peer.free_tags.push_back(tag);
 }
 
-bool ReceiveQueue::has_message(int peer, Channel channel) const {
-  return std::ranges::any_of(
-      peers_[peer].slots, [&](const Slot& slot) { return slot.done != nullptr && slot.message.id.channel == channel; });
+void ReceiveQueue::add_busy_peers(Channel channel, std::set<int>& peers) const {
+  for (const auto& [rank, peer] : peers_) {
+    for (const Slot& slot : peer.slots) {
+      if (slot.done != nullptr && slot.message.id.channel == channel) peers.insert(rank);
+    }
+  }
 }
 
 }  // namespace poseidon

@@ -27,7 +27,8 @@ class SizedMessage {
   [[nodiscard]] ConstBytes content() const { return ByteReader(buffer_.bytes()).read_bytes(); }
 
   [[nodiscard]] Outgoing to(int peer, const MessageId& id, Priority priority) const {
-    return {peer, id, buffer_.bytes().first(size_prefix_bytes + content().size()), priority};
+    const ConstBytes bytes = buffer_.bytes().first(size_prefix_bytes + content().size());
+    return {.peer = peer, .id = id, .bytes = bytes, .priority = priority, .is_sized = true};
   }
   [[nodiscard]] Incoming from(int peer, const MessageId& id) {
     return {.peer = peer, .id = id, .size_bytes = most_bytes_, .into = buffer_.bytes().data(), .is_sized = true};

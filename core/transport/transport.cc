@@ -1,7 +1,7 @@
 #include "core/transport/transport.h"
 
 #include <algorithm>
-#include <memory>
+#include <set>
 
 namespace poseidon {
 namespace {
@@ -13,14 +13,18 @@ constexpr double gigabit_bytes_per_s = 125e6;
 constexpr Pacing memory_pacing{
     .fragment_bytes = 512 * kibibyte, .burst_bytes = 512 * kibibyte, .window_bytes = 4 * mebibyte};
 
+/// Sending and receiving take turns of so many bytes, which then stay in the cache.
+constexpr std::size_t turn_bytes = 256 * kibibyte;
+
 Pacing network_pacing(double bytes_per_s) {
-  // Open MPI sends up to 64 KiB over TCP at once. A larger packet waits for an answer, behind the peer's own traffic.
-  constexpr std::size_t eager_bytes = 60 * kibibyte;
   // A few of the scheduler's time slices, for which the progress thread may have to wait on a busy core.
   constexpr double window_s = 0.016;
   constexpr std::size_t bursts_per_window = 8;
   const auto window_bytes = std::clamp(static_cast<std::size_t>(bytes_per_s * window_s), 256 * kibibyte, 16 * mebibyte);
-  return {.fragment_bytes = eager_bytes, .burst_bytes = window_bytes / bursts_per_window, .window_bytes = window_bytes};
+  return {.fragment_bytes = network_fragment_bytes,
+          .burst_bytes = window_bytes / bursts_per_window,
+          .window_bytes = window_bytes,
+          .allowance_bytes = 2 * network_fragment_bytes};
 }
 
 struct Grant {
@@ -34,12 +38,17 @@ struct Grant {
 
 Transport::Transport(Wire& wire)
     : wire_(wire),
-      send_queue_(wire, timeline_, network_pacing(gigabit_bytes_per_s), memory_pacing),
+      control_(wire),
+      send_queue_(wire, control_, timeline_, network_pacing(gigabit_bytes_per_s), memory_pacing),
       receive_queue_(wire, timeline_, [this](int peer, ConstBytes packet) { take_control(peer, packet); }) {
   listen(grant_channel, [this](int peer, ConstBytes payload) {
-    const auto grant = ByteReader(payload).read<Grant>();
-    send_queue_.grant(peer, grant.id, grant.tag, grant.size_bytes, grant.is_sized != 0);
+    for (ByteReader reader(payload); !reader.empty();) {
+      const auto grant = reader.read<Grant>();
+      send_queue_.grant(peer, grant.id, grant.tag, grant.size_bytes, grant.is_sized != 0);
+    }
   });
+  listen(eager_channel, [this](int peer, ConstBytes payload) { receive_queue_.take_eager(peer, payload); });
+  listen(absence_channel, [this](int peer, ConstBytes payload) { roll_calls_.hear_of_absentee(peer, payload); });
   listen(link_rate_channel,
          [this](int /*peer*/, ConstBytes payload) { set_link_rate(ByteReader(payload).read<double>()); });
 }
@@ -53,14 +62,14 @@ void Transport::receive(Incoming message, Latch& done) {
   if (message.size_bytes == 0) return;
   const int peer = message.peer;
   Grant grant{.size_bytes = message.size_bytes, .tag = 0, .is_sized = message.is_sized ? 1 : 0, .id = message.id};
+  const bool is_awaited = needs_grant(message.is_eager, message.is_sized, message.size_bytes);
   grant.tag = receive_queue_.add(std::move(message), done);
-  send_control(peer, {grant_channel}, bytes_of_value(grant));
+  if (is_awaited) write(unsent_grants_[peer], grant);
 }
 
 void Transport::send_control(int peer, const MessageId& id, ConstBytes payload) {
-  ByteString& packet = unsent_control_[peer];
-  write(packet, id);
-  write_bytes(packet, payload);
+  ++control_messages_sent_;
+  control_.add(peer, id, payload);
 }
 
 void Transport::receive_control(int peer, const MessageId& id, ByteString& payload, Latch& done) {
@@ -73,61 +82,72 @@ void Transport::receive_control(int peer, const MessageId& id, ByteString& paylo
 }
 
 void Transport::take_control(int peer, ConstBytes packet) {
-  for (ByteReader reader(packet); !reader.empty();) {
-    const auto id = reader.read<MessageId>();
-    const ConstBytes payload = reader.read_bytes();
+  ControlPackets::unpack(packet, [&](const MessageId& id, ConstBytes payload) {
     if (const auto listener = listeners_.find(id.channel); listener != listeners_.end()) {
       listener->second(peer, payload);
     } else if (const auto expected = expectations_.extract({id, peer})) {
       expected.mapped().payload->assign(payload.begin(), payload.end());
       expected.mapped().done->count_down();
-      if (on_answer_) on_answer_(peer, id.channel);
     } else {
       unexpected_control_[{id, peer}].assign(payload.begin(), payload.end());
     }
-  }
-}
-
-void Transport::flush_control() {
-  for (auto& [peer, payloads] : std::exchange(unsent_control_, {})) {
-    auto packet = std::make_shared<ByteString>(std::move(payloads));
-    wire_.send(peer, control_tag, *packet, /*confirm=*/false, [packet] {});
-  }
+  });
 }
 
 bool Transport::run_and_send() {
-  const bool ran = !cancelled_ && executor_.run();
-  flush_control();
-  return send_queue_.pump() || ran;
+  bool active = false;
+  std::size_t turn_left_bytes = turn_bytes;
+  // An eager message may end as soon as it is sent or added, and its task then goes on.
+  for (bool again = true; again; active |= again) {
+    again = !cancelled_ && executor_.run();
+    again |= receive_queue_.deliver_held();
+    for (const auto& [peer, grants] : std::exchange(unsent_grants_, {})) send_control(peer, {grant_channel}, grants);
+    const std::size_t sent_bytes = send_queue_.pump(turn_left_bytes);
+    turn_left_bytes -= std::min(sent_bytes, turn_left_bytes);
+    again |= sent_bytes > 0;
+    control_.flush();
+  }
+  has_more_to_send_ = turn_left_bytes == 0;
+  return active;
 }
 
 Transport::Activity Transport::poll() {
-  constexpr std::size_t turn_bytes = 256 * kibibyte;
   bool active = completion_queue_ != nullptr && !cancelled_ && completion_queue_->poll();
   active |= run_and_send();
+  const std::uint64_t earlier_fragments = receive_queue_.fragments_taken();
+  const bool was_busy = !executor_.idle();
   std::size_t taken_bytes = 0;
+  bool may_have_more = true;
   while (taken_bytes < turn_bytes) {
     const std::optional<Wire::Packet> packet = wire_.probe();
+    may_have_more = packet.has_value();
     if (!packet) break;
     receive_queue_.accept(*packet);
+    if (packet->size_bytes > 4 * kibibyte && !receive_queue_.is_local(packet->peer)) {
+      send_queue_.end_trip(/*is_whole=*/false);
+    }
     taken_bytes += packet->size_bytes;
-    active |= packet->tag != control_tag;
-    // A neighbour copies with its own core. It would stand idle while this rank took the next packet.
-    if (receive_queue_.is_local(packet->peer)) active |= run_and_send();
+    // A peer would stand idle while this rank took the next packet: it awaits an answer, or copies with its own core.
+    if (packet->tag == control_tag || receive_queue_.is_local(packet->peer)) active |= run_and_send();
+    // The caller may be waiting for just this, and a probe that finds nothing takes long.
+    if (was_busy && executor_.idle()) break;
   }
   wire_.complete();
   if (run_and_send()) {
     active = true;
     wire_.complete();  // Small packets have left at once, and nobody should be woken to find that out.
   }
-  if (taken_bytes >= turn_bytes) return Activity::backlog;
-  return active ? Activity::some : Activity::none;
+  if (!cancelled_ && receive_queue_.due_network_bytes() == 0) send_queue_.start_trip();
+  if (may_have_more || has_more_to_send_) return Activity::backlog;
+  return active || receive_queue_.fragments_taken() > earlier_fragments ? Activity::some : Activity::none;
 }
 
 void Transport::set_link_rate(double bytes_per_s) {
   link_bytes_per_s_ = bytes_per_s;
   send_queue_.set_network_pacing(network_pacing(bytes_per_s), bytes_per_s);
 }
+
+void Transport::set_near(int peer, double bytes_per_s) { send_queue_.set_near(peer, network_pacing(bytes_per_s)); }
 
 void Transport::send_link_rate(int peer) { send_control(peer, {link_rate_channel}, bytes_of_value(link_bytes_per_s_)); }
 
@@ -149,11 +169,10 @@ std::vector<int> Transport::expected_peers(Channel channel) const {
 }
 
 std::vector<int> Transport::busy_peers(Channel channel) const {
-  std::vector<int> peers;
-  for (int peer = 0; peer < size(); ++peer) {
-    if (receive_queue_.has_message(peer, channel) || send_queue_.has_message(peer, channel)) peers.push_back(peer);
-  }
-  return peers;
+  std::set<int> peers;
+  receive_queue_.add_busy_peers(channel, peers);
+  send_queue_.add_busy_peers(channel, peers);
+  return {peers.begin(), peers.end()};
 }
 
 void Transport::cancel() {
@@ -166,7 +185,7 @@ void Transport::cancel() {
 }
 
 bool Transport::drained() const {
-  return unsent_control_.empty() && wire_.drained() &&
+  return control_.empty() && wire_.drained() &&
          (completion_queue_ == nullptr || !cancelled_ || completion_queue_->has_stopped());
 }
 

@@ -10,8 +10,10 @@
 
 #include "core/base/task.h"
 #include "core/transport/completion_queue.h"
+#include "core/transport/control_packets.h"
 #include "core/transport/message.h"
 #include "core/transport/receive_queue.h"
+#include "core/transport/roll_calls.h"
 #include "core/transport/send_queue.h"
 #include "core/transport/wire.h"
 
@@ -33,6 +35,7 @@ class Transport {
   [[nodiscard]] int rank() const { return wire_.rank(); }
   [[nodiscard]] int size() const { return wire_.size(); }
   Executor& executor() { return executor_; }
+  RollCalls& roll_calls() { return roll_calls_; }
   Timeline& timeline() { return timeline_; }
   /// For tasks to borrow.
   BufferPool& spare_buffers() { return spare_buffers_; }
@@ -47,13 +50,18 @@ class Transport {
     send_queue_.release(peer, id, released_bytes);
   }
   void receive(Incoming message, Latch& done);
+  /// Calls off the eager messages of the id's round. Every rank must call it, in place of receiving any.
+  void call_off(const MessageId& id) {
+    send_queue_.withdraw(id);
+    receive_queue_.refuse(id);
+  }
 
   void send_control(int peer, const MessageId& id, ConstBytes payload);
   void receive_control(int peer, const MessageId& id, ByteString& payload, Latch& done);
   /// All the control messages of the channel go to the listener, in place of `receive_control`.
   void listen(Channel channel, Listener listener) { listeners_[channel] = std::move(listener); }
-  /// The watcher is told of each control message for which `receive_control` was already waiting.
-  void watch_answers(std::function<void(int peer, Channel channel)> watcher) { on_answer_ = std::move(watcher); }
+  /// The grants that leave for a peer together count as one.
+  [[nodiscard]] std::uint64_t control_messages_sent() const { return control_messages_sent_; }
 
   Activity poll();
 
@@ -62,6 +70,8 @@ class Transport {
     send_queue_.set_local(peer);
     receive_queue_.set_local(peer);
   }
+  /// Says that the peer is on another host of this site, and how fast that is reached.
+  void set_near(int peer, double bytes_per_s);
   /// Sizes the window for the link that was measured.
   void set_link_rate(double bytes_per_s);
   /// The same on a peer that has measured nothing itself.
@@ -92,22 +102,24 @@ class Transport {
   using ControlKey = std::pair<MessageId, int>;
 
   void take_control(int peer, ConstBytes packet);
-  void flush_control();
   bool run_and_send();
 
   Wire& wire_;
   Timeline timeline_;
+  ControlPackets control_;
   SendQueue send_queue_;
   ReceiveQueue receive_queue_;
   /// Until it is measured, the link may be of any speed, so no time is safe to sleep through.
   double link_bytes_per_s_ = std::numeric_limits<double>::infinity();
-  std::map<int, ByteString> unsent_control_;
+  std::map<int, ByteString> unsent_grants_;
+  std::uint64_t control_messages_sent_ = 0;
   std::map<ControlKey, ByteString> unexpected_control_;
   std::map<ControlKey, Expectation> expectations_;
   std::map<Channel, Listener> listeners_;
-  std::function<void(int, Channel)> on_answer_;
+  RollCalls roll_calls_{*this};
   CompletionQueue* completion_queue_ = nullptr;
   BufferPool spare_buffers_;
+  bool has_more_to_send_ = false;
   bool cancelled_ = false;
   Executor executor_;
 };

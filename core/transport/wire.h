@@ -45,6 +45,11 @@ class Wire {
   /// To the farthest peer, without any time in queues. It is 0 if the wire cannot tell.
   [[nodiscard]] virtual double round_trip_s() const { return 0; }
 
+  /// From now on, the system takes no more for a peer while it has so many bytes that it has not begun to send.
+  virtual void limit_unsent(std::size_t /*size_bytes*/) {}
+  /// What the system has not taken yet, of the packets for the peer that ask for no confirmation.
+  [[nodiscard]] virtual std::size_t backlog_bytes(int /*peer*/) const { return 0; }
+
   /// `action` runs if the program finalises MPI before it has closed the wire, while MPI still works.
   virtual void before_mpi_ends(const std::function<void()>& /*action*/) {}
 

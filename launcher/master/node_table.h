@@ -24,9 +24,10 @@ struct NodeReport {
   /// The rank's own clock, so that a report's delay does not bend a rate.
   std::int64_t clock_ms = 0;
   std::string compression = "off";
+  bool has_slow_link = false;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(NodeReport, role, index, host, address, state, step, waited_ms, clock_ms,
-                                   compression)
+                                   compression, has_slow_link)
 
 struct NodeStatus {
   NodeReport report;

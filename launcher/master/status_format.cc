@@ -30,6 +30,9 @@ std::string_view compression_of(std::span<const NodeStatus> nodes) {
 Words row_of(const NodeStatus& node) {
   const NodeReport& report = node.report;
   const bool works = report.role == Role::worker;
+  Words remarks;
+  if (node.is_straggler) remarks.emplace_back("straggler");
+  if (report.has_slow_link) remarks.emplace_back("slow link");
   return {std::string(name_of(report.role)),
           std::to_string(report.index),
           report.host,
@@ -39,7 +42,7 @@ Words row_of(const NodeStatus& node) {
           node.steps_per_s ? fmt::format("{:.1f}", *node.steps_per_s) : "",
           works ? fmt::format("{:.1f} s", *waited_s(node)) : "",
           node.waiting_share ? fmt::format("{:.0f}%", *node.waiting_share * 100) : "",
-          node.is_straggler ? "straggler" : ""};
+          join(remarks, ", ")};
 }
 
 template <class Number>
@@ -81,7 +84,8 @@ std::string status_json(std::span<const NodeStatus> nodes) {
                                {"step", or_null(of_worker(node, report.step))},
                                {"steps_per_second", or_null(node.steps_per_s)},
                                {"waited_seconds", or_null(waited_s(node))},
-                               {"waiting_ratio", or_null(node.waiting_share)}});
+                               {"waiting_ratio", or_null(node.waiting_share)},
+                               {"slow_link", or_null(of_worker(node, report.has_slow_link))}});
     if (node.is_straggler) status["straggler"] = report.index;
   }
   return status.dump() + '\n';
@@ -113,6 +117,8 @@ std::string status_metrics(std::span<const NodeStatus> nodes) {
       &NodeStatus::waiting_share);
   add("straggler", "gauge", "1 for the worker that the others wait for.",
       [](const NodeStatus& node) { return of_worker(node, node.is_straggler ? 1.0 : 0.0); });
+  add("slow_link", "gauge", "1 for a worker whose host's link is several times slower than the others'.",
+      [](const NodeStatus& node) { return of_worker(node, node.report.has_slow_link ? 1.0 : 0.0); });
   return text;
 }
 

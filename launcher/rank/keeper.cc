@@ -148,6 +148,7 @@ class Keeper {
     last_report_.step = static_cast<std::int64_t>(page_.step());
     last_report_.waited_ms = in_ms(page_.waited());
     last_report_.compression = page_.compression.load().describe();
+    last_report_.has_slow_link = page_.has_slow_link;
     last_report_.clock_ms = in_ms(reported_at_.time_since_epoch());
     events_.send("status", {{"report", last_report_}});
   }

@@ -16,6 +16,14 @@ namespace {
 /// The caller is waiting, so these go ahead of every gradient.
 constexpr Priority urgent_priority = -1;
 
+struct CallAnswer {
+  ConstBytes call;
+  ConstBytes payload;
+  bool stops = false;
+
+  static auto fields(auto& self) { return std::tie(self.call, self.payload, self.stops); }
+};
+
 Task ring_broadcast(const Communicator& workers, MessageId id, int root, Bytes bytes) {
   Transport& transport = workers.transport();
   const int right_peer = workers.peer(workers.right());
@@ -63,25 +71,42 @@ void Collectives::check(const std::function<void()>& checks) {
   }
 }
 
-std::vector<ByteString> Collectives::allgather_bytes(const std::string& call, ConstBytes mine) {
+ByteString Collectives::answer(const std::string& call, ConstBytes payload) {
   if (job_.is_server()) throw Error(fmt::format("{} is for workers, and this rank is a server", call));
   if (WorkerClock* clock = job_.clock()) clock->rest();
-  const auto entry = std::tuple(bytes_of(call), mine, own_status_page().stop_is_requested.load());
-  std::vector<ByteString> entries;
-  run(job_.workers().allgather(next_id(), serialize(entry), entries), call);
+  return serialize(CallAnswer{bytes_of(call), payload, own_status_page().stop_is_requested.load()});
+}
 
-  const std::string chiefs_call = deserialize<std::string>(entries.front());
-  std::vector<ByteString> payloads;
+std::optional<std::string> Collectives::read_answers(const std::vector<ByteString>& answers,
+                                                     std::vector<ConstBytes>& payloads) {
+  const std::string_view chiefs_call = text_of(deserialize<CallAnswer>(answers.front()).call);
   for (int worker = 0; worker < job_.workers().size(); ++worker) {
-    auto [their_call, payload, stops] = deserialize<std::tuple<std::string, ByteString, bool>>(entries[worker]);
-    if (their_call != chiefs_call) {
-      throw Error(fmt::format("the workers' calls differ: {} is in {}, and {} is in {}", job_.worker_name(0),
-                              chiefs_call, job_.worker_name(worker), their_call));
+    const auto [call, payload, stops] = deserialize<CallAnswer>(answers[worker]);
+    if (text_of(call) != chiefs_call) {
+      return fmt::format("the workers' calls differ: {} is in {}, and {} is in {}", job_.worker_name(0), chiefs_call,
+                         job_.worker_name(worker), text_of(call));
     }
     if (stops) job_.agree_to_stop();
-    payloads.push_back(std::move(payload));
+    payloads.push_back(payload);
   }
-  return payloads;
+  return std::nullopt;
+}
+
+std::vector<ByteString> Collectives::allgather_bytes(const std::string& call, ConstBytes mine) {
+  ByteString own_answer = answer(call, mine);
+  const MessageId id = next_id();
+  std::vector<ByteString> answers;
+  run(job_.workers().allgather(id, std::move(own_answer), answers), call);
+  std::vector<ConstBytes> payloads;
+  if (const std::optional<std::string> mismatch = read_answers(answers, payloads)) {
+    // Another worker may be in an allreduce, whose values leave beside its answer.
+    job_.engine().locked([&] { job_.engine().transport().call_off(id); });
+    throw Error(*mismatch);
+  }
+  std::vector<ByteString> copies;
+  copies.reserve(payloads.size());
+  for (const ConstBytes payload : payloads) copies.emplace_back(payload.begin(), payload.end());
+  return copies;
 }
 
 void Collectives::allreduce(const Tensor& values, Reduction reduction) {
@@ -99,14 +124,20 @@ void Collectives::allreduce(const Tensor& values, Reduction reduction) {
   const Communicator& workers = job_.workers();
   const auto scheme = plain_allreduce().make(job_.context_on(host_device()));
   scheme->stage({values});
-  const std::vector<ByteString> payloads = allgather_bytes(call, scheme->metadata());
-  const Round round{.id = next_id(),
-                    .priority = urgent_priority,
-                    .weights = std::vector<double>(workers.size(), 1),
-                    .divisor = reduction == Reduction::mean ? workers.size() : 1.0,
-                    .metadata = {payloads.begin(), payloads.end()},
-                    .operation = operations.at(index)};
-  run(scheme->exchange(round), call);
+  RoundOpening opening{.answer = answer(call, scheme->metadata()), .read = {}};
+  Round round{.id = next_id().plus(1),
+              .priority = urgent_priority,
+              .divisor = reduction == Reduction::mean ? workers.size() : 1.0,
+              .operation = operations.at(index)};
+  std::vector<ByteString> answers;
+  std::optional<std::string> mismatch;
+  opening.read = [&](const std::vector<ByteString>& all) {
+    round.weights.assign(all.size(), 1);
+    mismatch = read_answers(all, round.metadata);
+    return !mismatch;
+  };
+  run(run_round(workers, *scheme, round, std::move(opening), answers), call);
+  if (mismatch) throw Error(*mismatch);
   scheme->finish(round);
 }
 
@@ -147,7 +178,8 @@ void Collectives::copy_from(int root, Device& device, std::span<const Bytes> buf
 }
 
 Task Collectives::broadcast_after_roll_call(MessageId id, int root, Device& device, Bytes bytes) {
-  if (device.nccl_group() == nullptr) return broadcast_through_host(job_.workers(), id, root, device, {bytes});
+  if (nccl_group_among(job_.workers(), device) == nullptr)
+    return broadcast_through_host(job_.workers(), id, root, device, {bytes});
   std::vector<Bytes> parts(job_.workers().size());
   parts[root] = bytes;
   return device.nccl_group()->broadcast_each(id, urgent_priority, std::move(parts));

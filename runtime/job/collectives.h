@@ -1,10 +1,11 @@
-// The blocking calls among the workers. Each opens with a roll call in which the workers compare what they were asked
-// to do, so a mismatch is an error on all of them, and never a hang or a wrong result.
+// The blocking calls among the workers. Each has a roll call in which the workers compare what they were asked to do,
+// before any of them takes another's values. So a mismatch is an error on all, and never a hang or a wrong result.
 #pragma once
 
 #include <poseidon/tensor.h>
 
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -49,6 +50,10 @@ class Collectives {
   void run(Task task, const std::string& call);
 
  private:
+  ByteString answer(const std::string& call, ConstBytes payload);
+  /// Returns how the calls differ, if they do. The payloads point into the answers.
+  std::optional<std::string> read_answers(const std::vector<ByteString>& answers, std::vector<ConstBytes>& payloads);
+
   Job& job_;
   std::uint64_t rounds_ = 0;
 };

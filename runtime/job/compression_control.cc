@@ -116,6 +116,9 @@ void CompressionControl::excuse_waits_since(std::chrono::nanoseconds waited) {
 StepMeasures CompressionControl::measure() {
   LinkUse use;
   job_.engine().locked([&] { use = job_.engine().transport().link_use(); });
+  // The workers of a site share its link.
+  const Communicator& workers = job_.workers();
+  use.bytes *= workers.spans_sites() ? workers.own_site().size() : 1;
   const auto sent_bytes = static_cast<double>(use.bytes - std::exchange(sent_before_, use.bytes));
   StepMeasures mine{.steps = computes_s_.size()};
   if (!computes_s_.empty()) {

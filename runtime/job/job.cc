@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cstdio>
 #include <map>
-#include <numeric>
 
 #include "core/base/hostname.h"
 #include "core/base/serialize.h"
@@ -119,12 +118,17 @@ std::unique_ptr<Wire> Job::connect(const Settings& settings) {
 }
 
 std::vector<ByteString> Job::allgather_world(std::uint64_t round, ByteString mine) {
-  std::vector<int> ranks(engine_.transport().size());
-  std::iota(ranks.begin(), ranks.end(), 0);
-  const Communicator world(engine_.transport(), ranks, ranks);
-  std::vector<ByteString> payloads;
-  engine_.run(world.allgather({join_channel, round}, std::move(mine), payloads),
-              {join_channel, [] { return "the start of the job"; }});
+  Transport& transport = engine_.transport();
+  // Once, every rank talks to every other. A pair that cannot connect then shows at the start, and the keeper gets all
+  // connections.
+  Branch all_others;
+  for (int rank = 0; rank < transport.size(); ++rank) {
+    if (rank != transport.rank()) all_others.upper.push_back(rank);
+  }
+  std::vector<ByteString> payloads(transport.size());
+  engine_.run(
+      transport.roll_calls().call({join_channel, round}, all_others, transport.rank(), std::move(mine), payloads),
+      {join_channel, [] { return "the start of the job"; }});
   return payloads;
 }
 
@@ -180,6 +184,7 @@ void Job::take_roles(const std::vector<std::string>& hosts, const std::vector<Ro
     names.push_back(fmt::format("{} {} on {}", works ? "worker" : "server", ranks.size(), hosts[rank]));
     ranks.push_back(static_cast<int>(rank));
   }
+  host_names_ = hosts;
   Transport& transport = engine_.transport();
   workers_ = std::make_unique<Communicator>(transport, std::move(worker_ranks), host_numbers);
   servers_ = std::make_unique<Communicator>(transport, std::move(server_ranks), host_numbers);

@@ -44,7 +44,10 @@ class Job {
   [[nodiscard]] bool is_server() const { return servers_ && servers_->me() >= 0; }
   [[nodiscard]] bool is_chief() const { return workers_->me() == 0; }
   [[nodiscard]] const std::string& worker_name(int worker) const { return engine_.name(workers_->peer(worker)); }
-  [[nodiscard]] Placement placement() const { return {workers_->hosts(), servers_->hosts()}; }
+  [[nodiscard]] const std::string& host_name(int worker) const { return host_names_[workers_->peer(worker)]; }
+  [[nodiscard]] Placement placement() const { return {workers_->hosts(), servers_->hosts(), workers_->site_numbers()}; }
+  /// As `Communicator::set_sites`, while the engine is locked.
+  void set_sites(std::vector<int> numbers) { workers_->set_sites(std::move(numbers)); }
   [[nodiscard]] SchemeContext context_on(Device& device) const { return {*workers_, *servers_, config_, device}; }
   [[nodiscard]] bool is_asynchronous() const { return config_.staleness != 0 && workers_->size() > 1; }
   /// Null but on a worker of an asynchronous job.
@@ -99,6 +102,7 @@ class Job {
 
   Config config_;
   std::optional<Error> config_error_;
+  std::vector<std::string> host_names_;  ///< By rank.
   std::unique_ptr<Communicator> workers_;
   std::unique_ptr<Communicator> servers_;
   Channel next_channel_ = first_model_channel;

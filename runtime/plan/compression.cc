@@ -118,7 +118,9 @@ bool is_stronger(Compression a, Compression b) {
 Cost estimate_updates(const Layer& layer, const CostModel& costs, Compression compression) {
   const double bytes = static_cast<double>(quantised_bytes(compression.bits, layer.weights.count())) * 2 *
                        (costs.workers - 1) / costs.workers / compression.period;
-  return {.worker_link_s = bytes * costs.direct_crossings() / costs.host.link_bytes_per_s, .bytes_sent = bytes};
+  const double link_bytes = bytes * costs.direct_crossings();
+  return {.worker_link_s = link_bytes / costs.host.link_bytes_per_s,
+          .bytes_sent = costs.sites > 1 ? link_bytes : bytes};
 }
 
 std::vector<Choice> choices_for_updates(std::span<const Layer> layers, const CostModel& costs,

@@ -35,6 +35,7 @@ class Planner {
     const Cost cost = scheme->estimate(layer, costs_);
     worker_link_s_ += cost.worker_link_s;
     server_link_s_ += cost.server_link_s;
+    latency_s_ = std::max(latency_s_, cost.latency_s);
     memory_left_bytes_ -= cost.memory_bytes;
     return make_choice(*scheme, std::move(why), layer, costs_, config_);
   }
@@ -63,7 +64,7 @@ class Planner {
       if (coded.code.bits > 0 && scheme->sends_factors && cost.bytes_sent <= coded.bytes_sent) {
         return {scheme, "factors smaller than the code"};
       }
-      if (cost.code.bits == coded.code.bits) by_time.emplace(added_s(cost), scheme);
+      if (cost.code.bits == coded.code.bits) by_time.emplace(added_s(cost, layer, *scheme), scheme);
     }
     if (costs_.workers == 1) {
       // With factors, a trace has the time of each layer's product, for psd_predict.
@@ -78,9 +79,14 @@ class Planner {
     return {by_time.begin()->second, why + obstacles};
   }
 
-  [[nodiscard]] double added_s(const Cost& cost) const {
+  [[nodiscard]] double added_s(const Cost& cost, const Layer& layer, const SchemeType& scheme) const {
+    // A short trip is mostly the hosts' own work, which each bucket needs. The buckets' long trips overlap.
+    constexpr double longest_work_s = 0.002;
+    const double share = scheme.sends_factors || cost.code.bits > 0 ? 1 : costs_.latency_share(layer);
+    const double latency_s = share * std::min(cost.latency_s, longest_work_s) +
+                             std::max(cost.latency_s - std::max(latency_s_, longest_work_s), 0.0);
     const double link_s = std::max(worker_link_s_ + cost.worker_link_s, server_link_s_ + cost.server_link_s);
-    return link_s - std::max(worker_link_s_, server_link_s_) + cost.product_s + cost.adding_s + cost.latency_s;
+    return link_s - std::max(worker_link_s_, server_link_s_) + cost.product_s + cost.adding_s + latency_s;
   }
 
   const CostModel& costs_;
@@ -89,6 +95,7 @@ class Planner {
   double memory_left_bytes_;
   double worker_link_s_ = 0;
   double server_link_s_ = 0;
+  double latency_s_ = 0;  ///< The longest so far.
 };
 
 }  // namespace
@@ -99,7 +106,7 @@ Choice make_choice(const SchemeType& scheme, std::string why, const Layer& layer
       scheme.sends_factors && config.scheme == "auto" && costs.workers > 1 && layer.factors != FactorKind::sparse;
   const Cost cost = scheme.estimate(layer, costs);
   if (cost.code.bits > 0) why = fmt::format("{} bits a value; {}", cost.code.bits, why);
-  if (cost.code.packing != Packing::none) why = "packed; " + why;
+  if (cost.code.packing != Packing::none) why = (cost.code.share < 1 ? "packed; " : "in fewer hops; ") + why;
   return {&scheme, static_cast<std::uint64_t>(std::llround(cost.bytes_sent)), std::move(why),
           is_limited ? std::optional(most_factor_bytes(layer, costs)) : std::nullopt, cost.code};
 }

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/math/tensor_view.h"
+#include "core/transport/tree.h"
 
 namespace poseidon {
 namespace {
@@ -30,7 +31,7 @@ PlanCache::Plan PlanCache::choose(std::span<const Layer> layers, const CostModel
   const std::string key = model_key(layers, costs.gpu.has_value());
   Entry& entry = entries_[key];
   Plan plan;
-  entry.is_adopted &= entry.gradient_bits == costs.gradient_bits;
+  entry.is_adopted &= entry.gradient_bits == costs.gradient_bits && had_sites_.value_or(false) == (costs.sites > 1);
   for (std::size_t index = 0; entry.is_adopted && index < layers.size(); ++index) {
     const Layer& layer = layers[index];
     const SchemeType* scheme = find_scheme(entry.schemes.at(index));
@@ -56,6 +57,11 @@ std::size_t PlanCache::gpu_call_bytes(double link_bytes_per_s) {
   return gpu_call_bytes_;
 }
 
+std::optional<bool> PlanCache::had_sites() const {
+  const std::lock_guard lock(mutex_);
+  return had_sites_;
+}
+
 std::string PlanCache::encode(const Placement& placement, const Config& config) const {
   const std::lock_guard lock(mutex_);
   nlohmann::json models = nlohmann::json::object();
@@ -64,6 +70,7 @@ std::string PlanCache::encode(const Placement& placement, const Config& config) 
     if (entry.gradient_bits > 0) models[key]["bits"] = entry.gradient_bits;
   }
   nlohmann::json encoded{{"cluster", cluster_of(placement, config)}, {"models", models}};
+  if (group_by(placement.worker_sites).size() > 1) encoded["has_sites"] = true;
   if (gpu_call_bytes_ > 0) encoded["gpu_call_bytes"] = gpu_call_bytes_;
   return encoded.dump();
 }
@@ -72,6 +79,7 @@ void PlanCache::adopt(const std::string& encoded, const Placement& placement, co
   const std::lock_guard lock(mutex_);
   const nlohmann::json saved = nlohmann::json::parse(encoded);
   if (saved.at("cluster") != cluster_of(placement, config)) return;
+  if (!saved.at("models").empty()) had_sites_ = saved.value("has_sites", false);
   if (gpu_call_bytes_ == 0) gpu_call_bytes_ = saved.value("gpu_call_bytes", std::size_t{0});
   for (const auto& [key, plan] : saved.at("models").items()) {
     entries_[key] = {plan.at("schemes"), plan.at("rows"), plan.value("bits", 0), /*is_adopted=*/true};

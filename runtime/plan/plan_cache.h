@@ -28,6 +28,8 @@ class PlanCache {
   [[nodiscard]] std::string encode(const Placement& placement, const Config& config) const;
   /// Takes nothing from a job whose ranks stood otherwise, or whose settings allowed other schemes.
   void adopt(const std::string& encoded, const Placement& placement, const Config& config);
+  /// Whether the job whose plans were adopted spanned several sites.
+  [[nodiscard]] std::optional<bool> had_sites() const;
 
  private:
   struct Entry {
@@ -41,6 +43,7 @@ class PlanCache {
   std::map<std::string, Entry> entries_;
   /// By model and bits: the schemes that were shown last. `auto` may go to and fro between two compressions.
   std::map<std::pair<std::string, int>, std::vector<std::string>> shown_;
+  std::optional<bool> had_sites_;
   std::size_t gpu_call_bytes_ = 0;
 };
 

@@ -81,7 +81,10 @@ std::string format_heading(const CostModel& costs) {
   std::string heading = fmt::format("Plan for {} and {}", counted(costs.workers, costs.gpu ? "GPU worker" : "worker"),
                                     counted(costs.servers, "server"));
   if (costs.workers == 1) return heading;
-  const char* path = costs.uses_nccl() ? "NCCL" : costs.one_host ? "shared memory" : "link";
+  const char* path = costs.uses_nccl() ? "NCCL"
+                     : costs.one_host  ? "shared memory"
+                     : costs.sites > 1 ? "slow link"
+                                       : "link";
   const std::string copies = costs.gpu ? fmt::format(", copies {:.1f} GB/s", costs.gpu->copy_bytes_per_s * 1e-9) : "";
   return heading + fmt::format(" ({} {:.2f} Gbit/s, latency {}, GEMM {:.0f} GFLOP/s{})", path,
                                costs.rates.link_bytes_per_s * 8e-9, format_time(costs.rates.latency_s),
@@ -116,6 +119,7 @@ std::string format_plan(std::span<const Layer> layers, std::span<const Choice> c
     table += fmt::format("  {:<{}}  {:<{}}  {:<{}}  {:>{}}{}{}\n", line[0], widths[0], line[1], widths[1], line[2],
                          widths[2], line[3], widths[3], line[4].empty() ? "" : "  ", line[4]);
   }
+  for (const std::string& line : costs.host.about_sites) table += fmt::format("  {}\n", line);
   const std::string& unlike = costs.rates.unlike_rounding;
   if (!unlike.empty()) table += fmt::format("  Linear layers go dense, so that the replicas stay equal: {}\n", unlike);
   return table;

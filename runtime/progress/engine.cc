@@ -115,7 +115,7 @@ Engine::Engine(std::unique_ptr<Wire> wire)
       timeout_s_(Config().timeout_s),
       stall_timeout_s_(Config().stall_timeout_s) {
   take_stop_signals();
-  transport_.watch_answers([this](int peer, Channel channel) { record_answer(peer, channel); });
+  transport_.roll_calls().watch([this](int peer, Channel channel) { record_answer(peer, channel); });
   if (transport_.size() > 1) thread_ = start_quiet_thread("psd-progress", [this] { progress_loop(); });
 }
 
@@ -193,6 +193,9 @@ Transport::Activity Engine::step() {
   }
   const auto now = Clock::now();
   liveness_.tick(now);
+  if (liveness_.phase() == Phase::running) {
+    transport_.roll_calls().tell_of_absentees(now, /*patience_s=*/std::min(stall_timeout_s_ / 8, 1.0));
+  }
   if (activity != Transport::Activity::none) last_activity_ = now;
   return activity;
 }
@@ -292,7 +295,7 @@ void Engine::check_stall(Stall& stall, const Awaited& awaited) {
 
   const std::string& me = name(transport_.rank());
   for (const int peer : peers) {
-    if (!liveness_.has_finished(peer)) continue;
+    if (!liveness_.has_finished(peer) || transport_.roll_calls().is_present(peer, awaited.channel)) continue;
     return liveness_.fail(Liveness::Fault::finished,
                           fmt::format("{} has finished, but {} still needs it for {}; every worker must take the same "
                                       "steps and make the same calls",
@@ -301,6 +304,7 @@ void Engine::check_stall(Stall& stall, const Awaited& awaited) {
   }
   if (stall.stalled_s < std::min(stall.next_warning_s, stall_timeout_s_)) return;
 
+  for (int& peer : peers) peer = transport_.roll_calls().absentee_behind(peer, awaited.channel);
   if (awaited.culprit && awaited.culprit()) peers = {*awaited.culprit()};
   if (peers.empty()) peers = transport_.busy_peers(awaited.channel);
   std::string who = peers.empty() ? "another rank" : name(peers.front());

@@ -31,7 +31,7 @@ struct Awaited {
 /// How a wait went.
 struct Waited {
   Clock::time_point begin = Clock::now();
-  /// Until then, a rank's control message was missing, and the last to come was `last_peer`'s.
+  /// Until then, a roll call was open, and the last to answer it was `last_peer`.
   Clock::time_point answered = begin;
   int last_peer = -1;
   Clock::time_point end = {};

@@ -8,6 +8,7 @@
 #include "core/base/serialize.h"
 #include "core/keeper/status_page.h"
 #include "core/settings/config.h"
+#include "core/transport/tree.h"
 
 namespace poseidon {
 namespace {
@@ -27,22 +28,35 @@ Liveness::Liveness(Transport& transport, std::function<double()> recovery_s, std
       peers_(transport.size()),
       timeout_s_(Config().timeout_s),
       settle_s_(settle_s) {
-  for (int rank = 0; rank < transport.size(); ++rank) names_.push_back(fmt::format("rank {}", rank));
+  for (int rank = 0; rank < transport.size(); ++rank) {
+    names_.push_back(fmt::format("rank {}", rank));
+    if (rank != transport.rank()) others_.push_back(rank);
+  }
+  neighbours_ = others_;
   transport.listen(liveness_channel, [this](int rank, ConstBytes payload) { hear(rank, payload); });
 }
 
-void Liveness::tell_all(Kind kind, const Notice& notice) {
+void Liveness::set_ranks(std::vector<std::string> names, std::vector<int> hosts) {
+  names_ = std::move(names);
+  hosts_ = std::move(hosts);
+  const Branch branch = branch_of(transport_.rank(), hosts_, std::vector<int>(hosts_.size()));
+  neighbours_ = branch.upper;
+  neighbours_.insert(neighbours_.end(), branch.children.begin(), branch.children.end());
+  for (Peer& peer : peers_) peer.silent_s = 0;
+}
+
+void Liveness::tell(const std::vector<int>& ranks, Kind kind, const Notice& notice) {
   if (self().left) return;
   const ByteString payload = serialize(std::tuple(kind, self().activity, notice));
-  for (int rank = 0; rank < transport_.size(); ++rank) {
-    if (rank != transport_.rank()) transport_.send_control(rank, {liveness_channel}, payload);
-  }
+  for (const int rank : ranks) transport_.send_control(rank, {liveness_channel}, payload);
 }
 
 void Liveness::hear(int rank, ConstBytes payload) {
   const auto [kind, activity, notice] = deserialize<std::tuple<Kind, std::string, Notice>>(payload);
   Peer& peer = peers_[rank];
   peer.activity = activity;
+  if (is_remote(rank)) remote_silent_s_ = 0;
+  if (kind == Kind::question) tell({rank}, Kind::heartbeat, {});
   peer.finished |= kind == Kind::finished;
   peer.left |= kind == Kind::left;
   if (kind != Kind::notice) return;
@@ -78,16 +92,18 @@ void Liveness::heed_keeper() {
 }
 
 void Liveness::beat(double elapsed_s) {
-  for (int rank = 0; rank < transport_.size(); ++rank) {
+  for (const int rank : neighbours_) {
     Peer& peer = peers_[rank];
-    if (rank == transport_.rank() || peer.left) continue;
+    if (peer.left) continue;
     const std::uint64_t packets = transport_.packets_from(rank);
     peer.silent_s = std::exchange(peer.packets, packets) != packets ? 0 : peer.silent_s + elapsed_s;
   }
   const double silent_s = std::ranges::max_element(peers_, {}, &Peer::silent_s)->silent_s;
   // This rank's notice may come too late to say what it was waiting for.
   self().activity = silent_s > 0 ? activity_() : "";
-  tell_all(Kind::heartbeat, {});
+  tell(neighbours_, Kind::heartbeat, {});
+  remote_silent_s_ += elapsed_s;
+  if (remote_neighbours_are_silent(timeout_s_ / 4)) ask_other_hosts();
 
   // An outage that ends just in time is over only at TCP's next try, and the heartbeat after that.
   if (silent_s == 0) {
@@ -115,15 +131,31 @@ void Liveness::fail_if_silent(double limit_s) {
        rank);
 }
 
+bool Liveness::remote_neighbours_are_silent(double limit_s) const {
+  bool has_any = false;
+  for (const int rank : neighbours_) {
+    if (!is_remote(rank) || peers_[rank].left) continue;
+    if (peers_[rank].silent_s < limit_s) return false;
+    has_any = true;
+  }
+  return has_any;
+}
+
+/// A rank has neighbours on few hosts, so their silence does not say on which side the fault is.
+void Liveness::ask_other_hosts() {
+  for (const std::vector<int>& ranks : group_by(hosts_)) {
+    const int leader = ranks.front();
+    if (is_remote(leader) && std::ranges::count(neighbours_, leader) == 0) tell({leader}, Kind::question, {});
+  }
+}
+
 /// If several hosts fall silent together and no other is heard, the fault is on this side.
 bool Liveness::is_cut_off() const {
-  std::set<int> silent_hosts;
-  for (std::size_t rank = 0; rank < hosts_.size(); ++rank) {
-    if (hosts_[rank] == hosts_[transport_.rank()] || peers_[rank].left) continue;
-    if (peers_[rank].silent_s < timeout_s_ / 2) return false;
-    silent_hosts.insert(hosts_[rank]);
+  std::set<int> remote_hosts;
+  for (const int rank : others_) {
+    if (is_remote(rank) && !peers_[rank].left) remote_hosts.insert(hosts_[rank]);
   }
-  return silent_hosts.size() > 1;
+  return remote_hosts.size() > 1 && remote_silent_s_ >= timeout_s_ / 2 && remote_neighbours_are_silent(timeout_s_ / 2);
 }
 
 void Liveness::fail(Fault fault, std::string cause, int culprit) {
@@ -141,7 +173,7 @@ void Liveness::fail(Fault fault, std::string cause, int culprit) {
   own_status_page().state = SessionState::failed;
   failed_at_ = Clock::now();
   transport_.cancel();
-  tell_all(Kind::notice, *mine);
+  tell(others_, Kind::notice, *mine);
 }
 
 void Liveness::give_up() {
@@ -174,7 +206,8 @@ void Liveness::report() {
 }
 
 void Liveness::finish() {
-  tell_all(Kind::finished, {});
+  transport_.roll_calls().tell_of_presence();
+  tell(others_, Kind::finished, {});
   self().finished = true;
 }
 
@@ -187,8 +220,9 @@ std::vector<int> Liveness::unfinished_peers() const {
 }
 
 void Liveness::leave() {
-  tell_all(Kind::left, {});
+  tell(others_, Kind::left, {});
   self().left = true;
+  neighbours_ = others_;  // Those who watched for this rank have left too, and can send no notice.
 }
 
 bool Liveness::all_left() const { return std::ranges::all_of(peers_, &Peer::left); }

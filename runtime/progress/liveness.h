@@ -1,9 +1,10 @@
 // How the ranks learn that one of them is dead, agree on why a job failed, and part.
 //
-// Every rank sends every other a *heartbeat*. A rank that has a fault, or hears of one, sends one *notice* to all, and
-// gives up its messages. Once it has every peer's notice and its buffers are off the wire, or after a short time, the
-// failure has *settled*. Of the ranks that had a fault of their own the lowest prints it, so the user reads one cause.
-// A rank says *finished* when it needs nothing more, and *left* as its very last message.
+// Every rank sends its few *neighbours* a *heartbeat*, and watches theirs. A rank that has a fault, or hears of one,
+// sends one *notice* to all, and gives up its messages. Once it has every peer's notice and its buffers are off the
+// wire, or after a short time, the failure has *settled*. Of the ranks that had a fault of their own the lowest prints
+// it, so the user reads one cause. A rank says *finished* when it needs nothing more, and *left* as its very last
+// message.
 #pragma once
 
 #include <functional>
@@ -38,10 +39,7 @@ class Liveness {
   Liveness(Transport& transport, std::function<double()> recovery_s, std::function<std::string()> activity);
 
   /// For each rank, a name as in "worker 1 on node3", and its host's number.
-  void set_ranks(std::vector<std::string> names, std::vector<int> hosts) {
-    names_ = std::move(names);
-    hosts_ = std::move(hosts);
-  }
+  void set_ranks(std::vector<std::string> names, std::vector<int> hosts);
   [[nodiscard]] const std::string& name(int rank) const { return names_[rank]; }
   void set_timeout(double timeout_s) { timeout_s_ = timeout_s; }
 
@@ -71,7 +69,7 @@ class Liveness {
   [[nodiscard]] bool all_left() const;
 
  private:
-  enum class Kind : std::uint8_t { heartbeat, notice, finished, left };
+  enum class Kind : std::uint8_t { heartbeat, question, notice, finished, left };
 
   struct Notice {
     Fault fault;
@@ -91,11 +89,14 @@ class Liveness {
     bool left = false;
   };
 
-  void tell_all(Kind kind, const Notice& notice);
+  void tell(const std::vector<int>& ranks, Kind kind, const Notice& notice);
   void hear(int rank, ConstBytes payload);
   void beat(double elapsed_s);
   void fail_if_silent(double limit_s);
   void heed_keeper();
+  [[nodiscard]] bool is_remote(int rank) const { return !hosts_.empty() && hosts_[rank] != hosts_[transport_.rank()]; }
+  [[nodiscard]] bool remote_neighbours_are_silent(double limit_s) const;
+  void ask_other_hosts();
   [[nodiscard]] bool is_cut_off() const;
   void settle(bool wire_usable);
   Peer& self() { return peers_[transport_.rank()]; }
@@ -106,9 +107,12 @@ class Liveness {
   std::vector<std::string> names_;
   std::vector<int> hosts_;
   std::vector<Peer> peers_;
+  std::vector<int> others_;
+  std::vector<int> neighbours_;  ///< All others, until the hosts are known.
   double timeout_s_;
   Clock::time_point last_beat_ = Clock::now();
-  double recovery_s_ = 0;  ///< What the wire may need after an outage, on top of the timeout.
+  double remote_silent_s_ = 0;  ///< Since any other host was heard.
+  double recovery_s_ = 0;       ///< What the wire may need after an outage, on top of the timeout.
   Clock::time_point failed_at_;
   double settle_s_;
   Phase phase_ = Phase::running;

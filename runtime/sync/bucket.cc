@@ -69,16 +69,16 @@ void Bucket::start(const Gradient& gradient, std::int64_t samples) {
   write(payload, samples);
   write(payload, own_status_page().stop_is_requested.load());
   for (const Member& member : members_) write(payload, member.i_have);
+  const bool contributes = samples > 0 && std::ranges::any_of(members_, &Member::i_have);
   scheme_->stage(gradient);
   Task staged = device_.caught_up();
   travelling_ = true;
   started_ = Clock::now();
   if (device_.is_gpu()) waited_at_start_ = own_status_page().waited();
-  job_.engine().start(exchange(shared_from_this(), std::move(staged), std::move(payload)));
+  job_.engine().start(exchange(shared_from_this(), std::move(staged), std::move(payload), contributes));
 }
 
 void Bucket::read_roll_call() {
-  round_ = {.id = id(1), .priority = priority_, .weights = {}, .divisor = 0};
   for (Member& member : members_) member.anyone_has = false;
   // In lowest terms, equal counts become weights of 1, and the sum is the plain one.
   std::int64_t unit = 0;
@@ -104,20 +104,25 @@ void Bucket::record_span(Span::Kind kind, Clock::time_point begin) {
   job_.timeline().add({.kind = kind, .channel = channel_, .step = finished_steps_ + 1, .begin = begin});
 }
 
-Task Bucket::exchange(std::shared_ptr<Bucket> self, Task staged, ByteString mine) {
+Task Bucket::exchange(std::shared_ptr<Bucket> self, Task staged, ByteString mine, bool contributes) {
   // A program runs far ahead of its GPU. The roll call says that the values are really there.
   co_await staged;
   if (self->device_.is_gpu()) self->job_.compression().excuse_waits_since(self->waited_at_start_);
   write_bytes(mine, self->scheme_->metadata());
   const auto ready = Clock::now();
-  Task roll_call = self->job_.workers().allgather(self->id(0), std::move(mine), self->roll_call_);
-  co_await roll_call;
-  self->read_roll_call();
-  self->record_span(Span::Kind::roll_call, ready);
-  const auto agreed = Clock::now();
-  co_await self->scheme_->exchange(self->round_);
+  auto agreed = ready;
+  const auto read = [&](const std::vector<ByteString>& /*answers*/) {
+    self->read_roll_call();
+    self->record_span(Span::Kind::roll_call, ready);
+    agreed = Clock::now();
+    return true;
+  };
+  self->round_ = {.id = self->id(1), .priority = self->priority_, .divisor = 0};
+  RoundOpening opening{contributes, std::move(mine), read};
+  Task round = run_round(self->job_.workers(), *self->scheme_, self->round_, std::move(opening), self->roll_call_);
+  co_await round;
   // The transport records its own traffic.
-  if (self->device_.nccl_group() != nullptr && !self->type_.uses_servers()) {
+  if (nccl_group_among(self->job_.workers(), self->device_) != nullptr && !self->type_.uses_servers()) {
     self->record_span(Span::Kind::nccl, agreed);
   }
   co_await self->input_sent_;

@@ -65,7 +65,7 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   void record_span(Span::Kind kind, Clock::time_point begin);
   // The tasks keep the bucket alive, since an input that was sent ahead may outlast its model.
   static Task send_input(std::shared_ptr<Bucket> self, Task staged, Task task);
-  static Task exchange(std::shared_ptr<Bucket> self, Task staged, ByteString mine);
+  static Task exchange(std::shared_ptr<Bucket> self, Task staged, ByteString mine, bool contributes);
 
   Job& job_;
   Device& device_;

@@ -27,10 +27,12 @@ void Buckets::plan() {
     }
     CarriedError error;
     if (const Layer& layer = layers_[indices.front()]; choice.code.bits > 0) {
+      // Among sites it is their sums that are coded, on the host.
+      Device& coder = costs_.sites > 1 ? host_device() : device_;
       error = earlier_errors[layer.name];
-      if (!error || error->values().size() != layer.weights.count() || &error->device != &device_) {
-        error = job_.carried().new_error(layer.name, layer.weights.count(), device_,
-                                         [&](ConstBytes from, Bytes to) { upload(job_, device_, from, to); });
+      if (!error || error->values().size() != layer.weights.count() || &error->device != &coder) {
+        error = job_.carried().new_error(layer.name, layer.weights.count(), coder,
+                                         [&](ConstBytes from, Bytes to) { upload(job_, coder, from, to); });
       }
       errors_[layer.name] = error;
     }

@@ -120,7 +120,8 @@ void UpdateExchange::agree(Places places) {
   }
   require_equal_values(*job_, "models", forms);
   channel_ = job_->new_channel();
-  const CostModel costs(job_->placement(), job_->rates());
+  const Rates& rates = job_->rates();  // It finds the sites, which are a part of the placement.
+  const CostModel costs(job_->placement(), rates);
   entry_ = job_->compression().add(layers_, costs, /*of_updates=*/true);
   job_->print_on_chief(format_plan(layers_, choices_for_updates(layers_, costs, job_->compression().current()), costs));
   job_->recorder().register_layers(layers_, std::vector(layers_.size(), channel_), std::nullopt);

@@ -147,7 +147,7 @@ def test_training_goes_on_without_the_master(here, job, sent):
 def test_auto_finds_a_slow_link_and_the_status_says_so(hosts):
     """An exact step would take a third of a second, and computes for some milliseconds."""
     site = hosts(2)
-    site.lab.set_rate(2e6)
+    site.lab.links.set_rate(2e6)
     (site.folder / "model.toml").write_text(MODEL)
     write_idx(site.folder / "data")
     command = "psd_worker --model model.toml --data data --use_sfb false --max_steps 1000000 --lr 0.001"

@@ -188,3 +188,13 @@ def test_a_frozen_worker_is_named(mpirun, scenario):
     assert result.returncode != 0
     assert errors(result)[0].startswith(f"worker 1 on {HOST} has been silent for 6 s")
     assert errors(result)[0].endswith(f"worker 0 on {HOST} was waiting for 'fc.weight' in step 3")
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "words"),
+    [("stall", "STALL_TIMEOUT", "has kept worker"), ("freeze", "TIMEOUT", "has been silent for 12 s")],
+)
+def test_in_a_tree_a_late_or_frozen_worker_with_children_is_named(mpirun, scenario, name, setting, words):
+    result = mpirun(10, scenario, name, env={f"POSEIDON_{setting}": 12})
+    assert result.returncode != 0
+    assert errors(result)[0].startswith(f"worker 1 on {HOST} {words}")

@@ -74,7 +74,7 @@ def test_the_summary_counts_the_bytes_that_factors_save(mpirun, bin_dir):
 
 def test_the_summary_names_the_layer_that_fills_a_slow_link(hosts):  # noqa: F811
     site = hosts(2)
-    site.lab.set_rate(2e7)
+    site.lab.links.set_rate(2e7)
     job = site.run(*site.config([0, 1], [0, 1], scheme="ps"), "--", "scenario", "random_delays")
     *_, traffic, savings = summary(job.stderr)
     assert re.match(r'[\d.]+ m?s for traffic: "fc.weight" ', traffic)

@@ -79,9 +79,18 @@ def test_traffic_takes_time_from_the_computing_only_where_they_share_the_cores(p
         for threads in (0, 1, 2)
     ]
     free, one, two = (answer["predicted_step_ms"] for answer in steps_ms)
-    assert free == pytest.approx(100, abs=0.05)
+    assert free == pytest.approx(100.2, abs=0.05)  # The last layer makes two trips.
     assert one - free == pytest.approx(2 * (two - free), rel=0.01)
     assert one > free + 1
+
+
+def test_the_layers_trips_on_a_long_link_overlap(predict):
+    layers = [{"name": f"bias{index}", "shape": [50_000], "ready_ms": 100 - 9 * index} for index in range(10)]
+    near, far = (
+        json.loads(predict(profile(*layers, threads=0), "--gbit", 1, "--latency_ms", ms, "--json").stdout)
+        for ms in (0, 40)
+    )
+    assert far["predicted_step_ms"] - near["predicted_step_ms"] == pytest.approx(40, abs=0.1)
 
 
 def test_the_example_is_the_papers_model_and_is_called_a_prediction(predict):

@@ -5,82 +5,17 @@
 #include <numeric>
 
 #include "core/code/quantiser.h"
-#include "core/device/device.h"
-#include "core/math/tensor_view.h"
-#include "runtime/plan/schemes.h"
-#include "tests/unit/simulated_network.h"
+#include "tests/unit/simulated_workers.h"
 #include "tests/values.h"
 
 namespace poseidon::test {
 namespace {
 
-/// Workers whose ring is not in their own order.
-class CodedWorkers {
- public:
-  CodedWorkers(int size, Code code, std::size_t count)
-      : errors(size, std::vector<float>(count)), network_(size, static_cast<unsigned>(count)) {
-    std::vector<int> ranks(size);
-    std::iota(ranks.begin(), ranks.end(), 0);
-    std::vector<int> hosts = ranks;
-    std::swap(hosts[0], hosts[1]);
-    for (const int rank : ranks) {
-      const Communicator& workers = workers_.emplace_back(network_[rank], ranks, hosts);
-      schemes_.push_back(plain_allreduce().make({.workers = workers,
-                                                 .servers = workers,
-                                                 .config = config_,
-                                                 .device = host_device(),
-                                                 .code = code,
-                                                 .error = errors[rank]}));
-    }
-  }
-
-  /// Returns the mean, which must have the same bits on all.
-  Values average(std::vector<Values> values, const std::vector<double>& weights) {
-    const Round round{{first_model_channel, rounds_++}, 0, weights, std::reduce(weights.begin(), weights.end()) + 1};
-    for (int rank = 0; const auto& scheme : schemes_) {
-      scheme->stage({values[rank].view()});
-      network_[rank++].executor().spawn(scheme->exchange(round));
-    }
-    EXPECT_TRUE(network_.run_tasks());
-    for (const Values& each : values) EXPECT_TRUE(has_same_bits(each, values.front()));
-    return values.front();
-  }
-
-  static bool has_same_bits(const Values& a, const Values& b) {
-    return text_of(bytes_of(a.view())) == text_of(bytes_of(b.view()));
-  }
-
-  [[nodiscard]] double bytes_on_wire() const {
-    double bytes = 0;
-    for (const auto& fragment : network_.fragments) bytes += static_cast<double>(fragment.size_bytes);
-    return bytes;
-  }
-
-  std::vector<std::vector<float>> errors;
-
- private:
-  SimulatedNetwork network_;
-  Config config_;
-  std::deque<Communicator> workers_;
-  std::vector<std::unique_ptr<Scheme>> schemes_;
-  std::uint64_t rounds_ = 0;
-};
-
-/// With the first worker's at 0 if `is_uneven`, whose values are then NaN.
-std::vector<double> weights_of(int size, bool is_uneven) {
-  std::vector<double> weights(size, 1);
-  if (is_uneven) std::iota(weights.begin(), weights.end(), 0);
-  return weights;
-}
-
-std::vector<Values> draw_values(const std::vector<double>& weights, DType dtype, std::int64_t count, DType precision,
-                                std::mt19937_64& generator) {
-  std::vector<Values> all;
-  for (const double weight : weights) {
-    const std::vector<double> period = Values::random(precision, {1009}, generator).doubles();
-    all.push_back(weight == 0 ? Values::filled(dtype, {count}, NAN) : Values::repeated(dtype, {count}, period));
-  }
-  return all;
+/// Their ring is not in their own order.
+SimulatedWorkers coded_workers(int size, Code code, std::size_t count) {
+  std::vector<int> hosts = one_each(size);
+  std::swap(hosts[0], hosts[1]);
+  return SimulatedWorkers(hosts, {}, static_cast<unsigned>(count), code, count);
 }
 
 TEST(CodedAllreduce, PackingChangesNoBitOfTheMean) {
@@ -93,9 +28,9 @@ TEST(CodedAllreduce, PackingChangesNoBitOfTheMean) {
     const DType dtype = seed >= 9 && precision == DType::bfloat16 ? precision : DType::float32;
     const std::vector<double> weights = weights_of(size, seed % 2 == 1 && seed >= 3);
     const std::vector<Values> values = draw_values(weights, dtype, count, precision, generator);
-    CodedWorkers plain(size, {}, count);
-    CodedWorkers packing(size, {.packing = seed < 9 ? Packing::narrow : Packing::exponents}, count);
-    EXPECT_TRUE(CodedWorkers::has_same_bits(packing.average(values, weights), plain.average(values, weights)));
+    SimulatedWorkers plain = coded_workers(size, {}, count);
+    SimulatedWorkers packing = coded_workers(size, {.packing = seed < 9 ? Packing::narrow : Packing::exponents}, count);
+    EXPECT_TRUE(has_same_bits(packing.average(values, weights), plain.average(values, weights)));
     if (seed >= 3) continue;
     EXPECT_NEAR(packing.bytes_on_wire() / plain.bytes_on_wire(), size == 2 ? 0.5 : 0.75, 0.01);
   }
@@ -108,7 +43,7 @@ TEST(CodedAllreduce, WhatIsRoundedAwayIsSentLater) {
     const int size = 2 + static_cast<int>(seed % 4);
     const int bits = 2 << seed % 3;
     const std::int64_t count = seed < 2 ? 200'003 : 4097;
-    CodedWorkers workers(size, {.bits = bits}, count);
+    SimulatedWorkers workers = coded_workers(size, {.bits = bits}, count);
     std::vector<double> missing(count);
     const int steps = seed < 2 ? 1 : 4;
     for (int step = 0; step < steps; ++step) {
@@ -137,7 +72,7 @@ TEST(CodedAllreduce, WhatIsRoundedAwayIsSentLater) {
 TEST(CodedAllreduce, ASpikeOrANanDoesNotReachTheNextSteps) {
   for (const int size : {2, 3}) {
     for (const double spike : {1e6, static_cast<double>(NAN)}) {
-      CodedWorkers workers(size, {.bits = 4}, 5000);
+      SimulatedWorkers workers = coded_workers(size, {.bits = 4}, 5000);
       const std::vector<double> weights(size, 1);
       const auto average = [&](double scale) {
         const Values values = Values::repeated(DType::float32, {5000}, {scale, -scale / 3, scale / 7});

@@ -62,5 +62,18 @@ TEST(Flight, FindsTheRateInAFewRoundTripsAndKeepsItThroughLightTraffic) {
   EXPECT_GT(static_cast<double>(link.flight.bytes()), 1.8 * 125e6 * 0.08);
 }
 
+TEST(Flight, FollowsARoundTripThatHasGrownButNotOneLateAnswer) {
+  Flight flight;
+  flight.set_rate(1e8);
+  flight.set_round_trip(0.001);
+  for (int trip = 0; trip < 3; ++trip) flight.time_trip(0.088);
+  EXPECT_EQ(flight.bytes(), 200'000);
+  flight.time_trip(0.5);
+  flight.time_trip(0.002, /*is_whole=*/false);
+  EXPECT_NEAR(static_cast<double>(flight.bytes()), 16e6, 1);
+  flight.time_trip(0.002);
+  EXPECT_EQ(flight.bytes(), 200'000);
+}
+
 }  // namespace
 }  // namespace poseidon::test

@@ -181,8 +181,8 @@ TEST(Plan, PrintsAsATable) {
   EXPECT_EQ(format_plan(layers, choose_schemes(layers, costs, {}), costs),
             "Plan for 2 workers and 0 servers (link 1.00 Gbit/s, latency 0.100 ms, GEMM 200 GFLOP/s)\n"
             "  layer  shape         scheme       bytes  why\n"
-            "  layer  [4096, 4096]  sfb         2.1 MB  sfb 38.7 ms, allreduce 550 ms\n"
-            "  layer  [4096]        allreduce  16.4 kB  allreduce 0.144 ms; no factors\n");
+            "  layer  [4096, 4096]  sfb         2.1 MB  sfb 38.5 ms, allreduce 549 ms\n"
+            "  layer  [4096]        allreduce  16.4 kB  allreduce 0.138 ms; no factors\n");
 }
 
 TEST(Plan, PrintsRepeatedLayersInOneRow) {
@@ -198,7 +198,7 @@ TEST(Plan, PrintsRepeatedLayersInOneRow) {
                   "  layer                   shape         scheme        bytes  why\n"
                   "  blocks.*.weight (1000)  [8, 8]        allreduce  256.0 kB  allreduce 0.002 ms; no factors\n"
                   "  blocks.*.bias (1000)    [8]           allreduce   32.0 kB  allreduce 0.000 ms; no factors\n"
-                  "  fc6                     [4096, 4096]  sfb          2.1 MB  sfb 38.7 ms, allreduce 550 ms\n"));
+                  "  fc6                     [4096, 4096]  sfb          2.1 MB  sfb 38.5 ms, allreduce 549 ms\n"));
 }
 
 TEST(Plan, FitsOnAScreenAndCountsEveryLayerOnce) {

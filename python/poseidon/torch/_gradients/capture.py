@@ -20,6 +20,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
+from poseidon._native import FactorKind
 from poseidon.torch._base import engine
 from poseidon.torch._base.intercept import Intercept
 from poseidon.torch._gradients.slot import Slot, slot_of
@@ -168,10 +169,27 @@ def _may_compute_otherwise() -> bool:
     return functional.linear is not _FUNCTIONS["linear"] or functional.embedding is not _FUNCTIONS["embedding"]
 
 
+def _skip_useless_factors(layer: nn.Module, args: Sequence[Any]) -> bool:
+    """Returns True for a small linear layer whose factors would be many times its size, so that no plan takes them.
+
+    Capturing them would cost more than the copy of its gradient that it saves. This goes by shapes alone.
+    """
+    if type(layer) is not nn.Linear or not args or type(args[0]) is not Tensor or not layer.in_features:
+        return False
+    count, size = args[0].numel() // layer.in_features, layer.in_features * layer.out_features
+    if count < 512 or size > 1 << 18 or count * (layer.in_features + layer.out_features) < 4 * size:
+        return False
+    slot = slot_for(layer.weight, Form.LINEAR)
+    if slot is None or slot.kind != FactorKind.linear or slot.owner.needs_all_factors:
+        return False
+    slot.owner.count_rows(slot.key, count)
+    return True
+
+
 class _Capture(Intercept):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         layer = self.module
-        if _may_compute_otherwise() or not torch.is_grad_enabled():
+        if _may_compute_otherwise() or not torch.is_grad_enabled() or _skip_useless_factors(layer, args):
             return Intercept.__call__(self, *args, **kwargs)
         if "forward" in vars(layer) or type(layer).forward not in _PYTORCHS_FORWARDS:
             return self._call_in_mode(args, kwargs)

@@ -51,6 +51,8 @@ class Owner(_replica.Replica):
     is_attached = True
     keeps_gradients = False
     """Whether the workers exchange updates, so that every backward is as under `no_sync`."""
+    needs_all_factors: bool
+    """Whether the settings force them, or a trace is to time their products."""
     backwards = 0
     """How many have reached the model."""
     syncing_backward: int | None = None

@@ -61,6 +61,7 @@ class Replica(Owner):
         self.module = module
         self.buffers = SharedBuffers(module, self.native_buffers, shares_buffers)
         self.rule = rule
+        self.needs_all_factors = comm.native.forces_factors or comm.native.is_traced
         self.holds = GraphHolds()
         self.serial = next(_serials)
         self.slots: dict[str, Slot] = {}

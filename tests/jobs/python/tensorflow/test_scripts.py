@@ -18,7 +18,7 @@ pytestmark = pytest.mark.xdist_group("tensorflow")
 
 def test_the_example_trains_on_two_hosts_and_only_the_chief_writes(hosts):
     site = hosts(2)
-    site.lab.set_rate(1e9)
+    site.lab.links.set_rate(1e9)
     command = f"python {EXAMPLE} --max_steps 30 --batch_size 32 --train_dir {site.lab.private}/out"
     job = site.run(*site.config([0, 1], [0, 1], compression=8), "-o", "logs", command)
     assert "so this trains on Fashion-MNIST" in job.stdout

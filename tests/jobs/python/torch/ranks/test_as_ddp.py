@@ -35,7 +35,8 @@ def is_poseidons(model):
 
 
 def with_batch_norm():
-    return nn.Sequential(linear(), nn.BatchNorm1d(48), nn.Tanh(), linear())
+    """A bias before it would have a gradient of nothing but rounding errors."""
+    return nn.Sequential(linear(bias=False), nn.BatchNorm1d(48), nn.Tanh(), linear())
 
 
 def loss_of(model, rank):

@@ -126,6 +126,20 @@ def test_the_plan_follows_a_change_for_good_and_not_a_passing_one():
 
 
 @pytest.mark.schemes("auto")
+def test_factors_that_no_plan_would_take_are_not_captured_and_the_plan_says_why(session, capfd):
+    nodes = []
+
+    def backward(model, rank, step):
+        y = model(torch.randn(600 if step < 2 else 4, WIDTH))
+        nodes.extend([y.grad_fn.name()] * isinstance(model, DataParallel))
+        y.square().mean().backward()
+
+    compare(lambda: nn.Linear(WIDTH, WIDTH + 3), backward)
+    assert nodes == ["AddmmBackward0", "AddmmBackward0", "_ProductBackward"]
+    assert ("factors larger than dense" in capfd.readouterr().out) == session.is_chief
+
+
+@pytest.mark.schemes("auto")
 def test_the_plan_follows_the_row_count():
     model = DataParallel(nn.Embedding(300_000, 4))
 
