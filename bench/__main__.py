@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from bench.exchanges import exchanges, link
+from bench.far_apart import long_links, stream, two_sites
 from bench.fine_tuning import fine_tuning
-from bench.footprint import memory, scaling
+from bench.footprint import memory, ranks, scaling
 from bench.kernels import kernels
 from bench.launch import launch
 from bench.loss import loss
@@ -31,9 +32,10 @@ Suite = Callable[[Options], Iterator[Row]]
 
 USUAL: list[Suite] = [kernels, exchanges, steps, fine_tuning, ablation, prediction, scaling]
 FURTHER: list[Suite] = [loss, link, schemes, memory, pytorch_memory, tensorflow, launch, stragglers, restart, soak]
+FURTHER += [long_links, stream, two_sites, ranks]
 ON_CLUSTERS: list[Suite] = [exchanges, steps, loss, ablation, pytorch_memory, tensorflow]
 ON_GPUS: list[Suite] = [exchanges, link, steps, adapter]
-WITHOUT_HOSTS: list[Suite] = [kernels, prediction, scaling, memory, stragglers, adapter]
+WITHOUT_HOSTS: list[Suite] = [kernels, prediction, scaling, ranks, memory, stragglers, adapter]
 PLOTTED: list[Suite] = [exchanges, steps, loss, ablation, prediction]
 
 
@@ -53,12 +55,16 @@ def some_of(choices: Sequence[str]) -> Callable[[str], list[str]]:
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
-    add, models = parser.add_argument, list(dict.fromkeys([*MODELS, *SPARSE_MODELS, *GPU_MODELS, "small-tensors"]))
+    add, models = (
+        parser.add_argument,
+        list(dict.fromkeys([*MODELS, *SPARSE_MODELS, *GPU_MODELS, "small-tensors", "lm"])),
+    )
     add("suites", nargs="*", metavar="SUITE", help=f"by default {names_of(USUAL)}; also {names_of(FURTHER)}")
     add("--quick", action="store_true", help="small sizes, only to see that everything runs")
     add("--keep_memory", action="store_true", help="malloc keeps what PyTorch frees, which spares DDP page faults")
     add("--links", type=some_of(list(LINKS)), help=f"some of {','.join(LINKS)}; all but the last need root")
     add("--models", type=some_of(models), help=f"some of {','.join(models)}")
+    add("--round_trips", type=float, nargs="+", metavar="MS", help="for `long_links` and `stream`")
     add(
         "--hosts", type=int, default=2, metavar="N", help="the test hosts, with a worker and a server each (default: 2)"
     )
@@ -87,6 +93,8 @@ def choose_suites(names: Sequence[str], options: Options) -> list[Suite]:
     if unknown := [name for name in names if name not in by_name]:
         raise BenchError(f"there is no suite '{unknown[0]}' for these options; choose from {names_of(offered)}")
     chosen = [by_name[name] for name in names] or usual
+    if "lm" in (options.models or []) and chosen != [long_links]:
+        raise BenchError("the model 'lm' is only for the suite long_links")
     takes_links = [*ON_CLUSTERS, schemes, fine_tuning]
     stays_here = WITHOUT_HOSTS + (takes_links if options.cluster_config or options.links == ["shared"] else [])
     if os.geteuid() != 0 and (refused := [suite for suite in chosen if suite not in stays_here]):
@@ -97,6 +105,8 @@ def choose_suites(names: Sequence[str], options: Options) -> list[Suite]:
 def check_options(options: Options) -> None:
     if not 2 <= options.hosts <= 200:
         raise BenchError("--hosts must be from 2 to 200")
+    if not all(0 <= round_trip_ms <= 1000 for round_trip_ms in options.round_trips or []):
+        raise BenchError("--round_trips must be from 0 to 1000")
     if options.seeds < 1:
         raise BenchError("--seeds must be at least 1")
     if options.cluster_config and (options.links or options.hosts != 2):

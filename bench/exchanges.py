@@ -55,7 +55,7 @@ def link(options: Options) -> Iterator[Row]:
     size_bytes, repeats = (4 * MIB, 2) if options.quick else (64 * MIB, 9)
     device = options.device
     with make_lab(4) as lab:
-        lab.set_rate(GIGABIT)
+        lab.links.set_rate(GIGABIT)
         for hosts in (2, 4):
             yield on_link(Job(hosts, lab), "nccl" if device == "cuda" else "mpi", size_bytes, repeats, device)
             yield on_link(Job(hosts, lab, "allreduce"), "gradient", size_bytes, repeats, device)
@@ -103,7 +103,11 @@ def _beside_mpi(site: Site, size_bytes: int, quick: bool) -> Row:
 
 def exchanges(options: Options) -> Iterator[Row]:
     """Poseidon's allreduce and MPI's or NCCL's, in turns. The limit is the link's time for 2(P−1)/P of the bytes."""
-    sizes = [MIB] if options.quick else [4 << 10, 64 << 10, 256 << 10, MIB, 4 * MIB, 16 * MIB, 64 * MIB, 256 * MIB]
+    sizes = (
+        [MIB]
+        if options.quick
+        else [4 << 10, 16 << 10, 64 << 10, 256 << 10, MIB, 4 * MIB, 16 * MIB, 64 * MIB, 256 * MIB]
+    )
     if options.device == "cuda":
         yield from (between_gpus(size_bytes, turns=1 if options.quick else 3) for size_bytes in sizes)
         return

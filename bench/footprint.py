@@ -65,3 +65,13 @@ def scaling(options: Options) -> Iterator[Row]:
                     **growth,
                     "note": CROWDED if workers > len(os.sched_getaffinity(0)) else None,
                 }
+
+
+def ranks(options: Options) -> Iterator[Row]:
+    """What the busiest worker sends beside its values, in a step of five buckets and a barrier. All share one host."""
+    steps = 20
+    for workers in [8] if options.quick else [8, 32]:
+        (result,) = Job(workers, scheme="allreduce").run("bench_scaling", 5, 1024, steps)
+        if result["wrong_rows"]:
+            raise BenchError(f"{result['wrong_rows']} rows of the means are wrong, on {workers} workers")
+        yield {"workers": workers, "control messages a step": result["control_messages"] / steps}

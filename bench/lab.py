@@ -13,8 +13,9 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from bench.links import JUMBO_MTU, Links, run
+
 SUBNET = "10.77.0"
-MTU = "9000"
 USER_ID = 4242
 
 # Ranks with one host name would take each other for neighbours, and bypass the link through shared memory.
@@ -28,10 +29,6 @@ exec /usr/sbin/sshd -D -f "$1/sshd_config" -o "PidFile=$1/$2.pid"
 """
 
 
-def _run(*argv: str | Path) -> str:
-    return subprocess.run(argv, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-
 class Lab:
     """Hosts node0, node1 and so on. Make one with `make_lab`."""
 
@@ -43,36 +40,31 @@ class Lab:
         self._cleanup = cleanup
         self._write_files(sshd_options)
         self._switch = self._add_namespace("switch")
-        _run("ip", "-n", self._switch, "link", "add", "br0", "up", "mtu", MTU, "type", "bridge")
+        run("ip", "-n", self._switch, "link", "add", "br0", "up", "mtu", JUMBO_MTU, "type", "bridge")
         self._namespaces = [self._add_namespace(name) for name in self.names]
         self._daemons = [self._start_host(host) for host in range(size)]
-
-    def set_rate(self, bits_per_s: float) -> None:
-        shape = ["root", "tbf", "rate", f"{bits_per_s:.0f}bit", "burst", "256kb", "limit", "32mb"]
-        for host, namespace in enumerate(self._namespaces):
-            _run("tc", "-n", namespace, "qdisc", "replace", "dev", "eth0", *shape)
-            _run("tc", "-n", self._switch, "qdisc", "replace", "dev", f"port{host}", *shape)
+        self.links = Links(self._switch, self._namespaces, cleanup)
 
     def cut(self, host: int) -> None:
         """Pulls the host's cable."""
-        _run("ip", "-n", self._switch, "link", "set", f"port{host}", "down")
+        run("ip", "-n", self._switch, "link", "set", f"port{host}", "down")
 
     def reconnect(self, host: int) -> None:
-        _run("ip", "-n", self._switch, "link", "set", f"port{host}", "up")
+        run("ip", "-n", self._switch, "link", "set", f"port{host}", "up")
 
     def add_network(self, host: int, interface: str, address: str) -> None:
         """Gives the host a second card, on a switch that joins only the cards of that name."""
         switch = ["ip", "-n", self._switch, "link"]
-        if f" {interface}:" not in _run(*switch):
-            _run(*switch, "add", interface, "up", "type", "bridge")
+        if f" {interface}:" not in run(*switch):
+            run(*switch, "add", interface, "up", "type", "bridge")
         port = f"{interface}-{host}"
-        _run(*switch, "add", port, "type", "veth", "peer", "name", interface, "netns", self._namespaces[host])
-        _run(*switch, "set", port, "master", interface, "up")
+        run(*switch, "add", port, "type", "veth", "peer", "name", interface, "netns", self._namespaces[host])
+        run(*switch, "set", port, "master", interface, "up")
         self.run(host, "ip", "address", "add", address, "dev", interface)
         self.run(host, "ip", "link", "set", interface, "up")
 
     def run(self, host: int, *argv: str | Path) -> str:
-        return _run(*self.enter(host, self.folder), *argv)
+        return run(*self.enter(host, self.folder), *argv)
 
     def path(self, host: int, path: Path) -> Path:
         """How to reach from outside what the host has at that path."""
@@ -103,7 +95,7 @@ class Lab:
         folder.chmod(0o755)
         self.private.mkdir()
         for key in ("key.pem", "host_key"):
-            _run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key)
+            run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key)
         hosts = [f"{address} {name}" for address, name in zip(self.addresses, self.names, strict=True)]
         accounts = {"root": 0, "sshd": 65534, "ubuntu": USER_ID}
         files = {
@@ -129,18 +121,18 @@ class Lab:
 
     def _add_namespace(self, name: str) -> str:
         namespace = f"{self.folder.name}-{name}"
-        _run("ip", "netns", "add", namespace)
+        run("ip", "netns", "add", namespace)
         self._cleanup.callback(_remove_namespace, namespace)
         return namespace
 
     def _start_host(self, host: int) -> subprocess.Popen[bytes]:
         namespace, name, port = self._namespaces[host], self.names[host], f"port{host}"
-        far_end = ["peer", "name", port, "netns", self._switch, "mtu", MTU]
-        _run("ip", "link", "add", "eth0", "netns", namespace, "mtu", MTU, "type", "veth", *far_end)
-        _run("ip", "-n", self._switch, "link", "set", port, "master", "br0", "up")
-        _run("ip", "-n", namespace, "address", "add", f"{self.addresses[host]}/24", "dev", "eth0")
+        far_end = ["peer", "name", port, "netns", self._switch, "mtu", JUMBO_MTU]
+        run("ip", "link", "add", "eth0", "netns", namespace, "mtu", JUMBO_MTU, "type", "veth", *far_end)
+        run("ip", "-n", self._switch, "link", "set", port, "master", "br0", "up")
+        run("ip", "-n", namespace, "address", "add", f"{self.addresses[host]}/24", "dev", "eth0")
         for interface in ("eth0", "lo"):
-            _run("ip", "-n", namespace, "link", "set", interface, "up")
+            run("ip", "-n", namespace, "link", "set", interface, "up")
 
         isolate = ["ip", "netns", "exec", namespace, "unshare", "--uts", "--mount"]
         daemon = subprocess.Popen([*isolate, "sh", "-ec", START_HOST, "sh", str(self.folder), name])
@@ -155,14 +147,14 @@ class Lab:
 
 
 def _processes_in(namespace: str) -> list[int]:
-    return [int(pid) for pid in _run("ip", "netns", "pids", namespace).split()]
+    return [int(pid) for pid in run("ip", "netns", "pids", namespace).split()]
 
 
 def _remove_namespace(namespace: str) -> None:
     for pid in _processes_in(namespace):
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
-    _run("ip", "netns", "delete", namespace)
+    run("ip", "netns", "delete", namespace)
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ class Options:
     device: str
     links: Sequence[str] | None
     models: Sequence[str] | None
+    round_trips: Sequence[float] | None
     hosts: int
     seeds: int
     cluster_config: Path | None

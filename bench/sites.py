@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from bench.lab import make_lab
+from bench.lab import Lab, make_lab
 from bench.options import LINKS, Options
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -88,6 +88,13 @@ def lone_worker() -> Iterator[Site]:
         yield Site("none", None, ["localhost"], False, ["-n", 1], ["--servers", 0], Path(folder), (), VARIABLES)
 
 
+def on_lab(lab: Lab, bits_per_s: float) -> Site:
+    flags = (["--worker_nodes", ",".join(lab.names)], ["--server_nodes", ",".join(lab.names)])
+    is_crowded = len(lab.names) > len(os.sched_getaffinity(0))
+    enter = lab.enter(0, lab.folder)
+    return Site(_rate_name(bits_per_s), bits_per_s, lab.names, is_crowded, *flags, lab.folder, enter, VARIABLES)
+
+
 def sites(options: Options, default_links: Sequence[str]) -> Iterator[Site]:
     """Each lasts until the next is asked for. On this machine, a worker has one thread, and a server beside it."""
     if options.cluster_config:
@@ -102,8 +109,5 @@ def sites(options: Options, default_links: Sequence[str]) -> Iterator[Site]:
                 yield Site("shared memory", None, hosts, is_crowded, *flags, Path(folder), (), VARIABLES)
             continue
         with make_lab(count) as lab:
-            lab.set_rate(rate)
-            flags = (["--worker_nodes", ",".join(lab.names)], ["--server_nodes", ",".join(lab.names)])
-            yield Site(
-                _rate_name(rate), rate, lab.names, is_crowded, *flags, lab.folder, lab.enter(0, lab.folder), VARIABLES
-            )
+            lab.links.set_rate(rate)
+            yield on_lab(lab, rate)

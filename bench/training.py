@@ -72,6 +72,6 @@ def schemes(options: Options) -> Iterator[Row]:
     for link in options.links or ["1gbit", "shared"]:
         with make_lab(2) if LINKS[link] else contextlib.nullcontext() as lab:
             if lab and (rate := LINKS[link]):
-                lab.set_rate(rate)
+                lab.links.set_rate(rate)
             for size in sizes:
                 yield from compare(lab, link, *size)

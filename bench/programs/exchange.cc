@@ -1,10 +1,10 @@
 // bench_exchange METHOD REPEATS BYTES [TURNS] [cuda]: times the sum or mean of all workers' float32 values, as JSON.
 //
-// `mpi` is MPI_Allreduce, and `gradient` a Model's push and wait by the scheme of the settings. Before and after their
-// timed repeats, the first worker prints a line and all pause, so that whoever watches can read the hosts' counters.
-// `both` lets MPI_Allreduce and Session::allreduce take TURNS, on the same memory and the same cores.
-// With `cuda` the values lie on a GPU. `nccl`, one ncclAllReduce, then stands for `mpi`, and takes turns with
-// `gradient`.
+// `mpi` is MPI_Allreduce, `session` Session::allreduce, and `gradient` a Model's push and wait by the scheme of the
+// settings. Before and after their timed repeats, the first worker prints a line and all pause, so that whoever watches
+// can read the hosts' counters. `both` lets MPI_Allreduce and Session::allreduce take TURNS, on the same memory and the
+// same cores. With `cuda` the values lie on a GPU. `nccl`, one ncclAllReduce, then stands for `mpi`, and takes turns
+// with `gradient`.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <mpi.h>
@@ -135,6 +135,9 @@ void measure_in_session(poseidon::Session& session, const std::string& method, b
 
   const poseidon::Tensor tensor = gpu ? gpu->tensor() : poseidon::Tensor(values.data(), {std::ssize(values)});
   const poseidon::Parameter parameter{"values", {nullptr, tensor.dtype, tensor.shape}};
+  if (method == "session") {
+    return measure_between_marks(contender([&] { session.allreduce(tensor); }, /*takes_mean=*/false), repeats, values);
+  }
   poseidon::Model model = gpu ? session.add_model({parameter}, gpu->gpu()) : session.add_model({parameter});
   const auto push_and_wait = [&] {
     model.push(0, {tensor});
@@ -153,16 +156,18 @@ void measure_in_session(poseidon::Session& session, const std::string& method, b
 int main(int argc, char** argv) {
   const bool on_gpu = std::string_view(argv[argc - 1]) == "cuda";
   const std::string method = argc > 1 ? argv[1] : "";
-  const bool is_known = method == "both" || method == "gradient" || method == (on_gpu ? "nccl" : "mpi");
+  const bool is_known = method == "both" || method == "gradient" || method == (on_gpu ? "nccl" : "mpi") ||
+                        (method == "session" && !on_gpu);
   if (!is_known || argc != (method == "both" ? 5 : 4) + (on_gpu ? 1 : 0)) {
-    fmt::print(stderr,
-               "usage: bench_exchange mpi|nccl|gradient REPEATS BYTES [cuda], or both REPEATS BYTES TURNS [cuda]\n");
+    fmt::print(
+        stderr,
+        "usage: bench_exchange mpi|nccl|session|gradient REPEATS BYTES [cuda], or both REPEATS BYTES TURNS [cuda]\n");
     return 2;
   }
   const int repeats = std::stoi(argv[2]);
   const int turns = method == "both" ? std::stoi(argv[4]) : 0;
   std::vector<float> values(std::stoull(argv[3]) / sizeof(float));
-  if (on_gpu || method == "gradient") {
+  if (on_gpu || method == "gradient" || method == "session") {
     return poseidon::run({},
                          [&](auto& session) { measure_in_session(session, method, on_gpu, repeats, turns, values); });
   }

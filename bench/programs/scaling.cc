@@ -10,6 +10,8 @@
 #include <vector>
 
 #include "bench/programs/resident.h"
+#include "runtime/job/job.h"
+#include "runtime/step/adapter.h"
 
 namespace {
 
@@ -76,6 +78,13 @@ class Gradients {
   std::vector<float> ones_ = std::vector<float>(side_, 1);
 };
 
+std::int64_t control_messages_sent(Session& session) {
+  Engine& engine = Adapter::job_of(session).engine();
+  std::uint64_t count = 0;
+  engine.locked([&] { count = engine.transport().control_messages_sent(); });
+  return static_cast<std::int64_t>(count);
+}
+
 void measure(Session& session, Gradients& gradients, int steps) {
   static_cast<void>(session.add_model({}));     // The planner's measurements do not depend on the model.
   std::ofstream("/proc/self/clear_refs") << 5;  // Starts the peak anew.
@@ -84,6 +93,7 @@ void measure(Session& session, Gradients& gradients, int steps) {
   const double plan_ms = ms_of([&] { model.emplace(session.add_model(gradients.parameters())); });
   std::vector<double> steps_ms;
   std::int64_t wrong_rows = 0;
+  std::int64_t control_messages = -control_messages_sent(session);
   for (int step = 0; step < steps; ++step) {
     const std::vector<Gradient> all = gradients.fill(*model, session.rank(), step);
     session.barrier();
@@ -93,10 +103,13 @@ void measure(Session& session, Gradients& gradients, int steps) {
     }));
     wrong_rows += gradients.count_wrong(session.size(), step);
   }
+  control_messages += control_messages_sent(session);
+  session.allreduce({&control_messages, {1}}, Reduction::max);
   session.allreduce({&wrong_rows, {1}});
   if (!session.is_chief()) return;
-  fmt::print("{{\"plan_ms\": {}, \"ms\": [{}], \"peak_bytes\": {}, \"wrong_rows\": {}}}\n", plan_ms,
-             fmt::join(steps_ms, ", "), status_bytes("VmHWM:") - before_bytes, wrong_rows);
+  fmt::print(R"({{"plan_ms": {}, "ms": [{}], "peak_bytes": {}, "wrong_rows": {}, "control_messages": {}}})"
+             "\n",
+             plan_ms, fmt::join(steps_ms, ", "), status_bytes("VmHWM:") - before_bytes, wrong_rows, control_messages);
 }
 
 }  // namespace

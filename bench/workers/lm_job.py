@@ -50,6 +50,14 @@ def read_rows() -> Tensor:
     return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
 
 
+def batches_of(rows: Tensor, rank: int, size: int) -> list[Tensor]:
+    return list(torch.split(rows[HELD_OUT_ROWS:], SEQUENCES)[rank::size])
+
+
+def make_optimizer(module: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(module.parameters(), PEAK_RATE, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+
+
 def wrap(engine: str, module: nn.Module, optimizer: torch.optim.Optimizer) -> tuple[nn.Module, Callable[[], str]]:
     """Returns the model, and what ends its training and says what has travelled."""
     if engine == "poseidon":
@@ -91,8 +99,7 @@ def main() -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     torch.manual_seed(args.seed)
     rows, module = read_rows(), LanguageModel()
-    batches = rows[HELD_OUT_ROWS:].split(SEQUENCES)[rank::size]  # type: ignore[no-untyped-call]
-    optimizer = torch.optim.AdamW(module.parameters(), PEAK_RATE, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+    batches, optimizer = batches_of(rows, rank, size), make_optimizer(module)
     model, finish = wrap(args.engine, module, optimizer)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda k: min((k + 1) / WARMUP_STEPS, 1, 2 - 2 * k / args.steps)

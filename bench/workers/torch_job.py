@@ -68,14 +68,17 @@ class Trainer:
         self.counted_bytes = 0
         self.planned_bytes = 0
         self.loss = 0.0
-        workload = WORKLOADS[name.removesuffix("-sparse")]
         torch.manual_seed(0)
-        self.module = nn.Sequential(*workload.layers()).to(device)
+        self._prepare(name, rank, device)
+        self.model = self._wrap()
+
+    def _prepare(self, name: str, rank: int, device: str) -> None:
+        workload = WORKLOADS[name.removesuffix("-sparse")]
+        self.module: nn.Module = nn.Sequential(*workload.layers()).to(device)
         for layer in self.module.modules():
             if isinstance(layer, nn.Embedding):
                 layer.sparse = name.endswith("-sparse")
-        self.optimizer = torch.optim.SGD(self.module.parameters(), lr=0.01, momentum=0.9)
-        self.model = self._wrap()
+        self.optimizer: torch.optim.Optimizer = torch.optim.SGD(self.module.parameters(), lr=0.01, momentum=0.9)
         self._autocast = torch.autocast(device, torch.bfloat16, enabled=workload.autocast)
         torch.manual_seed(1 + rank)
         self.x, self.labels = workload.batch().to(device), torch.randint(10, (workload.labels,)).to(device)
@@ -99,15 +102,19 @@ class Trainer:
             self.optimizer = hvd.DistributedOptimizer(self.optimizer, self.module.named_parameters())
         return self.module
 
+    def _backward(self) -> torch.Tensor:
+        with self._autocast:
+            scores = self.model(self.x)
+            loss = nn.functional.cross_entropy(scores, self.labels[: len(scores)])
+        torch.autograd.backward(loss)
+        return loss
+
     def train(self, steps: int) -> float:
         """Returns a step's time in ms. Only the last loss is read, so until then the script never waits for a GPU."""
         start = time.perf_counter()
         for _ in range(steps):
             self.optimizer.zero_grad()
-            with self._autocast:
-                scores = self.model(self.x)
-                loss = nn.functional.cross_entropy(scores, self.labels[: len(scores)])
-            torch.autograd.backward(loss)
+            loss = self._backward()
             self.optimizer.step()
         self.loss = loss.item()
         return 1e3 * (time.perf_counter() - start) / steps

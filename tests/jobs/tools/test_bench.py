@@ -8,7 +8,9 @@ from types import SimpleNamespace
 import pytest
 from conftest import ROOT
 
-from bench import tensorflow_steps
+from bench import jobs, tensorflow_steps
+from bench.lab import make_lab
+from bench.links import Link
 from bench.race import Result, check_bytes, check_losses
 from bench.sites import BenchError
 
@@ -41,6 +43,18 @@ def test_a_suite_writes_its_table_and_its_plot(bench, tmp_path):
     assert [row["link"] for row in bench("exchanges")] == ["10 Gbit/s", "shared memory"]
     assert "| MPI_Allreduce ms |" in (tmp_path / "exchanges.md").read_text()
     assert ">shared memory" in (tmp_path / "exchanges.svg").read_text()
+
+
+@needs_root
+def test_a_long_link_that_loses_packets_delays_an_allreduce_and_leaves_it_right(bin_dir, monkeypatch):
+    """The program fails if any value is wrong."""
+    monkeypatch.setattr(jobs, "BIN", bin_dir)
+    with make_lab(2) as lab:
+        lab.links.lengthen(Link(1e9, round_trip_ms=40, loss_percent=1), bin_dir / "bench_relay")
+        _, end = jobs.Job(2, lab).run("bench_exchange", "session", 1, 1 << 20)
+        counters = lab.run(0, "nstat", "-asz", "TcpRetransSegs")
+    assert end["ms"][0] > 20
+    assert int(counters.split()[-2]) > 0
 
 
 def test_the_prediction_is_labelled(bench, tmp_path):
