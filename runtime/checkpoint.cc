@@ -1,15 +1,19 @@
 // Saves and resumes a job: the workers' part. The files themselves are in runtime/checkpoint/.
 #include <fmt/core.h>
 #include <poseidon/checkpoint.h>
+#include <unistd.h>
 
-#include <array>
 #include <deque>
+#include <random>
 
+#include "core/base/log.h"
 #include "core/keeper/status_page.h"
+#include "core/math/combine.h"
 #include "core/math/tensor_view.h"
 #include "runtime/checkpoint/checkpoint_difference.h"
 #include "runtime/checkpoint/checkpoint_files.h"
 #include "runtime/checkpoint/divergence.h"
+#include "runtime/job/checkpoint_search.h"
 #include "runtime/job/host_copy.h"
 #include "runtime/job/session_state.h"
 
@@ -17,11 +21,6 @@ namespace poseidon {
 namespace {
 
 using Facts = std::map<std::string, std::string>;
-
-/// The workers of a job that was killed a moment ago may still be ending.
-constexpr std::chrono::seconds lock_patience{2};
-/// A chief that is cut off ends after its `timeout`, and NFS keeps a lost host's locks for 90 s.
-constexpr std::chrono::seconds lost_chiefs_lease{120};
 
 Facts with_shapes(Facts facts, const NamedTensors& model, const std::set<std::string>& buffers) {
   for (const auto& [name, tensor] : model) {
@@ -43,59 +42,79 @@ void check_same_job(const Facts& saved, const Facts& mine) {
   }
 }
 
+std::uint64_t new_run() {
+  std::random_device source;
+  return std::uniform_int_distribution<std::uint64_t>(1, std::uint64_t{1} << 53)(source);  // Any JSON reader takes it.
+}
+
+/// Moves the values into `memory`, so that the program may change its own.
+void detach(EncodedTensors& encoded, Buffer& memory) {
+  std::size_t size_bytes = 0;
+  for (const ConstBytes values : encoded.values) size_bytes += values.size();
+  std::byte* next = memory.resize(size_bytes).data();
+  for (const ConstBytes values : encoded.values) next = std::ranges::copy(values, next).out;
+  encoded.values = {memory.bytes()};
+}
+
 }  // namespace
 
 class __attribute__((visibility("hidden"))) CheckpointFolder::State {
  public:
   State(std::shared_ptr<Job> job, const std::string& path, Facts facts, std::int64_t keep)
-      : job_(std::move(job)), files_(path, keep), facts_(std::move(facts)) {}
+      : job_(std::move(job)),
+        folder_(crc32_of(bytes_of(path))),
+        keep_(keep),
+        files_(path, keep),
+        facts_(std::move(facts)) {}
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+  ~State() { job_->saves().wait_for_write(); }
+
+  /// A forked process lacks the thread that writes.
+  [[nodiscard]] bool is_inherited() const { return process_ != getpid(); }
 
   std::optional<Checkpoint> resume(const NamedTensors& model, const std::set<std::string>& buffers) {
-    const auto memory = std::make_shared<Buffer>();
+    job_->saves().wait_for_write();
     std::optional<DivergenceCheck> divergence;
-    const std::string call = "the resume from a checkpoint";
-    Found found;
-    together(call, [&] {
-      divergence.emplace(model, buffers);
-      if (job_->is_chief()) found = read(*memory);
-    });
-    found = job_->collectives().allgather_values(call, found).front();
-    if (!job_->is_chief()) memory->resize(found.size_bytes);
-    job_->collectives().copy_from(0, host_device(), std::array{memory->bytes()}, "the checkpoint");
-
+    on_every_worker(*job_, "the resume from a checkpoint", [&] { divergence.emplace(model, buffers); });
+    const auto memory = std::make_shared<Buffer>();
+    const FoundCheckpoint found = find_checkpoint(*job_, files_, folder_, *memory);
     std::optional<CheckpointFile> file;
-    together("the check of the checkpoint", [&] {
-      check_none_is_newer(found.newest_step);
-      if (!found.path.empty()) file = own_part(found.path, memory->bytes(), model, buffers);
+    on_every_worker(*job_, "the check of the checkpoint", [&] {
+      if (found.worker >= 0) file = own_part(found.path, memory->bytes(), model, buffers);
+      if (found.worker > 0 && job_->is_chief()) files_.make_way_for(found.offer.origin.run, found.chiefs_place);
     });
     divergence_ = std::move(divergence);
+    const Origin& past = found.offer.origin;
+    origin_ = {file && past.run != 0 ? past.run : new_run(), file ? past.resumes + 1 : 0, found.chiefs_place};
+    prepare_copies(found, memory);
     if (!file) return std::nullopt;
     CompressionControl& compression = job_->compression();
     if (const auto saved = Carried::compression_in(file->checkpoint, job_->config())) compression.adopt(*saved);
     job_->carried().take_from(file->checkpoint, job_->workers().size());
     if (!compression.current().of_updates()) job_->carried().forget_resumed(/*keeps_errors=*/compression.is_on());
     job_->plans().adopt(file->plans, job_->placement(), job_->config());
-    if (job_->is_chief()) own_status_page().saved_step = file->checkpoint.step;
-    job_->print_on_chief(fmt::format("resumed from step {} ({})\n", file->checkpoint.step, found.path));
+    job_->print_on_chief(fmt::format("resumed from step {} ({}{})\n", file->checkpoint.step, found.path,
+                                     found.worker == 0 ? "" : " on " + job_->host_name(found.worker)));
     file->checkpoint.memory = memory;
     return std::move(file->checkpoint);
   }
 
-  void save(const Checkpoint& checkpoint) {
+  void save(const Checkpoint& checkpoint, Writing writing) {
     check_step(checkpoint);
     if (!job_->is_chief()) return;
     check_finite(checkpoint);
-    write_file(checkpoint, {});
+    write_file(checkpoint, {}, writing);
   }
 
-  void save_together(Checkpoint mine) {
+  void save_together(Checkpoint mine, Writing writing) {
     std::deque<HostCopy> copies;
     job_->carried().add_to(mine, job_->config(), job_->compression().current(), [&](Device& device, Bytes bytes) {
       return copies.emplace_back(*job_, device, bytes).bytes();
     });
     const std::string call = fmt::format("the save of step {}", mine.step);
     CheckpointSummary summary;
-    together(call, [&] {
+    on_every_worker(*job_, call, [&] {
       check_step(mine);
       check_finite(mine);
       if (job_->workers().size() > 1) summary = summary_of(mine);
@@ -103,68 +122,52 @@ class __attribute__((visibility("hidden"))) CheckpointFolder::State {
     const CheckpointSummary chiefs =
         job_->collectives().allgather_values(call, job_->is_chief() ? summary : CheckpointSummary()).front();
     ByteString own;
-    together(call, [&] {
+    on_every_worker(*job_, call, [&] {
       if (!job_->is_chief())
         own = encode_checkpoint({{.differences = {difference_of(mine, summary, chiefs)}}}).joined();
     });
     const std::vector<Buffer> others = job_->collectives().gather_bytes(own, call);
-    together(call, [&] {
+    on_every_worker(*job_, call, [&] {
       std::vector<Checkpoint::Difference> differences(1);
       for (const Buffer& each : others)
         differences.push_back(decode_checkpoint(each.bytes()).checkpoint.differences.at(0));
-      if (job_->is_chief()) write_file(mine, std::move(differences));
+      if (job_->is_chief()) write_file(mine, std::move(differences), writing);
     });
   }
 
+  void wait() {
+    job_->saves().wait_for_write();
+    if (const std::optional<std::string> cause = std::exchange(failure_, std::nullopt)) throw SaveFailed(*cause);
+  }
+
  private:
-  enum class Outcome : std::uint8_t { done, refused, not_saved };
-
-  /// What the chief has found in the folder: the newest step that has a file, and the file that it has read.
-  struct Found {
-    std::int64_t newest_step = -1;
-    std::size_t size_bytes = 0;
-    std::string path;
-
-    static auto fields(auto& self) { return std::tie(self.newest_step, self.size_bytes, self.path); }
-  };
-
-  /// Every worker does its `work`. If any throws, all throw the first worker's error.
-  void together(const std::string& call, const std::function<void()>& work) {
-    std::pair<Outcome, std::string> mine{Outcome::done, ""};
-    try {
-      work();
-    } catch (const Error& error) {
-      mine = {dynamic_cast<const SaveFailed*>(&error) != nullptr ? Outcome::not_saved : Outcome::refused, error.what()};
+  /// Every worker has the bytes of a checkpoint that was found, so the chief and the holder get it without traffic.
+  void prepare_copies(const FoundCheckpoint& found, const std::shared_ptr<const Buffer>& memory) {
+    const int me = job_->workers().me();
+    const std::int64_t step = found.offer.step;
+    std::shared_ptr<CopyFolder> folder;
+    if (!found.apart.empty()) {
+      copies_ = std::make_shared<CheckpointCopies>(job_->engine(), job_->workers(), job_->new_channel(), found.apart);
+      // A new run has no files yet, so any number that is new will do.
+      const std::uint64_t run = found.worker >= 0 ? found.offer.origin.run : origin_.run;
+      if (found.apart.contains(me))
+        folder = std::make_shared<CopyFolder>(CheckpointFiles(files_.folder(), keep_), run, found.chiefs_place);
+      if (folder || job_->is_chief()) copies_->listen(folder);
+      if (job_->is_chief()) job_->saves().add(copies_);
+      job_->collectives().barrier();  // No piece may come before its listener.
     }
-    for (const auto& [outcome, text] : job_->collectives().allgather_values(call, mine)) {
-      if (outcome == Outcome::not_saved) throw SaveFailed(text);
-      if (outcome == Outcome::refused) throw Error(text);
+    if (found.worker < 0) return;
+    if (job_->is_chief()) {
+      const LastSaved saved{step, found.offer.origin.run, folder_};
+      own_status_page().note_saved(saved);
+      if (found.worker == 0) return announce(saved, /*holder_has_it=*/true);
+      start_write([this, saved, memory] {
+        files_.write(saved.step, {{}, {memory->bytes()}});
+        announce(saved, /*holder_has_it=*/true);
+      });
+    } else if (folder && me == copies_->holder() && me != found.worker) {
+      start_write([folder, step, memory] { folder->keep_resumed(step, memory->bytes()); });
     }
-  }
-
-  Found read(Buffer& bytes) {
-    const std::int64_t expected_step = own_status_page().step_saved_elsewhere.exchange(0);
-    const std::chrono::seconds timeout(static_cast<std::int64_t>(job_->config().timeout_s));
-    files_.take(expected_step > 0 ? timeout + lost_chiefs_lease : lock_patience);
-    const std::optional<std::string> path = files_.read_newest(bytes);
-    if (!path && expected_step > 0) {
-      throw Error(
-          fmt::format("the chief has moved, and {} on this host lacks the checkpoint of step {}. To go on "
-                      "without the chief's host, keep the checkpoints on shared storage",
-                      files_.folder(), expected_step));
-    }
-    return {files_.newest_step(), bytes.bytes().size(), path.value_or("")};
-  }
-
-  /// Where each host has a folder of its own, the job's hosts may have come in another order than last time.
-  void check_none_is_newer(std::int64_t chiefs_step) const {
-    const std::int64_t step = files_.newest_step();
-    if (step <= chiefs_step) return;
-    throw Error(
-        fmt::format("{} has a checkpoint of step {} in {}, and {} has {}. Copy it to the chief's host to go on "
-                    "from it, or move it away",
-                    job_->worker_name(job_->workers().me()), step, files_.folder(), job_->worker_name(0),
-                    chiefs_step < 0 ? "none" : fmt::format("none after step {}", chiefs_step)));
   }
 
   [[nodiscard]] CheckpointFile own_part(const std::string& path, ConstBytes bytes, const NamedTensors& model,
@@ -196,19 +199,56 @@ class __attribute__((visibility("hidden"))) CheckpointFolder::State {
                     checkpoint.step, *name, job_->worker_name(job_->workers().me())));
   }
 
-  void write_file(Checkpoint checkpoint, std::vector<Checkpoint::Difference> differences) {
-    const std::int64_t step = checkpoint.step;
+  void write_file(Checkpoint checkpoint, std::vector<Checkpoint::Difference> differences, Writing writing) {
+    const LastSaved saved{checkpoint.step, origin_.run, folder_};
     checkpoint.differences = std::move(differences);
     const std::string plans = job_->plans().encode(job_->placement(), job_->config());
     const bool has_own_optimizers = job_->is_asynchronous() || job_->compression().current().of_updates();
-    files_.write(step, encode_checkpoint({std::move(checkpoint), facts_, plans, has_own_optimizers}));
-    own_status_page().saved_step = step;
+    EncodedTensors encoded = encode_unsealed({std::move(checkpoint), facts_, plans, has_own_optimizers, origin_});
+    job_->saves().wait_for_write();
+    failure_.reset();
+    if (writing == Writing::in_background) detach(encoded, image_);
+    auto write = [this, saved, encoded = std::move(encoded)]() mutable {
+      seal(encoded);
+      try {
+        files_.write(saved.step, encoded);
+      } catch (const SaveFailed&) {
+        own_status_page().has_failed_to_save = true;
+        throw;
+      }
+      announce(saved, /*holder_has_it=*/false);
+    };
+    writing == Writing::in_background ? start_write(std::move(write)) : write();
+  }
+
+  void start_write(std::function<void()> write) {
+    job_->saves().start([this, write = std::move(write)] {
+      try {
+        write();
+      } catch (const Error& error) {
+        log_line(fmt::format("warning: {}", failure_.emplace(error.what())));
+      }
+    });
+  }
+
+  void announce(const LastSaved& saved, bool holder_has_it) {
+    own_status_page().note_saved(saved);
+    if (copies_) copies_->send(saved.step, files_.path_of(saved.step), holder_has_it);
   }
 
   std::shared_ptr<Job> job_;
+  pid_t process_ = getpid();
+  std::uint32_t folder_;
+  std::int64_t keep_;
   CheckpointFiles files_;
   Facts facts_;
-  std::optional<DivergenceCheck> divergence_;  ///< From the resume on.
+  // From the resume on.
+  std::optional<DivergenceCheck> divergence_;
+  Origin origin_;
+  std::shared_ptr<CheckpointCopies> copies_;
+  // Of the last write in the background.
+  Buffer image_;
+  std::optional<std::string> failure_;
 };
 
 CheckpointFolder::CheckpointFolder(Session& session, std::string path, Facts facts, std::int64_t keep) {
@@ -218,12 +258,15 @@ CheckpointFolder::CheckpointFolder(Session& session, std::string path, Facts fac
 }
 CheckpointFolder::CheckpointFolder(CheckpointFolder&& other) noexcept = default;
 CheckpointFolder& CheckpointFolder::operator=(CheckpointFolder&& other) noexcept = default;
-CheckpointFolder::~CheckpointFolder() = default;
+CheckpointFolder::~CheckpointFolder() {
+  if (state_ && state_->is_inherited()) std::ignore = state_.release();
+}
 
 std::optional<Checkpoint> CheckpointFolder::resume(const NamedTensors& model, const std::set<std::string>& buffers) {
   return state_->resume(model, buffers);
 }
-void CheckpointFolder::save(const Checkpoint& checkpoint) { state_->save(checkpoint); }
-void CheckpointFolder::save_together(const Checkpoint& mine) { state_->save_together(mine); }
+void CheckpointFolder::save(const Checkpoint& checkpoint, Writing writing) { state_->save(checkpoint, writing); }
+void CheckpointFolder::save_together(const Checkpoint& mine, Writing writing) { state_->save_together(mine, writing); }
+void CheckpointFolder::wait() { state_->wait(); }
 
 }  // namespace poseidon

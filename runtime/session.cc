@@ -184,6 +184,19 @@ void Adapter::set_interrupt_check(Session& session, std::function<bool()> is_int
 void Adapter::intercept_stop_signal(int signal) { poseidon::intercept_stop_signal(signal); }
 void Adapter::allow_late_finish(Session& session) { job_of(session).engine().allow_late_finish(); }
 
+std::int64_t Adapter::declare_resumable() {
+  StatusPage& page = own_status_page();
+  page.resumes = true;
+  return std::exchange(page.saved_earlier, {}).step;
+}
+void Adapter::note_saved(std::int64_t step) { own_status_page().note_saved({step}); }
+bool Adapter::stop_can_wait() {
+  // A worker may hear of it from the others first.
+  const StatusPage& page = own_status_page();
+  return page.stop_can_wait || (page.has_keeper && !page.stop_is_requested);
+}
+void Adapter::forbid_resize(const std::string& cause) { own_status_page().forbid_resize(cause); }
+
 void Adapter::share_mpi() { share_mpi_with_program(); }
 
 bool Adapter::is_traced(const Session& session) { return !job_of(session).config().trace.empty(); }

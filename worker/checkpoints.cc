@@ -1,5 +1,7 @@
 #include "worker/checkpoints.h"
 
+#include <nlohmann/json.hpp>
+
 #include <algorithm>
 #include <cstdio>
 
@@ -19,6 +21,8 @@ std::map<std::string, std::string> facts_of(const Options& options, const Archit
   return facts;
 }
 
+constexpr const char* batches_note = "combined_batches";
+
 std::string velocity_name(const Variable& variable) { return "velocity/" + variable.name; }
 
 void restore(const poseidon::ConstTensor& saved, const Buffer& values) {
@@ -32,25 +36,37 @@ void warn(std::string_view text) { fmt::print(stderr, "poseidon: warning: {}\n",
 Checkpoints::Checkpoints(poseidon::Session& session, const Options& options, const Architecture& architecture,
                          const Samples& samples, const Network& network)
     : session_(session), options_(options), network_(network) {
-  if (options.checkpoint_dir.empty()) return;
-  folder_.emplace(session, options.checkpoint_dir, facts_of(options, architecture, samples), options.checkpoint_keep);
-  const std::optional<poseidon::Checkpoint> saved = folder_->resume(describe({}).model);
-  if (!saved) return;
-  for (const Variable& variable : network.variables()) {
-    restore(saved->model.at(variable.name), variable.values);
-    restore(saved->state.at(velocity_name(variable)), variable.velocity);
+  if (!options.checkpoint_dir.empty()) {
+    folder_.emplace(session, options.checkpoint_dir, facts_of(options, architecture, samples), options.checkpoint_keep);
+    if (const std::optional<poseidon::Checkpoint> saved = folder_->resume(describe({}).model)) resume(*saved);
   }
-  start_ = {saved->step, std::stoll(saved->notes.at("epoch")), std::stoll(saved->notes.at("sample"))};
+  // Under staleness, a step is one worker's.
+  const std::int64_t batch = options.batch * (session.is_asynchronous() ? 1 : session.size());
+  const std::int64_t before = combined_batches_.empty() ? 0 : combined_batches_.rbegin()->second;
+  if (batch == before) return;
+  combined_batches_[start_.step] = batch;
+  if (before > 0 && session.is_chief())
+    fmt::print("the combined batch changes from {} to {} at step {}\n", before, batch, start_.step);
+}
+
+void Checkpoints::resume(const poseidon::Checkpoint& saved) {
+  for (const Variable& variable : network_.variables()) {
+    restore(saved.model.at(variable.name), variable.values);
+    restore(saved.state.at(velocity_name(variable)), variable.velocity);
+  }
+  start_ = {saved.step, std::stoll(saved.notes.at("epoch")), std::stoll(saved.notes.at("sample"))};
+  if (saved.notes.contains(batches_note)) nlohmann::json::parse(saved.notes.at(batches_note)).get_to(combined_batches_);
   saved_step_ = tried_step_ = start_.step;
-  if (session.is_chief() && options.max_steps && start_.step > *options.max_steps) {
+  if (session_.is_chief() && options_.max_steps && start_.step > *options_.max_steps) {
     warn(fmt::format("the checkpoint is of step {}, past --max_steps {}, so this job trains nothing", start_.step,
-                     *options.max_steps));
+                     *options_.max_steps));
   }
 }
 
 poseidon::Checkpoint Checkpoints::describe(const Position& next) const {
   poseidon::Checkpoint checkpoint{next.step};
   checkpoint.notes = {{"epoch", std::to_string(next.epoch)}, {"sample", std::to_string(next.sample)}};
+  checkpoint.notes[batches_note] = nlohmann::json(combined_batches_).dump();
   for (const Variable& variable : network_.variables()) {
     checkpoint.model[variable.name] = variable.weights();
     checkpoint.state[velocity_name(variable)] = {variable.velocity.data(), variable.shape};
@@ -73,7 +89,9 @@ bool Checkpoints::is_due(std::int64_t step) {
 
 void Checkpoints::save_at_interval(const Position& next) {
   try {
-    if (folder_) session_.compresses() ? folder_->save_together(describe(next)) : folder_->save(describe(next));
+    constexpr auto writing = poseidon::Writing::in_background;
+    if (folder_)
+      session_.compresses() ? folder_->save_together(describe(next), writing) : folder_->save(describe(next), writing);
   } catch (const poseidon::SaveFailed& error) {
     if (session_.is_chief()) warn(error.what());
   }

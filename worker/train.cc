@@ -179,7 +179,8 @@ bool train(poseidon::Session& session, const Options& options) {
     return false;
   }
   checkpoints.try_to_save_at_end(ending.next);
-  const Json report = test_and_report(session, options, data.test, network, ending);
+  Json report = test_and_report(session, options, data.test, network, ending);
+  report["combined_batches"] = checkpoints.combined_batches();
   if (weights_file) write_weights(*weights_file, network.variables());
   if (report_file) report_file->write([&](std::ostream& out) { out << report.dump(2) << '\n'; });
   checkpoints.save_at_end(ending.next);  // If it has failed above, the results are safe before it fails the job.

@@ -20,6 +20,19 @@ std::optional<std::string> StatusPage::failure_elsewhere() const {
   return has_failed_elsewhere_ ? std::optional<std::string>(cause_.data()) : std::nullopt;
 }
 
+void StatusPage::note_saved(const LastSaved& saved) {
+  saved_run_ = saved.run;
+  saved_folder_ = saved.folder;
+  saved_step_ = saved.step;  // It is read first.
+  has_failed_to_save = false;
+}
+
+void StatusPage::forbid_resize(const std::string& cause) {
+  if (has_obstacle_) return;
+  cause.copy(obstacle_.data(), obstacle_.size() - 1);
+  has_obstacle_ = true;
+}
+
 void StatusPage::post_error(const RankError& error) {
   error_.at(error.text.copy(error_.data(), error_.size() - 1)) = '\0';
   culprit_ = error.culprit;

@@ -30,6 +30,15 @@ struct RankError {
   int culprit = -1;  ///< The rank at fault, if that is known to be another.
 };
 
+/// The checkpoint that a job has read or written last. A step of 0 is none.
+struct LastSaved {
+  std::int64_t step = 0;
+  std::uint64_t run = 0;     ///< See runtime/checkpoint/origin.h.
+  std::uint32_t folder = 0;  ///< The checksum of its name, since a program may have several.
+
+  bool operator==(const LastSaved&) const = default;
+};
+
 /// All zero bytes are a page that nobody has written to.
 class StatusPage {
  public:
@@ -42,6 +51,8 @@ class StatusPage {
   std::atomic<pid_t> program = 0;
 
   std::atomic<bool> stop_is_requested = false;
+  /// Whether that is for a resize for which nobody waits, so that the program may choose a good moment.
+  std::atomic<bool> stop_can_wait = false;
   /// Whether the program has ever asked about that, and whether it has been told yes.
   std::atomic<bool> heeds_stop = false;
   std::atomic<bool> has_seen_stop = false;
@@ -62,10 +73,22 @@ class StatusPage {
   void post_error(const RankError& error);
   std::optional<RankError> take_error();
 
-  /// Of the checkpoint that the chief has read or written last.
-  std::atomic<std::int64_t> saved_step = 0;
-  /// From psd_run, if an earlier attempt has saved it with its chief on another host.
-  std::atomic<std::int64_t> step_saved_elsewhere = 0;
+  /// From the chief.
+  void note_saved(const LastSaved& saved);
+  [[nodiscard]] LastSaved last_saved() const { return {saved_step_, saved_run_, saved_folder_}; }
+  std::atomic<bool> has_failed_to_save = false;
+  /// From psd_run, before the program starts: what an earlier attempt has saved, and whether that had other hosts.
+  LastSaved saved_earlier;
+  bool has_other_hosts = false;
+
+  /// From the chief: whether the program resumes when it starts, and why it could not with other workers.
+  std::atomic<bool> resumes = false;
+  void forbid_resize(const std::string& cause);
+  [[nodiscard]] std::string resize_obstacle() const { return has_obstacle_ ? obstacle_.data() : ""; }
+  /// From psd_run, before a resize. The *heir* is the first worker that stays, so it must get the last checkpoint.
+  void name_heir(int worker) { heir_from_one_ = worker + 1; }
+  /// Negative if none was named.
+  [[nodiscard]] int heir() const { return heir_from_one_ - 1; }
 
   std::atomic<Compression> compression = Compression();
   /// Whether this worker's host is far from all others, which are near each other.
@@ -98,6 +121,12 @@ class StatusPage {
   std::atomic<bool> has_error_ = false;
   std::array<char, 4096> error_{};
   int culprit_ = -1;
+  std::atomic<std::int64_t> saved_step_ = 0;
+  std::atomic<std::uint64_t> saved_run_ = 0;
+  std::atomic<std::uint32_t> saved_folder_ = 0;
+  std::atomic<bool> has_obstacle_ = false;
+  std::array<char, 512> obstacle_{};
+  std::atomic<int> heir_from_one_ = 0;
 };
 
 /// Null if the file is not a page. The mapping lasts for as long as the process.

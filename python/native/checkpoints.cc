@@ -8,6 +8,7 @@
 #include "python/native/arrays.h"
 #include "python/native/bindings.h"
 #include "python/native/process_session.h"
+#include "runtime/step/adapter.h"
 
 namespace poseidon::python {
 namespace {
@@ -34,10 +35,10 @@ std::optional<Checkpoint> resume(CheckpointFolder& folder, const NamedArrays& mo
   return folder.resume(views_of(model), buffers);
 }
 
-template <void (CheckpointFolder::*method)(const Checkpoint&)>
+template <void (CheckpointFolder::*method)(const Checkpoint&, Writing)>
 void save(CheckpointFolder& folder, std::int64_t step, const NamedArrays& model, const NamedArrays& state,
-          const Texts& notes) {
-  (folder.*method)({step, views_of(model), views_of(state), notes});
+          const Texts& notes, bool waits) {
+  (folder.*method)({step, views_of(model), views_of(state), notes}, waits ? Writing::at_once : Writing::in_background);
 }
 
 template <class Part>
@@ -62,9 +63,14 @@ void bind_checkpoints(nanobind::module_& module) {
       .def(nanobind::init<Session&, std::string, Texts, std::int64_t>(), "session"_a, "path"_a, "facts"_a, "keep"_a)
       .def("resume", &resume, "model"_a.noconvert(), "buffers"_a, MayWait())
       .def("save", &save<&CheckpointFolder::save>, "step"_a, "model"_a.noconvert(), "state"_a.noconvert(), "notes"_a,
-           MayWait())
+           "waits"_a, MayWait())
       .def("save_together", &save<&CheckpointFolder::save_together>, "step"_a, "model"_a.noconvert(),
-           "state"_a.noconvert(), "notes"_a, MayWait());
+           "state"_a.noconvert(), "notes"_a, "waits"_a, MayWait())
+      .def("wait", &CheckpointFolder::wait, MayWait());
+  module.def("declare_resumable", &Adapter::declare_resumable);
+  module.def("note_saved", &Adapter::note_saved, "step"_a);
+  module.def("stop_can_wait", &Adapter::stop_can_wait);
+  module.def("forbid_resize", &Adapter::forbid_resize, "cause"_a);
 }
 
 }  // namespace poseidon::python

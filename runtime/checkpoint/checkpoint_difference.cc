@@ -1,8 +1,8 @@
 #include "runtime/checkpoint/checkpoint_difference.h"
 
 #include <fmt/core.h>
+#include <xxhash.h>
 
-#include "core/math/combine.h"
 #include "core/math/tensor_view.h"
 
 namespace poseidon {
@@ -10,7 +10,7 @@ namespace {
 
 using Fingerprints = CheckpointSummary::Fingerprints;
 
-std::string fingerprint(ConstBytes bytes) { return fmt::format("{:x} {:x}", bytes.size(), crc32_of(bytes)); }
+std::string fingerprint(ConstBytes bytes) { return fmt::format("{:x}", XXH3_64bits(bytes.data(), bytes.size())); }
 std::string fingerprint(const std::string& note) { return fingerprint(bytes_of(note)); }
 
 std::string fingerprint(const ConstTensor& tensor) {

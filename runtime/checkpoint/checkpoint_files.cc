@@ -7,7 +7,7 @@
 #include <charconv>
 #include <fstream>
 
-#include "core/base/atomic_file.h"
+#include "core/base/hostname.h"
 #include "core/base/log.h"
 #include "runtime/checkpoint/folder_lock.h"
 
@@ -50,30 +50,45 @@ std::vector<std::int64_t> CheckpointFiles::steps() const {
   return found;
 }
 
-std::int64_t CheckpointFiles::newest_step() const try {
-  const std::vector<std::int64_t> found = steps();
-  return found.empty() ? -1 : found.front();
-} catch (const std::system_error&) {
-  return -1;
-}
-
-std::optional<std::string> CheckpointFiles::read_newest(Buffer& bytes) try {
-  damaged_.clear();
+Offer CheckpointFiles::newest() try {
+  Offer offer;
   for (const std::int64_t step : steps()) {
-    const fs::path path = path_of(step);
-    last_step_ = step;
-    try {
-      read_intact(path, bytes);
-      return path;
-    } catch (const DamagedCheckpoint& damage) {
-      log_line(fmt::format("warning: the checkpoint {} is damaged: {}", path.string(), damage.what()));
-      damaged_.push_back(path);
-    }
+    if (damaged_.contains(step)) continue;
+    std::ifstream file(path_of(step), std::ios::binary);
+    const std::optional<Origin> origin = read_origin(file);
+    if (Buffer bytes; !origin && !read(step, bytes)) continue;
+    offer = {last_step_ = step, origin.value_or(Origin())};
+    break;
   }
-  if (damaged_.empty()) return std::nullopt;
-  throw Error(fmt::format("every checkpoint in {} is damaged; restore one, or move them away to start anew", folder()));
+  if (!damaged_.empty()) offer.damaged_step = *damaged_.rbegin();
+  return offer;
 } catch (const std::system_error& error) {
   throw Error(fmt::format("cannot read the checkpoints in {}: {}", folder(), error.code().message()));
+}
+
+bool CheckpointFiles::read(std::int64_t step, Buffer& bytes) try {
+  read_intact(path_of(step), bytes);
+  return true;
+} catch (const DamagedCheckpoint& damage) {
+  log_line(fmt::format("warning: the checkpoint {} is damaged: {}", path_of(step).string(), damage.what()));
+  damaged_.insert(step);
+  return false;
+}
+
+void CheckpointFiles::make_way_for(std::uint64_t run, std::uint32_t chiefs_place) try {
+  const Offer found = newest();
+  if (!found.has_file() || found.origin.run == run) return;
+  const bool are_copies = found.origin.place == chiefs_place;
+  const fs::path aside = folder_ / (are_copies ? "earlier-copies" : fmt::format("run-{:016x}", found.origin.run));
+  if (are_copies) fs::remove_all(aside);
+  fs::create_directory(aside);
+  for (const std::int64_t step : steps()) fs::rename(path_of(step), aside / path_of(step).filename());
+  damaged_.clear();
+  if (are_copies) return;
+  log_line(
+      fmt::format("warning: {} had another run's checkpoints, which are now in {}", own_hostname(), aside.string()));
+} catch (const std::system_error& error) {
+  throw Error(fmt::format("cannot move another run's checkpoints out of {}: {}", folder(), error.code().message()));
 }
 
 void CheckpointFiles::take(std::chrono::seconds patience) try {
@@ -100,15 +115,26 @@ void CheckpointFiles::remove_all_but_kept(std::int64_t new_step) const {
   }
 }
 
-void CheckpointFiles::write(std::int64_t step, const EncodedTensors& encoded) try {
-  for (const fs::path& path : std::exchange(damaged_, {})) fs::rename(path, path.string() + ".damaged");
-  remove_drafts();
-  AtomicFile file(path_of(step));
-  file << encoded;
-  file.commit();
+void CheckpointFiles::write(std::int64_t step, const EncodedTensors& encoded) {
+  write_piece(step, encoded.header, /*is_first=*/true, /*is_last=*/false);
+  for (const ConstBytes values : encoded.values) write_piece(step, values, /*is_first=*/false, /*is_last=*/false);
+  write_piece(step, {}, /*is_first=*/false, /*is_last=*/true);
+}
+
+void CheckpointFiles::write_piece(std::int64_t step, ConstBytes piece, bool is_first, bool is_last) try {
+  if (is_first) {
+    for (const std::int64_t each : std::exchange(damaged_, {}))
+      fs::rename(path_of(each), path_of(each).string() + ".damaged");
+    remove_drafts();
+    draft_ = std::make_unique<AtomicFile>(path_of(step));
+  }
+  checked_call(*draft_ << text_of(piece) ? 0 : -1);
+  if (!is_last) return;
+  std::exchange(draft_, nullptr)->commit();
   remove_all_but_kept(step);
   last_step_ = step;
 } catch (const std::system_error& error) {
+  draft_.reset();
   throw SaveFailed(fmt::format("cannot save step {} in {}: {}; the earlier checkpoints are as they were", step,
                                folder(), error.code().message()));
 }

@@ -5,10 +5,11 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
-#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
+#include "core/base/atomic_file.h"
 #include "core/base/buffer.h"
 #include "runtime/checkpoint/checkpoint_format.h"
 
@@ -20,20 +21,25 @@ class CheckpointFiles {
       : folder_(std::filesystem::absolute(folder)), keep_(keep) {}
 
   [[nodiscard]] std::string folder() const { return folder_.string(); }
-
-  /// The step in the newest one's name. It is -1 if there is none, or the folder cannot be read.
-  [[nodiscard]] std::int64_t newest_step() const;
+  [[nodiscard]] std::filesystem::path path_of(std::int64_t step) const;
 
   /// Makes the folder and locks it. Throws if it cannot be written, or another job keeps it for longer than `patience`.
   void take(std::chrono::seconds patience);
-  /// Reads the newest one that is whole, and returns its path. It warns of damaged ones, and throws if all are.
-  std::optional<std::string> read_newest(Buffer& bytes);
+  /// Throws if the folder or a file may not be read. These two warn of the damaged files that they come upon.
+  Offer newest();
+  /// Returns whether it is whole.
+  bool read(std::int64_t step, Buffer& bytes);
+  /// For a folder that gets a run's checkpoints from another host. Those of another run move into a folder within it.
+  /// There they stay, unless they are copies from `chiefs_place`: those make way for the next such copies.
+  void make_way_for(std::uint64_t run, std::uint32_t chiefs_place);
+
   /// Afterwards the folder has this one as its newest, and `keep` in all. Damaged ones get ".damaged" after their
   /// names. Throws SaveFailed.
   void write(std::int64_t step, const EncodedTensors& encoded);
+  /// The same, a piece at a time and in order.
+  void write_piece(std::int64_t step, ConstBytes piece, bool is_first, bool is_last);
 
  private:
-  [[nodiscard]] std::filesystem::path path_of(std::int64_t step) const;
   /// The newest first.
   [[nodiscard]] std::vector<std::int64_t> steps() const;
   void remove_drafts() const;
@@ -42,8 +48,9 @@ class CheckpointFiles {
   std::filesystem::path folder_;
   std::int64_t keep_;
   std::shared_ptr<const void> lock_;
-  std::vector<std::filesystem::path> damaged_;
-  std::int64_t last_step_ = 0;  ///< That was read or written here.
+  std::set<std::int64_t> damaged_;
+  std::unique_ptr<AtomicFile> draft_;
+  std::int64_t last_step_ = 0;  ///< That was found or written here.
 };
 
 }  // namespace poseidon

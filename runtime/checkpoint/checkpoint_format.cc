@@ -7,6 +7,7 @@
 #include <array>
 #include <bit>
 #include <charconv>
+#include <istream>
 #include <ostream>
 
 #include "core/math/combine.h"
@@ -99,11 +100,20 @@ nlohmann::json metadata_of(const CheckpointFile& file) {
                           {"facts", nlohmann::json(file.facts).dump()},
                           {"notes", nlohmann::json(file.checkpoint.notes).dump()},
                           {"plans", file.plans}};
+  const auto [run, resumes, place] = file.origin;
+  metadata["origin"] = nlohmann::json{{"run", run}, {"resumes", resumes}, {"place", place}}.dump();
   if (!workers.empty()) {
     metadata["workers"] = workers.dump();
     metadata["asynchronous"] = file.is_asynchronous ? "true" : "false";
   }
   return metadata;
+}
+
+Origin origin_in(const nlohmann::json& header) {
+  const nlohmann::json& metadata = header.at("__metadata__");
+  if (!metadata.contains("origin")) return {};
+  const nlohmann::json origin = nlohmann::json::parse(metadata.at("origin").get<std::string>());
+  return {origin.at("run"), origin.at("resumes"), origin.at("place")};
 }
 
 }  // namespace
@@ -138,15 +148,31 @@ EncodedTensors encode_safetensors(TensorList tensors, std::string_view metadata)
   throw Error(fmt::format("a tensor's name must be UTF-8: {}", error.what()));
 }
 
-EncodedTensors encode_checkpoint(const CheckpointFile& file) try {
+EncodedTensors encode_unsealed(const CheckpointFile& file) try {
   // The checksum stands first, at a fixed place.
   const std::string metadata = R"({"crc32":"00000000",)" + metadata_of(file).dump().substr(1);
-  EncodedTensors encoded = encode_safetensors(tensors_of(file.checkpoint), metadata);
-  const std::string digits = checksum_digits(encoded.header, encoded.values);
-  std::ranges::copy(bytes_of(digits), encoded.header.begin() + digits_at);
-  return encoded;
+  return encode_safetensors(tensors_of(file.checkpoint), metadata);
 } catch (const nlohmann::json::exception& error) {
   throw Error(fmt::format("a checkpoint's names and notes must be UTF-8: {}", error.what()));
+}
+
+void seal(EncodedTensors& checkpoint) {
+  const std::string digits = checksum_digits(checkpoint.header, checkpoint.values);
+  std::ranges::copy(bytes_of(digits), checkpoint.header.begin() + digits_at);
+}
+
+EncodedTensors encode_checkpoint(const CheckpointFile& file) {
+  EncodedTensors encoded = encode_unsealed(file);
+  seal(encoded);
+  return encoded;
+}
+
+std::optional<Origin> read_origin(std::istream& file) try {
+  nlohmann::json header;
+  file.ignore(sizeof(std::uint64_t)) >> header;
+  return origin_in(header);
+} catch (const nlohmann::json::exception&) {
+  return std::nullopt;
 }
 
 void check_intact(ConstBytes bytes) {
@@ -158,7 +184,9 @@ void check_intact(ConstBytes bytes) {
     throw DamagedCheckpoint("its checksum is wrong");
   // The checksum leaves out the header's length.
   const auto length = ByteReader(bytes).read<std::uint64_t>();
-  if (length > rest.size() || length % 8 != 0 || !nlohmann::json::accept(rest.substr(0, length))) {
+  const std::string_view header = rest.substr(0, length);
+  // The parser would take a zero byte for the end.
+  if (length > std::min(rest.size(), header.find('\0')) || length % 8 != 0 || !nlohmann::json::accept(header)) {
     throw DamagedCheckpoint("its header's length is wrong");
   }
 }
@@ -175,6 +203,7 @@ CheckpointFile decode_checkpoint(ConstBytes bytes) try {
   }
   CheckpointFile file{{nlohmann::json::parse(field("step"))}, nlohmann::json::parse(field("facts")), field("plans")};
   nlohmann::json::parse(field("notes")).get_to(file.checkpoint.notes);
+  file.origin = origin_in(header);
   file.is_asynchronous = version == workers_version && field("asynchronous") == "true";
   for (const nlohmann::json& worker : nlohmann::json::parse(version == workers_version ? field("workers") : "[]")) {
     Checkpoint::Difference& difference = file.checkpoint.differences.emplace_back();

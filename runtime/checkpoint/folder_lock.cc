@@ -24,6 +24,8 @@
 namespace poseidon {
 namespace {
 
+constexpr const char* lock_name = ".lock";
+
 bool is_file_at(int descriptor, const std::filesystem::path& path) {
   struct stat opened {};
   struct stat named {};
@@ -101,14 +103,19 @@ class HeldLocks {
 
 }  // namespace
 
+std::string lock_holder(const std::filesystem::path& folder) {
+  std::string holder;
+  std::getline(std::ifstream(folder / lock_name), holder);
+  return holder;
+}
+
 std::shared_ptr<const void> lock_folder(const std::filesystem::path& folder, std::chrono::seconds patience) {
-  const std::filesystem::path path = folder / ".lock";
+  const std::filesystem::path path = folder / lock_name;
   for (const auto deadline = Clock::now() + patience; Clock::now() < deadline;) {
     if (std::shared_ptr<const void> lock = HeldLocks::all().try_to_take(path)) return lock;
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
   }
-  std::string holder;
-  std::getline(std::ifstream(path), holder);
+  const std::string holder = lock_holder(folder);
   throw Error(
       fmt::format("another job ({:.100}) is using the checkpoint folder {}. Give this job a folder of its own, "
                   "or wait until that one has ended",

@@ -72,6 +72,7 @@ Job::~Job() {
 }
 
 void Job::close() {
+  saves_.finish();
   if (clock_) clock_->leave();
   recorder_.close();
 }

@@ -11,6 +11,7 @@
 #include "core/settings/config.h"
 #include "core/settings/roles.h"
 #include "core/transport/communicator.h"
+#include "runtime/checkpoint/background_saves.h"
 #include "runtime/job/carried.h"
 #include "runtime/job/collectives.h"
 #include "runtime/job/compression_control.h"
@@ -59,6 +60,7 @@ class Job {
   [[nodiscard]] bool has_rates() const { return rates_.has_value(); }
   CompressionControl& compression() { return compression_; }
   Carried& carried() { return carried_; }
+  BackgroundSaves& saves() { return saves_; }
   Recorder& recorder() { return recorder_; }
   Timeline& timeline() { return engine_.transport().timeline(); }
   void print_on_chief(const std::string& text) const;
@@ -112,6 +114,7 @@ class Job {
   std::optional<Rates> rates_;
   CompressionControl compression_{*this};
   Carried carried_;
+  BackgroundSaves saves_;
   Recorder recorder_{*this};
   std::atomic<bool> has_agreed_to_stop_ = false;
   bool has_connected_gpus_ = false;

@@ -51,6 +51,14 @@ struct POSEIDON_API Adapter {
   /// At the end, this worker waits for the others for as long as they live, as one of torchrun's would.
   static void allow_late_finish(Session& session);
 
+  /// For a program that keeps checkpoints of its own. The first returns the step that psd_run has seen it save, or 0.
+  static std::int64_t declare_resumable();
+  static void note_saved(std::int64_t step);
+  /// Whether the request to stop is for a resize for which nobody waits. The workers may differ for a moment.
+  static bool stop_can_wait();
+  /// psd_run gives that cause to those who wait to join.
+  static void forbid_resize(const std::string& cause);
+
   /// The program uses MPI too, so closing the session must not end that.
   static void share_mpi();
 

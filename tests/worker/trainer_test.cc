@@ -123,6 +123,28 @@ TEST(Batches, GoOnFromAPositionWithAnotherSize) {
   EXPECT_EQ(after.at(15).front(), before.at(12).front());
 }
 
+TEST(Batches, TakeEachSampleOnceInAnEpochWhateverTheResizes) {
+  for (std::uint64_t seed = 0; seed < 200; ++seed) {
+    Random random(seed, Random::Use::order, 99);
+    const auto samples = static_cast<std::int64_t>(1 + random.below(120));
+    std::vector<std::vector<int>> uses(3, std::vector<int>(samples));
+    for (Position start; start.epoch < 3;) {
+      const auto workers = static_cast<int>(1 + random.below(5));
+      Batches batches(samples, std::int64_t{3} * workers, seed, start);
+      const std::int64_t end =
+          std::min(start.step + static_cast<std::int64_t>(random.below(6)), batches.first_step_of(3));
+      for (std::int64_t step = start.step; step < end; ++step) {
+        for (int rank = 0; rank < workers; ++rank) {
+          for (const std::uint32_t sample : deal(batches.at(step), rank, workers))
+            ++uses[batches.position(step).epoch][sample];
+        }
+      }
+      start = batches.position(end);
+    }
+    EXPECT_EQ(uses, std::vector(3, std::vector(samples, 1))) << seed;
+  }
+}
+
 TEST(Batches, DependOnTheSeedAndTheStepAlone) {
   const auto batch_at = [](Batches& batches, std::int64_t step) {
     const auto batch = batches.at(step);

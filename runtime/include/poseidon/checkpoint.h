@@ -51,7 +51,12 @@ struct Checkpoint {
   bool is_own = false;
 };
 
-/// A folder on the chief's host that holds a job's newest checkpoints. They carry the session's plans too.
+/// When a save returns: once the file is on the disk, or as soon as the tensors have been copied in memory. A write in
+/// the background warns if it fails. The next save waits for it, and so does the session's end.
+enum class Writing : std::uint8_t { at_once, in_background };
+
+/// A folder on the chief's host that holds a job's newest checkpoints. They carry the session's plans too. Unless the
+/// hosts share the folder, a second one gets a copy of each.
 class POSEIDON_API CheckpointFolder {
  public:
   static constexpr std::int64_t default_keep = 2;
@@ -73,16 +78,20 @@ class POSEIDON_API CheckpointFolder {
   /// `buffers` names are not trained: they may have another shape in the checkpoint, and may hold minus infinity.
   ///
   /// It throws, and changes no checkpoint, if another job has the folder, if the checkpoint has another model or other
-  /// facts, if all are damaged, if another worker's host has a newer one, or if the folder cannot be written.
+  /// facts, if all are damaged, if another worker's host has a later one of another run, or if the folder cannot be
+  /// written.
   std::optional<Checkpoint> resume(const NamedTensors& model, const std::set<std::string>& buffers = {});
 
-  /// For a state that is the same on all workers. On the chief, it returns when the file is on the disk, or throws
-  /// SaveFailed. On other workers, it does nothing.
-  void save(const Checkpoint& checkpoint);
+  /// For a state that is the same on all workers. The chief writes it, or throws SaveFailed. On other workers, it does
+  /// nothing.
+  void save(const Checkpoint& checkpoint, Writing writing = Writing::at_once);
 
   /// A collective, for a state that may differ between workers. Only what differs from the chief's travels, and takes
-  /// room. It returns when the file is on the disk, or throws on every worker.
-  void save_together(const Checkpoint& mine);
+  /// room. If it throws, it does on every worker.
+  void save_together(const Checkpoint& mine, Writing writing = Writing::at_once);
+
+  /// Returns when this worker's write in the background has ended, and throws SaveFailed if that has failed.
+  void wait();
 
  private:
   class State;

@@ -33,7 +33,7 @@ def rewrite(path, **changes):
     """Writes the file anew from docs/checkpoints.md alone, with those changes to its metadata."""
     with safe_open(path, "numpy") as file:
         metadata, tensors = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    assert metadata.keys() == {"crc32", "poseidon_checkpoint", "step", "facts", "notes", "plans"}
+    assert metadata.keys() == {"crc32", "poseidon_checkpoint", "step", "facts", "notes", "plans", "origin"}
     header, offset = {"__metadata__": {"crc32": ""} | metadata | changes}, 0
     for name, values in tensors.items():
         header[name] = {

@@ -28,7 +28,7 @@ ByteString small_checkpoint() {
 TEST(CheckpointFormat, KeepsAllThatItWasGiven) {
   const ByteString bytes = small_checkpoint();
   ASSERT_NO_THROW(check_intact(bytes));
-  const auto [checkpoint, facts, plans, is_asynchronous] = decode_checkpoint(bytes);
+  const auto [checkpoint, facts, plans, is_asynchronous, origin] = decode_checkpoint(bytes);
   EXPECT_EQ(checkpoint.step, 7);
   EXPECT_EQ(checkpoint.notes.at("note"), "a\nb");
   EXPECT_EQ(facts.at("seed"), "1");
