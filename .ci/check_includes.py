@@ -22,7 +22,7 @@ LAYERS: dict[str, tuple[str, ...]] = {
     "runtime": ("include", "progress", "plan", "trace", "checkpoint", "job", "updates", "async", "sync", "step", "."),
     "launcher": (
         *("preload", "os", "job", "net", "master", "describe"),
-        *("preflight", "ship", "tasks", "rank", "supervise", "."),
+        *("preflight", "ship", "members", "tasks", "rank", "supervise", "."),
     ),
     "worker": ("base", "data", "network", "."),
     "server": (".",),

@@ -25,47 +25,80 @@ Listener listen_at(const Endpoint& wanted) try { return Listener(wanted.host, wa
   return Listener(wanted.host);
 }
 
-HttpResponse answer(std::string_view path, const std::vector<NodeStatus>& nodes) {
-  if (path == "/") return {200, status_table(nodes)};
-  if (path == "/status") return {200, status_json(nodes), "application/json"};
-  if (path == "/metrics") return {200, status_metrics(nodes), "text/plain; version=0.0.4"};
-  return {404, "there are /, /status and /metrics\n"};
-}
+/// launcher/supervise/status_server.cc writes all that it hears.
+class Master {
+ public:
+  explicit Master(const Json& setup)
+      : own_(setup.at("address")),
+        listener_(listen_at(own_)),
+        patience_s_(std::max(timeouts_of_patience * setup.at("timeout_s").get<double>(), shortest_patience_s)) {
+    own_.port = listener_.port();
+    write_all(STDOUT_FILENO, to_line({{"port", own_.port}}));
+  }
 
-/// launcher/supervise/attempts.cc writes the `setup`.
-void serve(const Json& setup, Reader& launcher) {
-  const Descriptor log = open_log(setup.at("logs"), "master.log");
-  const int workers = setup.at("workers");
-  const int servers = setup.at("servers");
-  NodeTable table(workers, servers);
-  const auto now_s = [start = Clock::now()] { return seconds_since(start); };
-  Endpoint own = setup.at("address");
-  const Listener listener = listen_at(own);
-  own.port = listener.port();
-  write_dated(log, fmt::format("listening at {}, for {} and {}", own.address(), count_of(workers, "worker"),
-                               count_of(servers, "server")));
-  write_all(STDOUT_FILENO, to_line({{"port", own.port}}));
+  void serve(const HttpTokens& tokens, Reader& launcher) {
+    serve_http(listener_, {tokens, [this](std::string_view path) { return answer(path); }}, launcher.descriptor(),
+               [&] { return hear(launcher); });
+    end_log();
+  }
 
-  const double patience_s = std::max(timeouts_of_patience * setup.at("timeout_s").get<double>(), shortest_patience_s);
-  const Endpoint launchers_port = setup.at("launcher");
-  double heard_s = 0;
-  const auto hear_launcher = [&] {
+ private:
+  [[nodiscard]] HttpResponse answer(std::string_view path) const {
+    const std::vector<NodeStatus> nodes = table_.status(now_s());
+    if (path == "/") return {200, status_table(nodes, membership_)};
+    if (path == "/status") return {200, status_json(nodes, membership_), "application/json"};
+    if (path == "/metrics") return {200, status_metrics(nodes, membership_), "text/plain; version=0.0.4"};
+    return {404, "there are /, /status and /metrics\n"};
+  }
+
+  /// Returns whether psd_run is still there.
+  bool hear(Reader& launcher) {
     for (const std::string& line : launcher.take_lines()) {
-      if (from_line(line).empty()) continue;  // psd_run has ended in mid-line.
-      const NodeReport report = from_line(line);
-      if (!table.note(report, heard_s = now_s())) continue;
-      write_dated(log, fmt::format("{} {} on {}: {}", name_of(report.role), report.index, report.host, report.state));
+      const Json message = from_line(line);  // It is empty if psd_run has ended in mid-line.
+      heard_s_ = now_s();
+      if (message.contains("attempt")) begin_attempt(message.at("attempt"));
+      if (message.contains("membership")) membership_ = message.at("membership");
+      if (message.contains("report")) note(message.at("report"));
     }
     if (launcher.ended() || stop_signal() != 0) return false;
-    if (now_s() - heard_s < patience_s) return true;
-    heard_s = now_s();
+    if (now_s() - heard_s_ < patience_s_ || launchers_port_.port == 0) return true;
+    heard_s_ = now_s();
     // A psd_run that is only suspended still has its port open.
-    return static_cast<bool>(connect_to(launchers_port.host, launchers_port.port, /*patience_s=*/2));
-  };
-  const auto answer_now = [&](std::string_view path) { return answer(path, table.status(now_s())); };
-  serve_http(listener, {setup.at("tokens"), answer_now}, launcher.descriptor(), hear_launcher);
-  write_dated(log, "ending, with this table:\n" + status_table(table.status(now_s())));
-}
+    return static_cast<bool>(connect_to(launchers_port_.host, launchers_port_.port, /*patience_s=*/2));
+  }
+
+  void begin_attempt(const Json& attempt) {
+    end_log();
+    log_ = open_log(attempt.at("logs"), "master.log");
+    const int workers = attempt.at("workers");
+    const int servers = attempt.at("servers");
+    table_ = NodeTable(workers, servers);
+    launchers_port_ = attempt.at("launcher");
+    write_dated(log_, fmt::format("listening at {}, for {} and {}", own_.address(), count_of(workers, "worker"),
+                                  count_of(servers, "server")));
+  }
+
+  void note(const NodeReport& report) {
+    if (!table_.note(report, heard_s_)) return;
+    write_dated(log_, fmt::format("{} {} on {}: {}", name_of(report.role), report.index, report.host, report.state));
+  }
+
+  void end_log() const {
+    if (log_) write_dated(log_, "ending, with this table:\n" + status_table(table_.status(now_s()), membership_));
+  }
+
+  [[nodiscard]] double now_s() const { return seconds_since(start_); }
+
+  Endpoint own_;
+  Listener listener_;
+  double patience_s_;
+  Clock::time_point start_ = Clock::now();
+  double heard_s_ = 0;
+  Descriptor log_;
+  NodeTable table_{0, 0};
+  Membership membership_;
+  Endpoint launchers_port_;
+};
 
 }  // namespace
 }  // namespace poseidon::launcher
@@ -85,7 +118,7 @@ int main(int argc, char** argv) try {
   }
   catch_stop_signals();
   allow_many_descriptors();
-  serve(setup, launcher);
+  Master(setup).serve(setup.at("tokens"), launcher);
   return EXIT_SUCCESS;
 } catch (const std::exception& error) {
   fmt::print(stderr, "ps_master: error: {}\n", error.what());

@@ -8,17 +8,21 @@
 #include "launcher/job/daemon.h"
 #include "launcher/job/mpirun_command.h"
 #include "launcher/master/http.h"
+#include "launcher/members/host_pool.h"
+#include "launcher/members/requests.h"
 #include "launcher/os/process.h"
 #include "launcher/os/stop_signal.h"
 #include "launcher/os/token.h"
 #include "launcher/os/variables.h"
 #include "launcher/preflight/preflight.h"
+#include "launcher/rank/hold.h"
 #include "launcher/rank/rank.h"
 #include "launcher/rank/rank_spec.h"
 #include "launcher/ship/ship.h"
-#include "launcher/supervise/supervise.h"
+#include "launcher/supervise/attempts.h"
+#include "launcher/supervise/starter.h"
+#include "launcher/supervise/take_part.h"
 #include "launcher/tasks/rendezvous_client.h"
-#include "launcher/tasks/rendezvous_server.h"
 
 namespace poseidon::launcher {
 namespace {
@@ -33,42 +37,9 @@ std::string dry_run(const JobSpec& job) {
   return fmt::format("{}{}\n\n# workers\n{}\n", text, shell_line(command.argv), work);
 }
 
-/// Among tasks without indices, the chief is the first that comes on the host of the meeting's address.
-void listen_if_first(std::optional<RendezvousServer>& server, const JobSpec& job, const RendezvousToken& token,
-                     const RunLog& log) try {
-  constexpr double lookup_s = 5;
-  const std::string& host = job.rendezvous->address->host;
-  Reminder reminder;
-  // A scheduler may publish the name only after it has started the task.
-  for (const auto start = Clock::now(); ipv4_addresses_of(host).empty() && host != own_hostname();) {
-    if (wait_readable(stop_descriptor(), 1) || seconds_since(start) > job.config.stall_timeout_s) return;
-    if (const std::string text = "waiting for the name " + host + " to resolve"; reminder.is_due(text)) log.say(text);
-  }
-  if (!own_names_among({host}, lookup_s).empty()) server.emplace(job, token, log);
-} catch (const Error& error) {
-  log.note(fmt::format("another task is the chief: {}", error.what()));
-}
-
-/// This process is one of several tasks.
-int take_part(const JobSpec& job, Environment environment, const RunLog& log) try {
-  const RendezvousToken token = RendezvousToken::of(*job.rendezvous, environment);
-  environment[token_variable] = token.secret;
-  environment["PATH"] = own_folder() + ':' + job.workload.path;
-  std::optional<RendezvousServer> server;
-  if (job.rendezvous->takes_any_index) {
-    listen_if_first(server, job, token, log);
-  } else if (job.rendezvous->me == job.rendezvous->chief()) {
-    check_no_other_chief(job, token, log);
-    server.emplace(job, token, log);
-  }
-  if (!server) return run_task(job, token, without_settings(environment), log);
-  const int status = run_attempts(job, environment, log, [&](JobSpec& attempt) { server->gather(attempt); });
-  server->end(status);
-  return status;
-} catch (const std::exception& error) {
-  end_descendants(0);
-  log.say(fmt::format("error: {}", error.what()));
-  return not_started;
+int run_on_hosts(const JobSpec& job, const Environment& environment, const RunLog& log) {
+  HostPool pool(job, environment_to_launch(job, environment));
+  return run_attempts(job, environment, pool, log).status;
 }
 
 int launch(const JobSpec& job, const Environment& environment) {
@@ -81,7 +52,7 @@ int launch(const JobSpec& job, const Environment& environment) {
   if (!withheld.empty() && job.login.by != Login::By::tasks && job.cluster.rank_hosts() != Words{this_host}) {
     log.say("credentials stay on this host, unless -x names them: " + some_of(withheld));
   }
-  const int status = job.rendezvous ? take_part(job, environment, log) : run_attempts(job, environment, log);
+  const int status = job.rendezvous ? take_part(job, environment, log) : run_on_hosts(job, environment, log);
   // A shell leaves a loop only if its program has died of the signal.
   if (const int signal = stop_signal(); signal != 0 && status != EXIT_SUCCESS) {
     static_cast<void>(std::signal(signal, SIG_DFL));
@@ -111,6 +82,7 @@ int run(const Words& arguments) {
   if (part == "@ship") return receive_shipment();
   if (part == "@login") return run_login(rest);
   if (part == "@agent") become_agent(rest);
+  if (part == "@hold") become_held_command(rest);
   if (part == "@daemon") become_daemon();
 
   // HTCondor sets none, and Open MPI 5 does not start without.
@@ -119,6 +91,11 @@ int run(const Words& arguments) {
   const Environment environment = process_environment();
   const CommandLine line = parse_command_line(arguments);
   std::string answer = line.answer;
+  if (answer.empty() && !(line.added_hosts.empty() && line.dropped_hosts.empty())) {
+    const std::string master_address = load_config(line.settings, environment).master_address;
+    return request_resize(find_job(master_address, value_of(environment, token_variable)), line.added_hosts,
+                          line.dropped_hosts);
+  }
   if (answer.empty() && !line.status_format.empty()) {
     answer = job_status(line.status_format, load_config(line.settings, environment).master_address,
                         value_of(environment, token_variable));

@@ -24,6 +24,7 @@ constexpr const char* description = R"(Starts a Poseidon job on a cluster, and s
   psd_run -n 2 --replace_ddp -- python train.py       for a script that uses PyTorch's DDP, unchanged
   psd_run -- python train.py                          inside Slurm, or with TF_CONFIG set
   psd_run --status                                    how the running job is doing
+  psd_run --add_host 10.0.0.13                        takes a host into the running job
 )";
 
 constexpr const char* example = R"(A config.json:
@@ -75,8 +76,20 @@ void add_flags(CLI::App& app, CommandLine& line) {
   add(flag_names("max_restarts"), "COUNT",
       fmt::format("Start a job that has failed again, up to so many times (default: {})", Recovery().max_restarts),
       count("--max_restarts", 0, 1'000'000, line.recovery.max_restarts));
-  add(flag_names("min_workers"), "COUNT", "Restart without hosts that do not answer, if so many workers are left",
+  add(flag_names("min_workers"), "COUNT", "Train with the hosts or tasks that are there, if they have so many workers",
       count("--min_workers", 1, max_ranks, line.recovery.min_workers));
+  const auto hosts_in = [](const char* flag, Words& hosts) {
+    return [=, &hosts](const std::string& text) {
+      if (trim(text).empty() || split(text, ',').empty()) throw Error(fmt::format("{} names no host", flag));
+      for (const std::string& host : split(text, ',')) hosts.emplace_back(trim(host));
+    };
+  };
+  add(flag_names("add_host"), "HOST,...", "Take hosts into the running job, with a worker for each mention",
+      hosts_in("--add_host", line.added_hosts))
+      ->take_all();
+  add(flag_names("drop_host"), "HOST,...", "Let hosts leave the running job",
+      hosts_in("--drop_host", line.dropped_hosts))
+      ->take_all();
   add("--grace", "SECONDS",
       fmt::format("The workers' time to stop and save after a signal (default: {})", Recovery().grace_s),
       count("--grace", 0, 1'000'000, line.recovery.grace_s));
@@ -158,8 +171,11 @@ CommandLine parse_command_line(Words arguments) {
   } catch (const CLI::Error& error) {
     throw Error(error.what());
   }
-  if (line.recovery.min_workers && line.recovery.max_restarts == 0) {
-    throw Error("--min_workers is for restarts, so it needs --max_restarts");
+  const int aims = int{!line.added_hosts.empty()} + int{!line.dropped_hosts.empty()};
+  const bool has_other_aim =
+      !line.status_format.empty() || !line.command.empty() || app.count("cmd") > 0 || line.dry_run;
+  if (aims > 0 && aims + int{has_other_aim} > 1) {
+    throw Error("--add_host and --drop_host are for a job that is running, and each goes alone");
   }
   if (app.count("cmd") > 0 && (!line.command.empty() || app.count("--command") > 0)) {
     throw Error("there are two commands; give one, in quotes or after --");

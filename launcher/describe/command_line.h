@@ -26,6 +26,8 @@ struct CommandLine {
   TaskFlags task;
   bool dry_run = false;
   std::string status_format;  ///< Empty without --status.
+  Words added_hosts;
+  Words dropped_hosts;
   /// What came after "--". The quoted form is the setting "command".
   Words command;
 };

@@ -33,6 +33,16 @@ std::string locate(const std::string& path, const Config& config) {
   return full;
 }
 
+void check_tasks(const Rendezvous& rendezvous, Config config, const Recovery& recovery) {
+  const Cluster cluster = cluster_of(rendezvous.tasks, rendezvous.roles);
+  if (recovery.is_elastic()) {  // The chief task starts a server if none is there.
+    check_training(config, cluster.count(Role::worker), /*servers=*/1);
+    config.staleness = 0;
+    config.scheme = Config().scheme;
+  }
+  check_cluster(cluster, config);
+}
+
 /// Host lists and -n come first, then the flags of other sources, and last what a scheduler has left in variables.
 void read_source(JobSpec& job, const CommandLine& line, const Environment& environment) {
   const Config& config = job.config;
@@ -46,7 +56,7 @@ void read_source(JobSpec& job, const CommandLine& line, const Environment& envir
     job.rendezvous = read_rendezvous(line.task, config, job.workload.role_hint(), environment);
     job.login.by = Login::By::tasks;
     job.cluster = job.rendezvous ? job.rendezvous->cluster() : cluster_of({this_host}, {Role::worker});
-    if (job.rendezvous) check_cluster(cluster_of(job.rendezvous->tasks, job.rendezvous->roles), config);
+    if (job.rendezvous) check_tasks(*job.rendezvous, config, line.recovery);
   } else if (!hostfile.empty() || (sources == 0 && job.is_in_slurm)) {
     if (hostfile.empty()) job.login.by = Login::By::slurm;
     const Words hosts = hostfile.empty() ? slurm_hosts(environment) : read_hostfile(hostfile);
@@ -125,8 +135,6 @@ JobSpec describe_job(const CommandLine& line, const Environment& environment) {
   const Login::By by = job.login.by;
   if (by != Login::By::tasks) find_this_host(job.cluster, !line.dry_run && by == Login::By::ssh);
   if (by == Login::By::tasks) job.login.ssh = {"psd_run", "@login", "PORT"};
-  if (by == Login::By::tasks && line.recovery.min_workers)
-    throw Error("--min_workers cannot leave out tasks that start separately");
   if (job.rendezvous && config.ship)
     throw Error("--ship is not for tasks that start separately, since each starts in a folder of its own");
   job.recovery = line.recovery;
@@ -135,9 +143,10 @@ JobSpec describe_job(const CommandLine& line, const Environment& environment) {
   if (job.replaces_ddp && config.staleness != 0)
     throw Error("--replace_ddp gives DDP's results, so 'staleness' must be 0");
   job.has_shared_memory = has_shared_memory_for(static_cast<int>(job.cluster.ranks.size()));
-  if (const int workers = job.cluster.count(Role::worker); line.recovery.min_workers > workers) {
-    throw Error(fmt::format("--min_workers is {}, but the job has {}", *line.recovery.min_workers,
-                            count_of(workers, "worker")));
+  const bool has_nodes = job.rendezvous && !job.rendezvous->node_workers.empty();  // Only they know their workers.
+  if (const int workers = job.cluster.count(Role::worker); line.recovery.min_workers > workers && !has_nodes) {
+    throw Error(
+        fmt::format("--min_workers is {}, but the job has {}", line.recovery.min_workers, count_of(workers, "worker")));
   }
   choose_variables(job, line.variables, environment);
   if (by == Login::By::slurm) read_slurms_gpus(job, environment);

@@ -4,6 +4,7 @@
 #include <set>
 #include <string>
 
+#include "core/keeper/status_page.h"
 #include "core/settings/config.h"
 #include "launcher/job/cluster.h"
 #include "launcher/job/login.h"
@@ -11,15 +12,31 @@
 #include "launcher/job/rendezvous.h"
 #include "launcher/job/workload.h"
 
+namespace poseidon {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LastSaved, step, run, folder)
+}  // namespace poseidon
+
 namespace poseidon::launcher {
 
 /// What psd_run does when it is told to stop, or the job fails.
 struct Recovery {
   int grace_s = 60;
   int max_restarts = 0;
-  /// Empty: a restart needs every host.
-  std::optional<int> min_workers;
+  /// Above 0, the job is *elastic*: it trains with whichever hosts are there. Otherwise it needs all that are listed.
+  int min_workers = 0;
+
+  [[nodiscard]] bool is_elastic() const { return min_workers > 0; }
 };
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Recovery, grace_s, max_restarts, min_workers)
+
+/// What a job has been through.
+struct History {
+  int restarts = 0;
+  int resizes = 0;
+  int workers = 0;  ///< Of the last attempt.
+  LastSaved saved;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(History, restarts, resizes, workers, saved)
 
 /// The workers whose output the launcher's terminal gets.
 enum class Shown : std::uint8_t { chief, host, all };
@@ -31,7 +48,10 @@ struct JobSpec {
   Login login;
   MpirunOptions options;
   Recovery recovery;
-  int restarts = 0;  ///< So far.
+  History history;
+  bool has_other_hosts = false;  ///< Than the attempt that has saved last.
+  /// Whether the ranks wait, before their commands do anything, until an earlier attempt has ended.
+  bool is_held = false;
   bool replaces_ddp = false;
   Shown shown = Shown::chief;
   /// Where the tasks start separately. An evaluator has none.
@@ -41,8 +61,6 @@ struct JobSpec {
   std::map<std::string, int> slurm_gpus;
   bool has_shared_memory = true;  ///< Whether this host has enough for all ranks.
   std::string mpi;                ///< Open MPI's version. Empty until the hosts have been asked.
-  /// By an earlier attempt, whose chief was on another host.
-  std::int64_t step_saved_elsewhere = 0;
   /// The launcher's variables that every rank gets.
   Environment forwarded;
   /// Those that a rank gets unless its task has its own.
@@ -83,5 +101,9 @@ struct JobSpec {
     return words;
   }
 };
+
+/// Keeps the ranks on those hosts, and numbers them anew. If the job needs a server and none is left, one starts on the
+/// chief's host. Throws if the settings do not work with these ranks.
+void keep_hosts(JobSpec& job, const Words& hosts);
 
 }  // namespace poseidon::launcher

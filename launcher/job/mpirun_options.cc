@@ -7,25 +7,22 @@
 namespace poseidon::launcher {
 namespace {
 
-bool is_among(std::string_view name, std::initializer_list<std::string_view> names) {
-  return std::ranges::find(names, name) != names.end();
-}
-
 void check_allowed(const std::string& word, std::string_view name) {
-  if (word == ":" || is_among(name, {"n", "np", "c", "N", "H", "host", "hostfile", "machinefile", "map-by", "rank-by",
-                                     "rankfile", "rf", "npernode", "pernode", "nolocal", "app"})) {
+  if (word == ":" || is_among({"n", "np", "c", "N", "H", "host", "hostfile", "machinefile", "map-by", "rank-by",
+                               "rankfile", "rf", "npernode", "pernode", "nolocal", "app"},
+                              name)) {
     throw Error(fmt::format("--mpirun_args: {} places ranks, which psd_run does by its host lists or by -n", word));
   }
-  if (is_among(name, {"merge-stderr-to-stdout", "xml", "output", "output-filename"})) {
+  if (is_among({"merge-stderr-to-stdout", "xml", "output", "output-filename"}, name)) {
     throw Error(fmt::format("--mpirun_args: {} redirects the output that psd_run reads; the logs are under -o", word));
   }
 }
 
 /// Returns whether the parameter is mpirun's alone.
 bool note_parameter(MpirunOptions& options, const std::string& name, const std::string& value) {
-  if (is_among(name, {"plm_rsh_agent", "plm_ssh_agent"}) && !trim(value).empty()) {
+  if (is_among({"plm_rsh_agent", "plm_ssh_agent"}, name) && !trim(value).empty()) {
     options.ssh = split(value, ' ');
-  } else if (is_among(name, {"plm_rsh_args", "plm_ssh_args"})) {
+  } else if (is_among({"plm_rsh_args", "plm_ssh_args"}, name)) {
     options.ssh_options = split(value, ' ');
   } else {
     if (name.ends_with("if_include")) append(options.networks, split(value, ','));
@@ -53,7 +50,7 @@ MpirunOptions read_mpirun_options(const Words& words, const Environment& environ
       options.variables.push_back(words[++at]);
       continue;
     }
-    if (!is_among(name, {"mca", "gmca", "omca", "prtemca"})) {
+    if (!is_among({"mca", "gmca", "omca", "prtemca"}, name)) {
       options.given.insert(name);
       options.words.push_back(word);
       continue;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <numeric>
 
 #include "launcher/os/descriptor.h"
 #include "launcher/os/job_folder.h"
@@ -19,7 +20,9 @@ std::string path_in(const std::string& folder) { return folder + "/poseidon-chie
 
 }  // namespace
 
-std::size_t Rendezvous::chief() const { return std::ranges::find(roles, Role::worker) - roles.begin(); }
+std::size_t Rendezvous::chief() const {
+  return successor.value_or(std::ranges::find(roles, Role::worker) - roles.begin());
+}
 
 std::string Rendezvous::summary() const {
   std::string letters;
@@ -37,7 +40,10 @@ std::string Rendezvous::host_of(std::size_t task) const {
 Cluster Rendezvous::cluster() const {
   Words hosts;
   std::vector<Role> ranks_roles;
-  for (std::size_t task = 0; task < tasks.size(); ++task) {
+  std::vector<std::size_t> order(tasks.size());
+  std::iota(order.begin(), order.end(), 0);
+  if (successor) std::ranges::stable_partition(order, [&](std::size_t task) { return task == successor; });
+  for (const std::size_t task : order) {
     const bool is_node = roles[task] == Role::worker && node_workers.contains(task);
     hosts.insert(hosts.end(), is_node ? node_workers.at(task) : 1, host_of(task));
     ranks_roles.resize(hosts.size(), roles[task]);
@@ -71,6 +77,8 @@ std::optional<RendezvousFile> RendezvousFile::read(const std::string& folder) tr
   return std::nullopt;
 }
 
-void RendezvousFile::remove(const std::string& folder) { unlink(path_in(folder).c_str()); }
+void RendezvousFile::remove(const std::string& folder) const {
+  if (read(folder) == *this) unlink(path_in(folder).c_str());
+}
 
 }  // namespace poseidon::launcher

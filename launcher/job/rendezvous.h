@@ -30,6 +30,8 @@ struct Rendezvous {
   bool takes_any_index = false;
   /// The workers of each task that is a whole node, as far as they are known.
   std::map<std::size_t, int> node_workers = {};
+  /// The task that has taken over from the first chief.
+  std::optional<std::size_t> successor = {};
 
   /// Whether the chief's address is known to be on every task's own machine.
   [[nodiscard]] bool meets_on_loopback() const { return is_local && address; }
@@ -52,7 +54,7 @@ struct RendezvousToken {
 /// How to mend a missing token.
 std::string token_advice();
 
-/// What the chief leaves in the folder.
+/// Where a chief listens. It leaves this in the folder.
 struct RendezvousFile {
   std::string hostname;
   Words ips;
@@ -60,7 +62,9 @@ struct RendezvousFile {
 
   void post(const std::string& folder) const;
   static std::optional<RendezvousFile> read(const std::string& folder);
-  static void remove(const std::string& folder);
+  /// Unless another has taken its place.
+  void remove(const std::string& folder) const;
+  bool operator==(const RendezvousFile&) const = default;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RendezvousFile, hostname, ips, port)
 

@@ -6,6 +6,7 @@
 
 #include "launcher/job/cluster.h"
 #include "launcher/net/network.h"
+#include "launcher/os/job_folder.h"
 #include "launcher/os/json_line.h"
 
 namespace poseidon::launcher {
@@ -35,8 +36,10 @@ void serve_http(const Listener& listener, HttpService service, int watched, cons
 
 HttpResponse ask_master(const Endpoint& master, const std::string& token, const std::string& path);
 
-/// Returns the status as "table", "json" or "prometheus". With "token", it is the job's read token.
 /// The address and the token may be empty for a job that this user started on this host.
+RunningJob find_job(const std::string& master_address, const std::string& token);
+
+/// Returns the status as "table", "json" or "prometheus". With "token", it is the job's read token.
 std::string job_status(const std::string& format, const std::string& master_address, const std::string& token);
 
 }  // namespace poseidon::launcher

@@ -25,14 +25,19 @@ void mark_straggler(std::vector<NodeStatus>& nodes) {
 
 }  // namespace
 
+std::string printable(std::string text) {
+  std::ranges::replace_if(
+      text, [](char c) { return c < ' ' || c > '~'; }, '?');
+  return text;
+}
+
 NodeTable::NodeTable(int workers, int servers) : workers_(workers) {
   for (int index = 0; index < workers; ++index) entries_.push_back({{NodeReport{Role::worker, index}}});
   for (int index = 0; index < servers; ++index) entries_.push_back({{NodeReport{Role::server, index}}});
 }
 
 bool NodeTable::note(NodeReport report, double now_s) {
-  const auto is_unprintable = [](char c) { return c < ' ' || c > '~'; };
-  std::ranges::replace_if(report.host, is_unprintable, '?');
+  report.host = printable(report.host);
   const std::size_t place = report.index + (report.role == Role::server ? workers_ : 0);
   if (place >= entries_.size() || entries_[place].reports.back().role != report.role) throw Error("no such node");
   auto& [reports, heard_s] = entries_[place];

@@ -37,6 +37,24 @@ struct NodeStatus {
   bool is_straggler = false;
 };
 
+/// A host or a task that could be in the job, and is not.
+struct Outsider {
+  std::string name;
+  bool is_there = false;  ///< Then it is *waiting*, and otherwise *absent*.
+  std::string reason;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Outsider, name, is_there, reason)
+
+struct Membership {
+  std::vector<Outsider> outsiders;
+  int resizes = 0;
+  int restarts = 0;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Membership, outsiders, resizes, restarts)
+
+/// With a question mark for each byte that is not printable ASCII.
+std::string printable(std::string text);
+
 class NodeTable {
  public:
   NodeTable(int workers, int servers);
@@ -57,8 +75,8 @@ class NodeTable {
 };
 
 // For people, for programs, and for Prometheus.
-std::string status_table(std::span<const NodeStatus> nodes);
-std::string status_json(std::span<const NodeStatus> nodes);
-std::string status_metrics(std::span<const NodeStatus> nodes);
+std::string status_table(std::span<const NodeStatus> nodes, const Membership& membership = {});
+std::string status_json(std::span<const NodeStatus> nodes, const Membership& membership = {});
+std::string status_metrics(std::span<const NodeStatus> nodes, const Membership& membership = {});
 
 }  // namespace poseidon::launcher

@@ -10,10 +10,10 @@
 #include "launcher/os/token.h"
 
 namespace poseidon::launcher {
-namespace {
 
 RunningJob find_job(const std::string& master_address, const std::string& token) {
   std::vector<RunningJob> jobs = running_jobs();
+  std::erase_if(jobs, [](const RunningJob& job) { return job.master_address.empty(); });  // It has not started yet.
   if (!master_address.empty()) {
     const auto job = std::ranges::find(jobs, master_address, &RunningJob::master_address);
     if (job != jobs.end()) return *job;
@@ -32,8 +32,6 @@ RunningJob find_job(const std::string& master_address, const std::string& token)
   }
   throw Error(fmt::format("{} jobs are running; choose one:{}", jobs.size(), choices));
 }
-
-}  // namespace
 
 std::string job_status(const std::string& format, const std::string& master_address, const std::string& token) {
   if (format == "token" && !token.empty()) return read_token_of(job_token(token)) + '\n';

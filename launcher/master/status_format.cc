@@ -45,6 +45,11 @@ Words row_of(const NodeStatus& node) {
           join(remarks, ", ")};
 }
 
+const char* state_of(bool outsider_is_there) { return outsider_is_there ? "waiting" : "absent"; }
+
+/// Prometheus quotes printable ASCII as JSON does.
+std::string quoted_label(const std::string& text) { return nlohmann::json(printable(text)).dump(); }
+
 template <class Number>
 nlohmann::ordered_json or_null(const std::optional<Number>& value) {
   return value ? nlohmann::ordered_json(*value) : nullptr;
@@ -52,7 +57,7 @@ nlohmann::ordered_json or_null(const std::optional<Number>& value) {
 
 }  // namespace
 
-std::string status_table(std::span<const NodeStatus> nodes) {
+std::string status_table(std::span<const NodeStatus> nodes, const Membership& membership) {
   std::vector<Words> rows{{"role", "index", "host", "address", "state", "step", "steps/s", "waited", "waiting", ""}};
   for (const NodeStatus& node : nodes) rows.push_back(row_of(node));
   for (std::size_t column = 0; column < rows.front().size(); ++column) {
@@ -65,15 +70,26 @@ std::string status_table(std::span<const NodeStatus> nodes) {
   if (const std::string_view compression = compression_of(nodes); compression != "off") {
     table += fmt::format("compression: {}\n", compression);
   }
+  for (const auto& [name, is_there, reason] : membership.outsiders) {
+    table +=
+        fmt::format("{}: {}{}{}\n", state_of(is_there), printable(name), reason.empty() ? "" : ": ", printable(reason));
+  }
+  if (membership.resizes > 0) table += fmt::format("resizes: {}\n", membership.resizes);
   const auto is_silent = [](const NodeStatus& node) { return node.report.state == "silent"; };
-  if (std::ranges::all_of(nodes, is_silent))
+  if (!nodes.empty() && std::ranges::all_of(nodes, is_silent))
     table += "psd_run passes the reports on, and may be suspended, or waiting for a reader of its output\n";
   return table;
 }
 
-std::string status_json(std::span<const NodeStatus> nodes) {
+std::string status_json(std::span<const NodeStatus> nodes, const Membership& membership) {
   nlohmann::ordered_json status{{"nodes", nlohmann::ordered_json::array()}, {"straggler", nullptr}};
   status["compression"] = compression_of(nodes);
+  status["resizes"] = membership.resizes;
+  status["restarts"] = membership.restarts;
+  status["outside"] = nlohmann::ordered_json::array();
+  for (const auto& [name, is_there, reason] : membership.outsiders)
+    status["outside"].push_back(
+        {{"name", printable(name)}, {"state", state_of(is_there)}, {"reason", printable(reason)}});
   for (const NodeStatus& node : nodes) {
     const NodeReport& report = node.report;
     status["nodes"].push_back({{"role", name_of(report.role)},
@@ -91,20 +107,21 @@ std::string status_json(std::span<const NodeStatus> nodes) {
   return status.dump() + '\n';
 }
 
-std::string status_metrics(std::span<const NodeStatus> nodes) {
+std::string status_metrics(std::span<const NodeStatus> nodes, const Membership& membership) {
   using Value = std::function<std::optional<double>(const NodeStatus&)>;
   std::string text;
-  const auto add = [&](std::string_view name, std::string_view type, std::string_view help, const Value& value_of) {
+  const auto declare = [&](std::string_view name, std::string_view type, std::string_view help) {
     text += fmt::format("# HELP poseidon_{0} {1}\n# TYPE poseidon_{0} {2}\n", name, help, type);
+  };
+  const auto add = [&](std::string_view name, std::string_view type, std::string_view help, const Value& value_of) {
+    declare(name, type, help);
     for (const NodeStatus& node : nodes) {
       const std::optional<double> value = value_of(node);
       if (!value) continue;
-      // A report's text is printable ASCII, which Prometheus quotes as JSON does.
-      const auto quoted = [](const std::string& label) { return nlohmann::json(label).dump(); };
       const NodeReport& report = node.report;
       text += fmt::format("poseidon_{}{{role=\"{}\",index=\"{}\",host={}{}}} {}\n", name, name_of(report.role),
-                          report.index, quoted(report.host),
-                          name == "node_state" ? ",state=" + quoted(report.state) : "", *value);
+                          report.index, quoted_label(report.host),
+                          name == "node_state" ? ",state=" + quoted_label(report.state) : "", *value);
     }
   };
   add("node_state", "gauge", "1 for the state that the node is in.", [](const NodeStatus&) { return 1; });
@@ -119,7 +136,15 @@ std::string status_metrics(std::span<const NodeStatus> nodes) {
       [](const NodeStatus& node) { return of_worker(node, node.is_straggler ? 1.0 : 0.0); });
   add("slow_link", "gauge", "1 for a worker whose host's link is several times slower than the others'.",
       [](const NodeStatus& node) { return of_worker(node, node.report.has_slow_link ? 1.0 : 0.0); });
-  return text;
+  declare("outside", "gauge", "1 for a host or a task that waits to join, or is absent.");
+  for (const Outsider& each : membership.outsiders) {
+    text +=
+        fmt::format("poseidon_outside{{name={},state=\"{}\"}} 1\n", quoted_label(each.name), state_of(each.is_there));
+  }
+  declare("resizes_total", "counter", "The times that the job's hosts have changed.");
+  text += fmt::format("poseidon_resizes_total {}\n", membership.resizes);
+  declare("restarts_total", "counter", "The restarts that count against --max_restarts.");
+  return text + fmt::format("poseidon_restarts_total {}\n", membership.restarts);
 }
 
 }  // namespace poseidon::launcher

@@ -29,7 +29,6 @@ void RemoteCommand::flush() {
   unsent_.erase(0, std::max<ssize_t>(write(child_.input.get(), unsent_.data(), unsent_.size()), 0));
 }
 
-/// Returns whether it has answered, or never will.
 bool RemoteCommand::listen() {
   flush();
   const bool over = child_.exit().has_value();

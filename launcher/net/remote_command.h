@@ -27,6 +27,8 @@ class RemoteCommand {
   void send(const Json& message);
   /// Returns when each has answered or ended, or after `login_patience_s`. Throws if psd_run is stopped.
   static void await_answers(std::span<RemoteCommand* const> commands);
+  /// Never waits. Returns whether it has answered, or never will.
+  bool listen();
   /// Empty if none came.
   [[nodiscard]] const Json& answer() const { return answer_; }
   /// Why none came, and the remedy.
@@ -41,9 +43,7 @@ class RemoteCommand {
   std::string unsent_;
 
  private:
-  bool listen();
-
-  const Login& login_;
+  Login login_;
   std::string host_;
   Json answer_;
 };

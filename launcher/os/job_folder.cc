@@ -76,7 +76,7 @@ std::vector<RunningJob> running_jobs() {
     if (std::error_code ignored; flock(folder.get(), LOCK_SH | LOCK_NB) == 0) {
       fs::remove_all(entry.path(), ignored);
     } else {
-      jobs.push_back(job);
+      jobs.emplace_back(job).path = entry.path();
     }
   }
   std::ranges::sort(jobs, {}, &RunningJob::master_address);

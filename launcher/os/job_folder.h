@@ -11,8 +11,9 @@ namespace poseidon::launcher {
 
 struct RunningJob {
   std::string master_address;
-  std::string folder;  ///< Where it was started.
-  std::string token;   ///< The read token.
+  std::string folder;     ///< Where it was started.
+  std::string token;      ///< The read token.
+  std::string path = {};  ///< Of its JobFolder, if it runs on this host.
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunningJob, master_address, folder, token)
 

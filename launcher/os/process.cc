@@ -13,6 +13,7 @@
 #include <filesystem>
 #include <fstream>
 #include <iterator>
+#include <mutex>
 #include <set>
 #include <thread>
 
@@ -28,6 +29,10 @@ constexpr long pidfd_open_call = 434;
 
 /// Children that came with the process, as the `tee` does in `psd_run ... > >(tee file)`.
 std::set<pid_t> inherited_children;
+
+/// Those that a Child waits for. The mutex is held from before the fork, since any thread may start one.
+std::mutex handled_mutex;
+std::multiset<pid_t> handled_children;
 
 /// Those still running of the children that this process started, or adopted from them. The others are reaped.
 std::vector<pid_t> own_children() {
@@ -109,6 +114,7 @@ Child::Child(const Words& argv, const Environment& environment, int orphan_signa
   Pipe exec_error;
 
   const pid_t parent = getpid();
+  std::unique_lock lock(handled_mutex);
   pid_ = fork();
   if (pid_ < 0) throw_errno("cannot start " + argv.front());
   if (pid_ == 0) {
@@ -132,6 +138,8 @@ Child::Child(const Words& argv, const Environment& environment, int orphan_signa
     throw_errno("cannot start " + shell_quote(argv.front()));
   }
   handle_ = ProcessHandle(pid_);
+  handled_children.insert(pid_);
+  lock.unlock();
   input = std::move(in.write_end);
   output = Reader(std::move(out.read_end));
   errors = Reader(std::move(err.read_end));
@@ -140,6 +148,8 @@ Child::Child(const Words& argv, const Environment& environment, int orphan_signa
 Child::~Child() {
   signal(SIGKILL);
   if (!exit_ && handle_.wait(1)) exit();
+  const std::lock_guard lock(handled_mutex);
+  handled_children.extract(pid_);
 }
 
 std::optional<Exit> Child::exit() {
@@ -156,13 +166,6 @@ void Child::signal(int signal) const {
 }
 
 bool Child::has_group() const { return kill(-pid_, 0) == 0; }
-
-void Child::reap_others() const {
-  for (siginfo_t info{}; waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) == 0; info = {}) {
-    if (info.si_pid == 0 || info.si_pid == pid_) return;
-    waitpid(info.si_pid, nullptr, 0);
-  }
-}
 
 std::string output_of(const Words& argv, const Environment& environment) {
   constexpr double patience_s = 10;
@@ -185,6 +188,13 @@ void adopt_orphans() {
   inherited_children.clear();
   for (const pid_t child : own_children()) inherited_children.insert(child);
   prctl(PR_SET_CHILD_SUBREAPER, 1);
+}
+
+void reap_orphans() {
+  const std::lock_guard lock(handled_mutex);
+  for (const pid_t child : children_of(getpid())) {
+    if (!handled_children.contains(child)) waitpid(child, nullptr, WNOHANG);
+  }
 }
 
 std::vector<pid_t> children_of(pid_t parent) {

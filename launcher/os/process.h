@@ -67,8 +67,6 @@ class Child {
   void signal(int signal) const;
   /// Whether any process is left in that group, also after it has ended itself.
   [[nodiscard]] bool has_group() const;
-  /// Collects those of this process's other children that have ended.
-  void reap_others() const;
 
  private:
   pid_t pid_ = 0;
@@ -81,6 +79,8 @@ std::string output_of(const Words& argv, const Environment& environment);
 
 /// From now on, a descendant whose parent dies becomes this process's child, so none can slip away.
 void adopt_orphans();
+/// Collects the adopted ones that have ended.
+void reap_orphans();
 /// The process's children, of which those that have ended count until they are reaped.
 std::vector<pid_t> children_of(pid_t parent);
 /// Once to each process group that has a child of this process in it, or the descendant unless that is 0. A process

@@ -1,6 +1,7 @@
 // Lists of words: splitting, joining, and quoting them for a shell.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -15,6 +16,9 @@ namespace poseidon::launcher {
 using Words = std::vector<std::string>;
 
 inline void append(Words& words, const Words& more) { words.insert(words.end(), more.begin(), more.end()); }
+inline bool is_among(const Words& words, std::string_view word) {
+  return std::ranges::find(words, word) != words.end();
+}
 
 /// Empty parts are left out.
 Words split(std::string_view text, char separator);

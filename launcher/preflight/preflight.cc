@@ -212,8 +212,7 @@ class Preflight {
   }
 
   void add_problem(const std::string& host, const std::string& problem) {
-    if (problem.empty()) return;
-    problems_.push_back(fmt::format("{}: {}", host == this_host ? own_hostname() + " (this host)" : host, problem));
+    if (!problem.empty()) problems_.push_back({host, problem});
   }
 
   void add_codes_problem(const Host& host, const std::string& problem) {
@@ -225,11 +224,12 @@ class Preflight {
   }
 
   void add_silence(Host& host) {
-    add_problem(host.listed_name(), host.explain_silence());
-    if (host.listed_name() != this_host) silent_.push_back(host.listed_name());
+    problems_.push_back({host.listed_name(), host.explain_silence(), host.listed_name() != this_host});
   }
 
-  void throw_problems() const { throw_hosts_problems(problems_, silent_); }
+  void throw_problems() const {
+    if (!problems_.empty()) throw UnfitHosts(problems_);
+  }
 
   JobSpec& job_;
   const Environment& environment_;
@@ -241,18 +241,19 @@ class Preflight {
   std::set<std::string> subnets_;
   std::set<std::ptrdiff_t> cpu_levels_;
   HostComparison comparison_;
-  Words problems_;
-  Words silent_;
+  std::vector<HostProblem> problems_;
 };
+
+std::string list_problems(const std::vector<HostProblem>& problems) {
+  std::string list = "the job was not started:";
+  for (const auto& [host, text, is_silence] : problems)
+    list += fmt::format("\n  {}: {}", host == this_host ? own_hostname() + " (this host)" : host, text);
+  return list;
+}
 
 }  // namespace
 
-void throw_hosts_problems(const Words& problems, const Words& silent) {
-  if (problems.empty()) return;
-  const std::string text = "the job was not started:\n  " + join(problems, "\n  ");
-  if (silent.empty()) throw Error(text);
-  throw SilentHosts(text, silent);
-}
+UnfitHosts::UnfitHosts(std::vector<HostProblem> found) : Error(list_problems(found)), problems(std::move(found)) {}
 
 JobSpec preflight(JobSpec job, const Environment& environment, const RunLog& log) {
   Preflight(job, environment, log).run();

@@ -9,14 +9,17 @@
 
 namespace poseidon::launcher {
 
-/// Among the hosts that cannot do their part are these, which did not answer at all.
-struct SilentHosts : Error {
-  SilentHosts(const std::string& text, Words silent) : Error(text), hosts(std::move(silent)) {}
-  Words hosts;
+struct HostProblem {
+  std::string host;
+  std::string text;
+  bool is_silence = false;  ///< The host has not answered at all.
 };
 
-/// Unless there is none. Each problem starts with its host's name.
-void throw_hosts_problems(const Words& problems, const Words& silent);
+/// Some hosts cannot do their part.
+struct UnfitHosts : Error {
+  explicit UnfitHosts(std::vector<HostProblem> found);
+  std::vector<HostProblem> problems;
+};
 
 /// Asks all hosts, side by side, whether they can do their part, and reach each other. Throws with each host that
 /// cannot, and why. Otherwise it returns the job with one name for each host, the subnets, and who listens where.

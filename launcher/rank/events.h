@@ -9,7 +9,9 @@
 //   print     `out` or `err` is for the terminal
 //   input     The chief has read all of its standard input so far
 //   cause     `text` is the error that the runtime printed, and `culprit` the rank at fault, if that is another
-//   saved     The job's checkpoint has the `step`. It is `stopping` if a request to stop came before it
+//   ready     A command that is held waits for its `go`
+//   obstacle  The chief's ResizeObstacle has changed
+//   saved     `saved` is the job's checkpoint. It is `stopping` if a request to stop came before it
 //   signal    One of the rank's processes has got that stop `signal`
 //   asked     The answer to a request to stop
 //   ended     The command has ended by itself, with `status` or by `signal`, after `step` steps. It has `obeyed` if it
@@ -20,7 +22,9 @@
 //   closed    The keeper has closed its connection
 //   lost      The lifeline has broken
 // The other way comes first the keeper's RankSpec, and then each message has an `order`:
-//   stop      Ask the program to stop
+//   go        Release a command that is held. The job has `saved` that by now
+//   heir      That `worker` is the first that stays in the job
+//   stop      Ask the program to stop, perhaps for a resize that `can_wait`
 //   signal    Give a worker's command that `signal`
 //   input     The next `piece` of the chief's standard input, which is empty at the end
 //   fail      The job has failed, for that `cause`
@@ -42,6 +46,15 @@
 #include "launcher/rank/rank_spec.h"
 
 namespace poseidon::launcher {
+
+/// Why the program could not go on with other workers. The cause is empty if it could.
+struct ResizeObstacle {
+  std::string cause;
+  bool is_certain = false;  ///< Otherwise the program may still be starting.
+
+  bool operator==(const ResizeObstacle&) const = default;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ResizeObstacle, cause, is_certain)
 
 class EventSender {
  public:

@@ -13,6 +13,7 @@
 #include "launcher/os/token.h"
 #include "launcher/os/variables.h"
 #include "launcher/rank/held_descriptors.h"
+#include "launcher/rank/hold.h"
 #include "launcher/rank/rank.h"
 #include "launcher/rank/rank_ending.h"
 #include "launcher/rank/rank_input.h"
@@ -36,13 +37,22 @@ const char* state_name(SessionState state, Role role) {
   return state == SessionState::failed ? "failed" : "finished";
 }
 
-Child start_command(const RankSpec& spec, const std::string& interface, int page_file) {
+Child start_command(const RankSpec& spec, const std::string& interface, int page_file, Hold& hold) {
   Environment environment = rank_environment(spec, process_environment(), usable_cores(), interface);
   keep_own_subnets(environment, spec.subnets, own_addresses());
   environment[status_page_variable] = fmt::format("/proc/{}/fd/{}", getpid(), page_file);
   if (spec.node.role == Role::worker && chdir(spec.workload.folder.c_str()) != 0)
     throw_errno("cannot enter the launcher's folder");
-  return {spec.workload.argv_of(spec.node, environment.at(variable_of("master_address"))), environment, SIGKILL};
+  Words argv = spec.workload.argv_of(spec.node, environment.at(variable_of("master_address")));
+  if (spec.is_held) hold.apply(spec.workload, argv, environment);
+  return {argv, environment, SIGKILL};
+}
+
+ResizeObstacle obstacle_on(const StatusPage& page) {
+  if (std::string stated = page.resize_obstacle(); !stated.empty()) return {std::move(stated), true};
+  if (page.has_failed_to_save) return {"its last save has failed", true};
+  if (!page.resumes) return {"it keeps no checkpoints that Poseidon knows of", false};
+  return {page.heeds_stop ? "" : "it has not looked at `should_stop`", false};
 }
 
 class Keeper {
@@ -62,7 +72,7 @@ class Keeper {
     const bool parted = state == SessionState::none || state == SessionState::closed ||
                         (state != SessionState::failed && spec_.ranks == 1);
     tell_news();
-    input_.tend();
+    if (!hold_.is_on()) input_.tend();
     drain(0);
     if (exit) {
       events_.send("ended", {{"status", exit->status},
@@ -98,14 +108,15 @@ class Keeper {
   std::optional<Exit> watch() {
     while (!ending_.has_ended()) {
       if (events_.is_dismissed() || !ending_.tend()) return std::nullopt;
-      const double patience_s = input_.tend() ? look_at_input_s : look_s;
+      const double patience_s = !hold_.is_on() && input_.tend() ? look_at_input_s : look_s;
       wait_readable(std::array{command_.descriptor(), command_.output.descriptor(), command_.errors.descriptor(), stop_,
                                has_told_of_signal_ ? -1 : stop_descriptor(), events_.orders(), events_.lifeline(),
-                               connections_.descriptor()},
+                               connections_.descriptor(), hold_.descriptor()},
                     patience_s);
       tell_news();
       pass_on();
-      command_.reap_others();
+      reap_orphans();
+      if (hold_.take_readiness()) events_.send("ready");
       connections_.take();
       for (const Json& order : events_.take_orders()) obey(order);
       if (events_.is_cut_off()) ending_.fail("psd_run's host is out of reach of " + own_hostname());
@@ -116,8 +127,14 @@ class Keeper {
   void obey(const Json& order) {
     const std::string kind = order.at("order");
     if (kind == "stop") {
+      page_.stop_can_wait = order.value("can_wait", false) && !page_.stop_is_requested;
       page_.stop_is_requested = true;
       events_.send("asked");
+    } else if (kind == "go") {
+      page_.saved_earlier = order.at("saved");
+      hold_.release();
+    } else if (kind == "heir") {
+      page_.name_heir(order.at("worker"));
     } else if (kind == "input") {
       input_.give(order.at("piece"));
     } else if (kind == "fail") {
@@ -135,7 +152,10 @@ class Keeper {
       events_.send("cause", {{"text", error->text.substr(0, error->text.find('\n'))}, {"culprit", error->culprit}});
     }
     tell_of_checkpoint();
+    if (ResizeObstacle found = obstacle_on(page_); spec_.node.is_chief() && found != told_obstacle_)
+      events_.send("obstacle", {{"obstacle", told_obstacle_.emplace(std::move(found))}});
     if (const int signal = ending_.signal(); signal != 0 && !std::exchange(has_told_of_signal_, true)) {
+      page_.stop_can_wait = false;
       page_.stop_is_requested = true;
       events_.send("signal", {{"signal", signal}});
     }
@@ -154,9 +174,9 @@ class Keeper {
   }
 
   void tell_of_checkpoint() {
-    if (const std::int64_t step = page_.saved_step; std::exchange(told_step_, step) != step) {
+    if (const LastSaved saved = page_.last_saved(); std::exchange(told_saved_, saved) != saved) {
       const bool is_stopping = page_.stop_is_requested || page_.has_seen_stop;
-      events_.send("saved", {{"step", step}, {"stopping", is_stopping}});
+      events_.send("saved", {{"saved", saved}, {"stopping", is_stopping}});
     }
   }
 
@@ -189,12 +209,14 @@ class Keeper {
   HeldConnections connections_{page_};
   HeldOutput piped_;
   RankOutput output_{spec_, events_};
-  Child command_ = start_command(spec_, address_.interface, page_file_);
+  Hold hold_;
+  Child command_ = start_command(spec_, address_.interface, page_file_, hold_);
   RankInput input_{std::move(command_.input), events_};
   RankEnding ending_;
   NodeReport last_report_{spec_.node.role, spec_.node.index, own_hostname(), address_.ip};
   Clock::time_point reported_at_;
-  std::int64_t told_step_ = 0;
+  LastSaved told_saved_;
+  std::optional<ResizeObstacle> told_obstacle_;
   bool has_told_of_signal_ = false;
 };
 
@@ -210,7 +232,8 @@ int keep_rank(const KeeperArguments& arguments, int stop) {
                      arguments.timeout_s, *page, stop);
   RankSpec spec = events.spec();
   spec.workload = own_task().value("workload", spec.workload);
-  page->step_saved_elsewhere = spec.step_saved_elsewhere;
+  page->saved_earlier = spec.saved;
+  page->has_other_hosts = spec.has_other_hosts;
   events.send("started", {{"hostname", own_hostname()}, {"logs", spec.workload.logs}});
   try {
     return Keeper(std::move(spec), arguments.grace_s, stop, *page, file.get(), events).run();

@@ -50,7 +50,7 @@ Environment torchrun_variables(const JobSpec& job, const Node& me) {
           {"ROLE_WORLD_SIZE", size},
           {"TORCHELASTIC_RUN_ID", run_id},
           {own_run_id_variable, run_id},
-          {"TORCHELASTIC_RESTART_COUNT", std::to_string(job.restarts)},
+          {"TORCHELASTIC_RESTART_COUNT", std::to_string(job.history.restarts)},
           {"TORCHELASTIC_MAX_RESTARTS", std::to_string(job.recovery.max_restarts)},
           {"TORCHELASTIC_USE_AGENT_STORE", "False"}};
 }
@@ -102,8 +102,10 @@ RankSpec rank_spec(const JobSpec& job, std::size_t rank) {
           static_cast<int>(ranks.size()),
           job.cluster.count(Role::server),
           local_workers,
-          job.step_saved_elsewhere,
-          job.shows(me)};
+          job.history.saved,
+          job.has_other_hosts,
+          job.shows(me),
+          job.is_held};
 }
 
 Environment rank_environment(const RankSpec& spec, Environment own, int cores, const std::string& interface) {

@@ -16,11 +16,13 @@ struct RankSpec {
   int ranks = 1;
   int servers = 0;
   int local_workers = 0;
-  std::int64_t step_saved_elsewhere = 0;
+  LastSaved saved;
+  bool has_other_hosts = false;
   bool is_shown = false;
+  bool is_held = false;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankSpec, node, workload, variables, defaults, subnets, ranks, servers,
-                                   local_workers, step_saved_elsewhere, is_shown)
+                                   local_workers, saved, has_other_hosts, is_shown, is_held)
 
 RankSpec rank_spec(const JobSpec& job, std::size_t rank);
 

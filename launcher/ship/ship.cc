@@ -90,20 +90,19 @@ class Shipment {
     const ShipPlan& plan = plans_[host] =
         plan_shipping(*source_, survey, [&](const std::string& path) { return kind_at(root_, path); });
     if (plan.unwritable.contains("")) {
-      problems_.push_back(fmt::format(
-          "{}: its account may not make {}, or write in it. Make that folder there for the account, or start from a "
-          "path that every host's account can write",
-          host, shell_quote(root_.native())));
+      problems_.push_back({host, fmt::format("its account may not make {}, or write in it. Make that folder there for "
+                                             "the account, or start from a path that every host's account can write",
+                                             shell_quote(root_.native()))});
     } else if (!plan.unwritable.empty()) {
-      problems_.push_back(fmt::format(
-          "{}: --ship cannot write in {}, which its account may not change, or which is another file system", host,
-          quoted_paths(plan.unwritable)));
+      problems_.push_back({host, fmt::format("--ship cannot write in {}, which its account may not change, or which is "
+                                             "another file system",
+                                             quoted_paths(plan.unwritable))});
     }
-    if (plan.conflicts.empty() || job_.restarts > 0) return;
+    if (plan.conflicts.empty() || job_.history.workers > 0) return;
     problems_.push_back(
-        fmt::format("{}: --ship would overwrite or remove what it did not put there, or what has been changed since: "
-                    "{}. Move that away on the host, or have git ignore it here",
-                    host, quoted_paths(plan.conflicts)));
+        {host, fmt::format("--ship would overwrite or remove what it did not put there, or what has been "
+                           "changed since: {}. Move that away on the host, or have git ignore it here",
+                           quoted_paths(plan.conflicts))});
   }
 
   [[nodiscard]] Tree read_source() const {
@@ -114,7 +113,7 @@ class Shipment {
     Tree source;
     for (const std::string& path : files_.paths) {
       const Version version = version_at(root_, path, heed_signal);
-      if (version.kind == Version::Kind::other && job_.restarts == 0) {
+      if (version.kind == Version::Kind::other && job_.history.workers == 0) {
         throw Error(fmt::format("--ship cannot read {}: {}. Move it away, or have git ignore it", shell_quote(path),
                                 version.content));
       }
@@ -160,21 +159,19 @@ class Shipment {
   /// Throws at the end, if any host has a problem.
   void transfer_all(const Words& hosts, const std::function<void(const std::string&, std::list<Transfer>&)>& start,
                     const std::function<void(const Transfer&)>& finish) {
-    Words silent;
     for (auto host = hosts.begin(); host != hosts.end();) {
       std::list<Transfer> batch;
       while (host != hosts.end() && batch.size() < transfers_at_once) start(*host++, batch);
       Transfer::run_all(batch);
       for (const Transfer& transfer : batch) {
-        if (transfer.is_silent) silent.push_back(transfer.listed_name());
         if (transfer.problem.empty()) {
           finish(transfer);
         } else {
-          problems_.push_back(transfer.listed_name() + ": " + transfer.problem);
+          problems_.push_back({transfer.listed_name(), transfer.problem, transfer.is_silent});
         }
       }
     }
-    throw_hosts_problems(problems_, silent);
+    if (!problems_.empty()) throw UnfitHosts(problems_);
   }
 
   /// Empty if no file changes.
@@ -205,7 +202,7 @@ class Shipment {
   fs::path root_;
   std::optional<Tree> source_;  ///< It is read only if some host has a folder of its own.
   std::map<std::string, ShipPlan> plans_;
-  Words problems_;
+  std::vector<HostProblem> problems_;
 };
 
 }  // namespace

@@ -16,7 +16,7 @@ namespace poseidon::launcher {
 /// It lasts for all attempts of a job.
 class Shipper {
  public:
-  /// Throws with each host that cannot be given the folder, and why. Those that do not answer are SilentHosts.
+  /// Throws UnfitHosts, with each host that cannot be given the folder.
   ///
   /// What a job writes must not keep it from restarting. So a restart ships only the files that the first attempt has
   /// listed, and passes over conflicts. The preflight still refuses code that differs.

@@ -1,170 +1,267 @@
-// Starts a job, and starts it again after a failure.
+#include "launcher/supervise/attempts.h"
+
 #include <fmt/core.h>
-#include <unistd.h>
 
 #include <algorithm>
 
-#include "launcher/describe/slurm_gpus.h"
-#include "launcher/describe/sources.h"
-#include "launcher/job/mpirun_command.h"
-#include "launcher/master/http.h"
-#include "launcher/os/job_folder.h"
+#include "launcher/members/requests.h"
 #include "launcher/os/stop_signal.h"
-#include "launcher/os/token.h"
-#include "launcher/os/variables.h"
 #include "launcher/preflight/preflight.h"
-#include "launcher/ship/ship.h"
-#include "launcher/supervise/supervise.h"
+#include "launcher/supervise/resizer.h"
 
 namespace poseidon::launcher {
 namespace {
 
-/// Numbers the other ranks anew. The master, and the last server, move to a host that is left.
-void drop_hosts(JobSpec& job, const Words& hosts) {
-  const auto is_lost = [&](const std::string& host) { return std::ranges::count(hosts, host) > 0; };
-  Cluster& cluster = job.cluster;
-  const bool had_servers = cluster.count(Role::server) > 0;
-  std::erase_if(cluster.ranks, [&](const Node& node) { return is_lost(node.host); });
-  if (cluster.count(Role::worker) == 0) return;
-  if (had_servers && cluster.count(Role::server) == 0)
-    cluster.ranks.push_back({Role::server, 0, cluster.chiefs_host()});
-  std::map<Role, Words> lists;
-  for (Node& node : cluster.ranks) {
-    node.index = static_cast<int>(lists[node.role].size());
-    lists[node.role].push_back(node.host);
-  }
-  job.config.given["worker_nodes"] = join(lists[Role::worker], ",");
-  job.config.given["server_nodes"] = join(lists[Role::server], ",");
-  job.config.given["servers"] = std::to_string(lists[Role::server].size());
-  if (is_lost(cluster.master)) {
-    cluster.master = this_host;
-    job.has_master_ip = false;
-  }
-  if (!job.has_master_ip) job.master.host = JobSpec().master.host;  // The preflight finds one for other hosts.
-}
+constexpr double tick_s = 0.25;
+/// For what has no descriptor to wait on.
+constexpr double short_tick_s = 0.02;
+constexpr double orphans_grace_s = 1;
 
-/// For mpirun, and for the logins.
-Environment environment_to_launch(const JobSpec& job, const Environment& inherited) {
-  Environment environment = without_settings(inherited);
-  environment.erase(hostfile_variable);
-  environment[variable_of("pem_file")] = job.login.pem_file;
-  if (!job.rendezvous) environment.erase(token_variable);
-  if (job.login.by != Login::By::slurm) return environment;
-  environment["SLURM_EXPORT_ENV"] = "ALL";  // After `sbatch --export`, srun would drop what the script has set.
-  for (const auto& option : slurm_gpu_options(inherited)) environment.erase(option.first);
-  // srun would send these in clear. The ranks that may have them get them from psd_run.
-  std::erase_if(environment, [&](const auto& variable) {
-    return job.withheld.contains(variable.first) ||
-           (job.forwarded.contains(variable.first) && is_credential(variable.first, variable.second));
-  });
-  return environment;
-}
+class Attempts {
+ public:
+  Attempts(const JobSpec& job, const Environment& environment, Pool& pool, const RunLog& log)
+      : job_(job), pool_(pool), log_(log), history_(job.history), starter_(job, environment, log) {}
 
-/// Every attempt asks all hosts, so one that has come back takes part again. With `least` workers, silent ones may
-/// drop.
-JobSpec checked_job(JobSpec candidate, std::optional<int> least, const Environment& environment, const RunLog& log,
-                    Shipper& shipper) {
-  while (true) {
-    try {
-      if (candidate.config.ship) shipper.ship(candidate, environment, log);
-      return preflight(candidate, environment, log);
-    } catch (const SilentHosts& silent) {
-      if (!least) throw;
-      drop_hosts(candidate, silent.hosts);
-      const int workers = candidate.cluster.count(Role::worker);
-      if (workers < *least) {
-        throw Error(fmt::format("{}\n  That leaves {}, and --min_workers is {}", silent.what(),
-                                count_of(workers, "worker"), *least));
+  JobsEnd run() {
+    const int status = run_all();
+    starter_.master().close();
+    return {status, history_, resizer_.obstacle().empty()};
+  }
+
+ private:
+  int run_all() {
+    constexpr double longest_pause_s = 30;
+    int status = not_started;
+    for (double pause_s = 0;;) {
+      try {
+        start();
+        pause_s = 0;
+        const Ending ending = follow();
+        status = ending.status;
+        if (ending.is_pause || (status != EXIT_SUCCESS && leave_out_culprits())) continue;
+      } catch (const std::exception& error) {
+        clean_up();
+        if (stop_signal() != 0 && history_.saved.step > 0) {
+          log_.say(fmt::format("{}; run it again to resume from step {}", stopped_by_signal(), history_.saved.step));
+          return 128 + stop_signal();
+        }
+        log_.say(fmt::format("error: {}", error.what()));
+        if (history_.workers == 0) return not_started;
+        pause_s = std::clamp(2 * pause_s, 1.0, longest_pause_s);  // A host may be on its way back.
       }
-      log.say(fmt::format("warning: going on without {}, from which no answer comes", join(silent.hosts, ", ")));
+      const int limit = job_.recovery.max_restarts;
+      if (status == EXIT_SUCCESS || history_.restarts >= limit || wait_readable(stop_descriptor(), pause_s))
+        return status;
+      log_.say(fmt::format("restart {} of at most {}{}", ++history_.restarts, limit,
+                           history_.saved.step > 0 ? "" : "; Poseidon has seen no checkpoint of this job"));
     }
   }
-}
 
-/// Returns the master's port, once it listens.
-int set_up_master(RemoteCommand& master, const JobSpec& job, const HttpTokens& tokens) {
-  master.send({{"tokens", tokens},
-               {"address", job.master},
-               {"launcher", job.launcher},
-               {"logs", job.workload.logs},
-               {"workers", job.cluster.count(Role::worker)},
-               {"servers", job.cluster.count(Role::server)},
-               {"timeout_s", job.config.timeout_s}});
-  RemoteCommand::await_answers(std::array{&master});
-  if (!master.answer().empty()) return master.answer().at("port");
-  throw Error(fmt::format("the master did not start on {}: {}", job.cluster.master, master.explain_silence()));
-}
-
-/// The newest checkpoint that an attempt has told of.
-struct Saved {
-  std::int64_t step = 0;
-  std::string host;
-};
-
-int attempt(JobSpec job, bool is_restart, const Environment& inherited, const RunLog& log, Saved& saved,
-            Shipper& shipper) {
-  // The keepers prove that they have the *key*. The tasks of a rendezvous share their token already. Elsewhere, a
-  // token that the user knows may have been sent in clear, so it can only read.
-  const std::string given = value_of(inherited, token_variable);
-  const std::string token = job_token(given);
-  const std::string key = given.empty() || job.rendezvous ? token : job_token("");
-  HttpTokens readers{{read_token_of(token)}, token};
-  if (token != key) readers.from_anywhere.push_back(token);
-
-  Environment environment = environment_to_launch(job, inherited);
-  const JobFolder folder;
-  job.workload.logs = make_new_log_folder(job.out);
-  try {
-    job = checked_job(job, is_restart ? job.recovery.min_workers : std::nullopt, environment, log, shipper);
-  } catch (const Error&) {
-    rmdir(job.workload.logs.c_str());
-    throw;
+  /// Keeps the roster, the requests and the status up to date.
+  void look() {
+    requests_.take([this] { return current_ ? current_->outcome().aliases() : HostRequests::Aliases(); });
+    roster_.see(pool_.look(), seconds_since(start_));
+    if (const Words gone = roster_.take_leavers(); !gone.empty()) {
+      for (const std::string& host : gone) pool_.dismiss(host);
+      roster_.see(pool_.look(), seconds_since(start_));
+    }
+    const std::string& obstacle = resizer_.obstacle();
+    requests_.answer(obstacle);
+    const std::vector<Outsider> outsiders = roster_.outsiders(obstacle);
+    starter_.master().show_membership({outsiders, history_.resizes, history_.restarts});
+    Words waiting;
+    for (const Outsider& each : outsiders) {
+      if (each.is_there && !obstacle.empty()) waiting.push_back(each.name);
+    }
+    if (std::exchange(told_waiting_, waiting) != waiting && !waiting.empty())
+      tell(some_of(waiting) + " must wait: " + obstacle);
   }
-  EventReceiver events(job, key);
-  job.launcher.port = events.port();
-  RemoteCommand master(job.login, job.cluster.master, job.own_program({"ps_master"}), environment);
-  job.master.port = set_up_master(master, job, readers);
-  environment[token_variable] = key;
-  if (job.cluster.chiefs_host() != saved.host) job.step_saved_elsewhere = saved.step;
 
-  job.hostfile = folder.write("hostfile", mpirun_command(job).hostfile);
-  folder.publish({job.master.address(), job.workload.folder, read_token_of(token)});
-  log.say(fmt::format(
-      "{} and {} on {}; the master is at {}, and the logs are in {}",
-      count_of(job.cluster.count(Role::worker), "worker"), count_of(job.cluster.count(Role::server), "server"),
-      count_of(job.cluster.rank_hosts().size(), "host"), job.master.address(), shell_quote(job.workload.logs)));
-  const Ending ending = supervise(job, environment, master, events, log);
-  if (ending.saved_step > 0) saved = {ending.saved_step, job.cluster.chiefs_host()};
-  return ending.status;
-}
+  void tell(const std::string& news) {
+    log_.say(news);
+    pool_.tell(news);
+  }
+
+  /// Waits until enough hosts are there.
+  Words gather() {
+    Reminder reminder;
+    for (const auto start = Clock::now();; wait_readable(stop_descriptor(), short_tick_s)) {
+      if (stop_signal() != 0) throw Error(stopped_by_signal());
+      look();
+      Words hosts = roster_.wanted();
+      // Without the chief that has saved last, any host may be the only one that has the checkpoint.
+      if (!saving_chief_.empty() && !is_among(hosts, saving_chief_)) hosts = roster_.wanted(/*needs_all=*/has_failed_);
+      const bool are_enough =
+          roster_.are_enough(hosts) && (hosts.size() == roster_.entries().size() || roster_.has_settled());
+      const std::string obstacle = pool_.obstacle_to_start(are_enough, history_);
+      if (are_enough && obstacle.empty()) return hosts;
+      if (seconds_since(start) > job_.config.stall_timeout_s) {
+        throw Error(fmt::format("{} did not come in {:g} s ('stall_timeout'){}", missing_from(hosts),
+                                job_.config.stall_timeout_s, describe_lack(hosts, obstacle)));
+      }
+      const std::string text = "waiting for " + missing_from(hosts) + describe_lack(hosts, obstacle);
+      if (!reminder.is_due(text)) continue;
+      tell(text);
+      if (job_.recovery.is_elastic() && !starter_.master().is_open()) starter_.open_master_here(job_);
+    }
+  }
+
+  [[nodiscard]] std::string missing_from(const Words& hosts) const {
+    Words missing;
+    for (const Roster::Entry& entry : roster_.entries()) {
+      if (!is_among(hosts, entry.candidate.host)) missing.push_back(entry.candidate.host);
+    }
+    return missing.empty() ? "more hosts" : roster_.names_of(missing);
+  }
+
+  [[nodiscard]] std::string describe_lack(const Words& hosts, const std::string& obstacle) const {
+    if (!job_.recovery.is_elastic()) return "";
+    if (roster_.are_enough(hosts)) return obstacle.empty() ? ", for a moment" : ". " + obstacle;
+    std::string text;
+    for (const Roster::Entry& entry : roster_.entries()) {
+      const std::string& cause = entry.candidate.absence.empty() ? entry.fault : entry.candidate.absence;
+      if (!entry.is_member && !cause.empty()) text += fmt::format("\n  {}: {}", entry.candidate.name, cause);
+    }
+    return fmt::format("{}That leaves {}, and --min_workers is {}", text.empty() ? ". " : text + "\n  ",
+                       count_of(roster_.workers_on(hosts), "worker"), job_.recovery.min_workers);
+  }
+
+  void start() {
+    Words hosts;
+    current_ = resizer_.take_next(hosts, history_);
+    while (!current_) {
+      hosts = gather();
+      try {
+        JobSpec job = pool_.job_on(hosts, history_);
+        job.has_other_hosts = history_.saved.step > 0 && hosts != saving_hosts_;
+        current_ = starter_.start(starter_.check(std::move(job)));
+        warn_of_absent_hosts();
+      } catch (const UnfitHosts& unfit) {
+        if (!leave_out(unfit.problems, hosts)) throw;
+      }
+    }
+    begin(hosts);
+  }
+
+  /// Returns whether the job may start without some of them. At its first start, it does so only without silent ones.
+  bool leave_out(const std::vector<HostProblem>& problems, const Words& hosts) {
+    std::set<std::string> left_out;
+    for (const auto& [host, text, is_silence] : problems) {
+      const bool is_missed = is_silence && pool_.miss(host, text);
+      const bool is_optional = is_among(hosts, host) && !roster_.find(host)->candidate.is_needed;
+      if (!(is_missed || (is_optional && history_.workers > 0)) || !left_out.insert(host).second) continue;
+      if (is_optional) roster_.set_back(host, text);
+      if (!is_missed) log_.say(fmt::format("{} waits: {}", roster_.names_of({host}), text));
+    }
+    return !left_out.empty();
+  }
+
+  void warn_of_absent_hosts() const {
+    for (const Roster::Entry& entry : roster_.entries()) {
+      const Candidate& host = entry.candidate;
+      if (host.presence == Presence::absent && !host.absence.empty() && (hosts_.empty() || is_among(hosts_, host.host)))
+        log_.say(fmt::format("warning: going on without {}: {}", host.name, host.absence));
+    }
+  }
+
+  void begin(const Words& hosts) {
+    const JobSpec& job = current_->job();
+    const int workers = job.cluster.count(Role::worker);
+    const int before = std::exchange(history_.workers, workers);
+    if (before > 0 && hosts != hosts_) {
+      log_.say(fmt::format("resize {}: from {} to {}{}", ++history_.resizes, before, count_of(workers, "worker"),
+                           before == workers ? "" : ", which changes the combined batch"));
+    }
+    newcomers_ = hosts_.empty() ? Words() : hosts;
+    std::erase_if(newcomers_, [&](const std::string& host) { return is_among(hosts_, host); });
+    hosts_ = hosts;
+    roster_.take_in(hosts);
+    pool_.begin(job);
+    current_->show();
+    log_.say(fmt::format("{} and {} on {}; the master is at {}, and the logs are in {}", count_of(workers, "worker"),
+                         count_of(job.cluster.count(Role::server), "server"),
+                         count_of(job.cluster.rank_hosts().size(), "host"), job.master.address(),
+                         shell_quote(job.workload.logs)));
+  }
+
+  Ending follow() {
+    for (auto looked_at = Clock::time_point(); !current_->is_over();) {
+      std::vector<int> descriptors{stop_signal() == 0 ? stop_descriptor() : -1};
+      current_->add_descriptors(descriptors);
+      resizer_.add_descriptors(descriptors);
+      wait_readable(descriptors, resizer_.is_checking() ? short_tick_s : tick_s);
+      current_->tend();
+      // A job of many ranks has events all the time.
+      if (seconds_since(looked_at) >= short_tick_s) {
+        looked_at = Clock::now();
+        note_saved();
+        look();
+        pool_.follow(hosts_, history_);
+      }
+      resizer_.tend(*current_, history_);
+    }
+    const Ending ending = current_->finish();
+    note_saved();
+    roster_.see(pool_.look(), seconds_since(start_));
+    roster_.end_attempt();
+    has_failed_ = !ending.is_pause;
+    ending.is_pause ? reap_orphans() : clean_up();
+    return ending;
+  }
+
+  void note_saved() {
+    history_.saved = current_->outcome().saved();
+    if (!current_->outcome().has_checkpoint()) return;
+    saving_hosts_ = hosts_;
+    saving_chief_ = current_->job().cluster.chiefs_host();
+  }
+
+  void clean_up() {
+    resizer_.cancel();
+    starter_.master().close();
+    end_descendants(orphans_grace_s);
+  }
+
+  /// After a failure. Returns whether newcomers have brought it about, before any step, and the job goes on as it was.
+  bool leave_out_culprits() {
+    if (stop_signal() != 0) return false;
+    for (const std::string& host : current_->outcome().lost_hosts()) pool_.miss(host, "no answer comes from it");
+    const std::optional<Failure> failure = current_->failure();
+    if (newcomers_.empty() || current_->outcome().has_stepped() || !failure) return false;
+    const int rank = failure->failed_rank;
+    const std::string culprit = rank >= 0 ? current_->job().cluster.ranks.at(rank).host : "";
+    const Words blamed = is_among(newcomers_, culprit) ? Words{culprit} : newcomers_;
+    Words left = roster_.members();
+    std::erase_if(left, [&](const std::string& host) { return is_among(blamed, host); });
+    if (!roster_.are_enough(left)) return false;
+    for (const std::string& host : blamed)
+      roster_.set_back(host, "the job has failed to start with it: " + failure->cause);
+    log_.say("going on without " + roster_.names_of(blamed) + ", with which the job has failed to start");
+    return true;
+  }
+
+  const JobSpec& job_;
+  Pool& pool_;
+  const RunLog& log_;
+  Clock::time_point start_ = Clock::now();
+  History history_;
+  Starter starter_;
+  Roster roster_{job_.recovery.min_workers};
+  HostRequests requests_{starter_.folder(), pool_, roster_, log_};
+  Resizer resizer_{job_.recovery, starter_, pool_, roster_, log_};
+  std::unique_ptr<Attempt> current_;  ///< Or the last.
+  Words hosts_;                       ///< Its hosts, and those of them that the one before it lacked.
+  Words newcomers_;
+  Words saving_hosts_;  ///< Of the last one that had a checkpoint.
+  std::string saving_chief_;
+  bool has_failed_ = false;
+  Words told_waiting_;
+};
 
 }  // namespace
 
-int run_attempts(const JobSpec& job, const Environment& environment, const RunLog& log,
-                 const std::function<void(JobSpec&)>& gather) {
-  constexpr double longest_pause_s = 30;
-  int status = not_started;
-  double pause_s = 0;
-  Saved saved;
-  Shipper shipper;
-  for (int restarts = 0;; ++restarts) {
-    try {
-      JobSpec gathered = job;
-      gathered.restarts = restarts;
-      if (gather) gather(gathered);
-      status = attempt(std::move(gathered), restarts > 0, environment, log, saved, shipper);
-      pause_s = 0;
-    } catch (const std::exception& error) {
-      end_descendants(0);
-      log.say(fmt::format("error: {}", error.what()));
-      if (restarts == 0) return not_started;
-      pause_s = std::clamp(2 * pause_s, 1.0, longest_pause_s);  // A host may be on its way back.
-    }
-    const int limit = job.recovery.max_restarts;
-    if (status == EXIT_SUCCESS || restarts == limit || wait_readable(stop_descriptor(), pause_s)) return status;
-    log.say(fmt::format("restart {} of at most {}{}", restarts + 1, limit,
-                        saved.step > 0 ? "" : "; Poseidon has seen no checkpoint of this job"));
-  }
+JobsEnd run_attempts(const JobSpec& job, const Environment& environment, Pool& pool, const RunLog& log) {
+  return Attempts(job, environment, pool, log).run();
 }
 
 }  // namespace poseidon::launcher

@@ -17,8 +17,8 @@ bool is_signals_doing(const Exit& exit) { return exit.ok() || stop_signal_in(exi
 
 }  // namespace
 
-Outcome::Outcome(const Cluster& cluster, const std::string& logs) : workers_(cluster.count(Role::worker)) {
-  for (const Node& node : cluster.ranks) ranks_.push_back({node, logs});
+Outcome::Outcome(const JobSpec& job) : workers_(job.cluster.count(Role::worker)), saved_(job.history.saved) {
+  for (const Node& node : job.cluster.ranks) ranks_.push_back({node, job.workload.logs});
 }
 
 void Outcome::note(const Json& event) {
@@ -33,6 +33,13 @@ void Outcome::note(const Json& event) {
     rank.hostname = event.at("hostname");
     rank.logs = event.value("logs", rank.logs);
     ++talking_;
+  } else if (kind == "status") {
+    rank.address = event.at("report").at("address");
+    has_stepped_ |= event.at("report").at("step") > 0;
+  } else if (kind == "ready") {
+    ++ready_;
+  } else if (kind == "obstacle") {
+    obstacle_ = event.at("obstacle");
   } else if (kind == "cause") {
     rank.cause = event.at("text");
     rank.culprit = event.value("culprit", -1);
@@ -43,11 +50,12 @@ void Outcome::note(const Json& event) {
     rank.stopped = true;
     if (!failure()) note_sign(Sign::stop, rank);
   } else if (kind == "signal") {
+    if (!failure()) signalled_hosts_.insert(rank.node.host);
     if (ranks_signal_.number == 0 && !failure()) ranks_signal_ = {event.at("signal"), name(rank)};
   } else if (kind == "asked") {
     rank.has_answered = true;
   } else if (kind == "saved") {
-    saved_step_ = event.at("step");
+    saved_ = event.at("saved");
     has_saved_in_stop_ = event.at("stopping");
     ++saves_;
   } else if (kind == "lost") {
@@ -82,7 +90,7 @@ void Outcome::note_end(Rank& rank, const Json& event) {
 
 std::string Outcome::describe(const Json& event) const {
   const std::string kind = event.at("event");
-  if (kind == "status" || kind == "closed" || kind == "tail") return "";
+  if (kind == "status" || kind == "closed" || kind == "tail" || kind == "obstacle") return "";
   if (kind == "saved") return saves_ == 1 ? "the job has a checkpoint" : "";
   const Rank& rank = ranks_.at(event.at("rank"));
   const std::string news = kind == "ended" ? rank.exit->describe() : kind == "cause" ? rank.cause : kind;
@@ -144,6 +152,20 @@ Words Outcome::missing_hosts() const {
   return missing.rank_hosts();
 }
 
+Words Outcome::lost_hosts() const {
+  Cluster lost;
+  for (const auto& [sign, rank] : signs_) {
+    if (sign == Sign::loss) lost.ranks.push_back(rank->node);
+  }
+  return lost.rank_hosts();
+}
+
+std::multimap<std::string, std::string> Outcome::aliases() const {
+  std::multimap<std::string, std::string> found;
+  for (const Rank& rank : ranks_) found.insert({{rank.hostname, rank.node.host}, {rank.address, rank.node.host}});
+  return found;
+}
+
 std::optional<Failure> Outcome::absence() const {
   const auto is_absent = [](const Rank* rank) {
     return rank->exit->ok() && rank->state == SessionState::none && !rank->was_signalled;
@@ -190,11 +212,7 @@ Failure Outcome::crash(const Rank& rank) const {
 }
 
 Failure Outcome::loss(const Rank& first) const {
-  Cluster lost;
-  for (const auto& [sign, rank] : signs_) {
-    if (sign == Sign::loss) lost.ranks.push_back(rank->node);
-  }
-  const Words hosts = lost.rank_hosts();
+  const Words hosts = lost_hosts();
   if (hosts.size() == 1)
     return blame(first, name(first) + " is out of reach: its host is down, or cut off from this one");
   return {fmt::format("{} are out of reach; this host may be the one that is cut off", join(hosts, ", ")), ""};

@@ -1,14 +1,15 @@
 // Makes sense of the ranks' events: whether the job still has a future, and what ended it first.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "core/keeper/status_page.h"
-#include "launcher/job/cluster.h"
+#include "launcher/job/job_spec.h"
 #include "launcher/os/json_line.h"
 #include "launcher/os/process.h"
+#include "launcher/rank/events.h"
 
 namespace poseidon::launcher {
 
@@ -30,7 +31,7 @@ struct RanksSignal {
 
 class Outcome {
  public:
-  Outcome(const Cluster& cluster, const std::string& logs);
+  explicit Outcome(const JobSpec& job);
 
   void note(const Json& event);
   /// For the log, once it has been noted. Empty if it is not worth a line.
@@ -61,16 +62,27 @@ class Outcome {
   /// The first, unless the job had failed before.
   [[nodiscard]] const RanksSignal& ranks_signal() const { return ranks_signal_; }
   [[nodiscard]] bool has_saved_in_stop() const { return has_saved_in_stop_; }
-  /// Of the newest checkpoint that is known, or 0.
-  [[nodiscard]] std::int64_t saved_step() const { return saved_step_; }
-  /// The hosts of the ranks that have not started.
+  /// The newest checkpoint that is known. It is an earlier attempt's until this one has resumed or saved.
+  [[nodiscard]] const LastSaved& saved() const { return saved_; }
+  [[nodiscard]] bool has_checkpoint() const { return saves_ > 0; }
+  void inherit(const LastSaved& saved) { saved_ = saved; }
+  /// Whether every command is held, and waits for nothing but its release.
+  [[nodiscard]] bool all_ready() const { return ready_ == ranks_.size(); }
+  [[nodiscard]] bool has_stepped() const { return has_stepped_; }
+  [[nodiscard]] const ResizeObstacle& obstacle() const { return obstacle_; }
+  /// The hosts of the ranks that have not started, that are out of reach, and that have got a stop signal.
   [[nodiscard]] Words missing_hosts() const;
+  [[nodiscard]] Words lost_hosts() const;
+  [[nodiscard]] const std::set<std::string>& signalled_hosts() const { return signalled_hosts_; }
+  /// From the names and the addresses that the ranks have told, to their hosts.
+  [[nodiscard]] std::multimap<std::string, std::string> aliases() const;
 
  private:
   struct Rank {
     Node node;
     std::string logs;
     std::string hostname{};
+    std::string address{};
     SessionState state = SessionState::none;
     std::optional<Exit> exit{};
     bool stopped = false;
@@ -102,7 +114,11 @@ class Outcome {
   bool has_saved_in_stop_ = false;
   bool is_closed_ = false;
   RanksSignal ranks_signal_;
-  std::int64_t saved_step_ = 0;
+  std::set<std::string> signalled_hosts_;
+  ResizeObstacle obstacle_{"it is starting"};
+  bool has_stepped_ = false;
+  std::size_t ready_ = 0;
+  LastSaved saved_;
   std::int64_t saves_ = 0;
   // In the order in which they were heard.
   std::vector<const Rank*> ended_;

@@ -67,7 +67,7 @@ class StopRequest {
   [[nodiscard]] std::string last_line() const {
     std::string stopped = "stopped by " + signal_name(signal());
     if (stop_signal() == 0) stopped += " to " + outcome_.ranks_signal().rank;
-    const std::int64_t step = outcome_.saved_step();
+    const std::int64_t step = outcome_.saved().step;
     const bool has_saved = outcome_.has_saved_in_stop();
     if (const std::optional<Failure> found = failure()) {
       const std::string saved = step == 0 ? "with no checkpoint saved"

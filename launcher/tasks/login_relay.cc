@@ -20,8 +20,8 @@ namespace {
 
 class LoginServer {
  public:
-  LoginServer(const JobSpec& job, TlsConnection chief, Environment environment, const RunLog& log)
-      : chief_(std::move(chief)), environment_(std::move(environment)), log_(log) {
+  LoginServer(const JobSpec& job, TlsConnection chief, Environment environment, Succession& known, const RunLog& log)
+      : chief_(std::move(chief)), environment_(std::move(environment)), known_(known), log_(log) {
     Workload workload = job.workload;
     log_folder_ = workload.logs = make_new_log_folder(job.out);
 
@@ -33,7 +33,7 @@ class LoginServer {
     environment_["TMPDIR"] = temporary_.path();  // Open MPI's daemons on one machine would share their files.
   }
 
-  int run() {
+  std::optional<int> run() {
     constexpr double tail_s = 0.1;
     constexpr double chiefs_answer_s = 5;
     while (true) {
@@ -42,7 +42,7 @@ class LoginServer {
         if (order.contains("end")) return end(order.at("end"), order.at("why"));
         obey(order);
       }
-      if (chief_.ended()) return end(EXIT_FAILURE, "error: the chief has gone: it was killed, or is cut off");
+      if (chief_.ended()) return outlast_chief();
       if (stop_signal() != 0 && !has_started_) throw Error(stopped_by_signal());
       pass_on_signals();
       if (urged_at_ && seconds_since(*urged_at_) > chiefs_answer_s)
@@ -53,12 +53,22 @@ class LoginServer {
         watched.insert(watched.end(), {child.descriptor(), child.output.descriptor(), child.errors.descriptor()});
         login = report(login->first, child) ? std::next(login) : logins_.erase(login);
       }
+      reap_orphans();
       wait_readable(watched, is_behind ? 0 : tail_s);
     }
   }
 
  private:
+  std::optional<int> outlast_chief() {
+    const std::string news =
+        known_.chief_has_left ? "the chief has left" : "the chief has gone: it was killed, or is cut off";
+    if (!known_.outlasts_chief()) return end(EXIT_FAILURE, "error: " + news);
+    end(EXIT_FAILURE, news);
+    return std::nullopt;
+  }
+
   void obey(const Json& order) {
+    if (order.contains("succession")) known_ = order.at("succession");
     if (order.contains("say")) log_.say(order.value("say", ""));
     for (const std::string& name : order.value("logs", Words())) follow_log(name);
     if (order.contains("run")) {
@@ -93,7 +103,8 @@ class LoginServer {
 
   void pass_on_signals() {
     if (stop_signal() != 0 && !std::exchange(has_told_of_signal_, true)) {
-      log_.say(signal_name(stop_signal()) + ": asking the job to stop");
+      const bool leaves = stop_signal() == SIGTERM && known_.term > 0;
+      log_.say(signal_name(stop_signal()) + (leaves ? ": asking to leave the job" : ": asking the job to stop"));
       chief_.send({{"signal", stop_signal()}});
     }
     if (is_stop_urgent() && !urged_at_) {
@@ -125,6 +136,7 @@ class LoginServer {
 
   TlsConnection chief_;
   Environment environment_;
+  Succession& known_;
   const RunLog& log_;
   JobFolder temporary_;
   std::string log_folder_;
@@ -137,8 +149,9 @@ class LoginServer {
 
 }  // namespace
 
-int run_task(const JobSpec& job, const RendezvousToken& token, const Environment& environment, const RunLog& log) {
-  return LoginServer(job, join_chief(job, token, log), environment, log).run();
+std::optional<int> serve_chief(const JobSpec& job, TlsConnection chief, const Environment& environment,
+                               Succession& known, const RunLog& log) {
+  return LoginServer(job, std::move(chief), environment, known, log).run();
 }
 
 void become_evaluator(const JobSpec& job) {

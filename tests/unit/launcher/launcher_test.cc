@@ -129,7 +129,11 @@ class Ending : public testing::Test {
   }
   [[nodiscard]] std::string cause() const { return outcome.failure().value_or(Failure{}).cause; }
 
-  Outcome outcome{job_of({{"worker_nodes", "h,h"}, {"server_nodes", "h"}}).cluster, "/logs"};
+  Outcome outcome{[] {
+    JobSpec job = job_of({{"worker_nodes", "h,h"}, {"server_nodes", "h"}});
+    job.workload.logs = "/logs";
+    return job;
+  }()};
 };
 
 TEST_F(Ending, ACrashComesBeforeWhatFollowedFromItInAnyOrderOfNews) {
