@@ -1,6 +1,7 @@
 """Fashion-MNIST as a job that survives: `psd_run -n 2 --max_restarts 3 -- python examples/long_job.py`.
 
-Stop it with Ctrl-C and run it again, or kill a worker. Add `--servers 1 --staleness 5` to train asynchronously.
+Stop it with Ctrl-C and run it again, kill a worker, or give it another host with `psd_run --add_host HOST`.
+Add `--servers 1 --staleness 5` to train asynchronously.
 """
 
 import argparse
@@ -10,7 +11,7 @@ import torch
 from fashion_mnist import load, network
 
 import poseidon
-from poseidon.torch import Checkpoint, DataParallel
+from poseidon.torch import Checkpoint, DataParallel, ElasticSampler
 
 
 def main() -> None:
@@ -26,10 +27,11 @@ def main() -> None:
     model = DataParallel(network())
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.998)
-    checkpoint = Checkpoint(arguments.checkpoint_dir, model, optimizer, scheduler)
+    sampler = ElasticSampler(images, batch_size=64, epochs=arguments.steps)  # More than those steps can take.
+    checkpoint = Checkpoint(arguments.checkpoint_dir, model, optimizer, scheduler, sampler)
 
     for step in checkpoint.steps(arguments.steps, every_seconds=10):
-        batch = torch.randint(len(images), [64])  # Each worker's generator is saved too.
+        batch = sampler[step]
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(model(images[batch]), labels[batch])
         torch.autograd.backward(loss)

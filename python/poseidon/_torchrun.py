@@ -23,17 +23,16 @@ def _refuse(flag: str, why: str) -> NoReturn:
     raise ValueError(f"--{flag.replace('_', '-')}: {why}")
 
 
-def _node_count(nnodes: str) -> int:
+def _node_counts(nnodes: str) -> tuple[int, int]:
+    """The least and the most."""
     counts = nnodes.split(":")
-    if len(counts) > 2 or not all(each.isdecimal() and int(each) > 0 for each in counts):
-        _refuse("nnodes", f"'{nnodes}' is not a number of nodes")
-    if int(counts[0]) != int(counts[-1]):
-        _refuse("nnodes", "the number of nodes cannot change while the job runs; give one number")
-    return int(counts[0])
+    if len(counts) > 2 or not all(each.isdecimal() and 0 < int(each) <= int(counts[-1]) for each in counts[::-1]):
+        _refuse("nnodes", f"'{nnodes}' is neither a number of nodes, nor a range such as 1:4")
+    return int(counts[0]), int(counts[-1])
 
 
 def _placing(args: Namespace, workers: int) -> list[str]:
-    nodes = _node_count(args.nnodes)
+    least, nodes = _node_counts(args.nnodes)
     if args.rdzv_backend not in ("static", "c10d"):
         _refuse("rdzv_backend", f"the nodes meet at the first one, and not at {args.rdzv_backend}; use c10d or static")
     if args.standalone and nodes > 1:
@@ -46,7 +45,8 @@ def _placing(args: Namespace, workers: int) -> list[str]:
     address = args.rdzv_endpoint.strip() or f"{args.master_addr}:{args.master_port or 29500}"
     address += "" if address.rpartition(":")[2].isdecimal() else ":29400"
     index = "any" if args.rdzv_backend == "c10d" else str(args.node_rank)
-    return ["--tasks", str(nodes), "--task_index", index, "--task_workers", str(workers), "--meet", f"tcp://{address}"]
+    tasks = ["--tasks", str(nodes), "--task_index", index, "--task_workers", str(workers), "--meet", f"tcp://{address}"]
+    return tasks + (["--min_workers", str(least * workers)] if least < nodes else [])
 
 
 def _shown(args: Namespace) -> str:

@@ -13,10 +13,11 @@ if tuple(map(int, keras.__version__.split(".")[:2])) < (3, 5):
 from poseidon.tensorflow import _fit
 from poseidon.tensorflow._base import gpus
 from poseidon.tensorflow._checkpoint.callback import Checkpoint
+from poseidon.tensorflow._checkpoint.elastic import ElasticDataset
 from poseidon.tensorflow._optimizer import DistributedOptimizer
 from poseidon.tensorflow._weights import preprocessing, replicated
 
-__all__ = ["Checkpoint", "DistributedOptimizer"]
+__all__ = ["Checkpoint", "DistributedOptimizer", "ElasticDataset"]
 
 # The session may start only with the optimizer, when the model is on a GPU already. psd_run says the ranks before that.
 gpus.take(int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

@@ -20,6 +20,7 @@ from poseidon.tensorflow._callbacks import files
 from poseidon.tensorflow._callbacks.logs import SameLogs
 from poseidon.tensorflow._callbacks.weights import SameWeights
 from poseidon.tensorflow._checkpoint.callback import Checkpoint
+from poseidon.tensorflow._checkpoint.elastic import DealEachEpoch, ElasticDataset
 from poseidon.tensorflow._optimizer import DistributedOptimizer, distribute_at_first_use
 from poseidon.tensorflow._step.distribution import DistributedApply, distributions_of
 from poseidon.tensorflow._step.updates import Updates
@@ -133,7 +134,12 @@ def _fit(fit: Function, model: Any, call: inspect.BoundArguments, is_distributed
     is_list = isinstance(given, keras.callbacks.CallbackList)
     callbacks = given.callbacks if is_list else keras.tree.flatten(given or [])
     checkpoints = [each for each in callbacks if isinstance(each, Checkpoint)]
-    if not (is_distributed or checkpoints):
+    if isinstance(data := call.arguments.get("x"), ElasticDataset):
+        if call.arguments.get("steps_per_epoch") or model.steps_per_execution != 1:
+            raise Error("an ElasticDataset goes with neither `steps_per_epoch` nor `steps_per_execution`")
+        call.arguments["shuffle"] = False  # It has an order of its own.
+        callbacks = [DealEachEpoch(data), *callbacks]
+    elif not (is_distributed or checkpoints):
         return fit(*call.args, **call.kwargs)
     callbacks = [each for each in callbacks if each not in checkpoints]
     with contextlib.ExitStack() as stack:
@@ -153,7 +159,7 @@ def _fit(fit: Function, model: Any, call: inspect.BoundArguments, is_distributed
             stack.enter_context(replaced(now, "updates", updates))
             callbacks = [same_logs, *files.with_one_writer(callbacks, stack), SameWeights(), updates]
         for checkpoint in checkpoints:
-            stack.enter_context(checkpoint.attached(model, call.arguments.get("x"), callbacks))
+            stack.enter_context(checkpoint.attached(model, data, callbacks))
         ordered = [*callbacks, *checkpoints]  # What is saved is what all the others have left.
         if is_list:
             for callback in (each for each in ordered if each not in given.callbacks):

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import keras
 import numpy as np
 
-from poseidon._native import CheckpointFolder, Error, SaveFailed
+from poseidon._native import CheckpointFolder, Error, SaveFailed, stop_can_wait
 from poseidon._start import communicator, init
 from poseidon.tensorflow._base import meeting
 from poseidon.tensorflow._base.context import exchanges_updates, now
@@ -33,7 +33,7 @@ _numbers = itertools.count()
 class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
     """Keeps the state of `fit` in a folder on the chief's host, and resumes from it. Every worker's `fit` gets one.
 
-    It saves after each epoch, and at intervals within one. A resumed `fit` goes on with each worker's next batch.
+    It saves after each epoch and at intervals, in the background. A resumed `fit` goes on with each worker's next batch.
     If the job is asked to stop, it saves, and ends the program. `keep` is the number of checkpoints that stay.
     """
 
@@ -82,6 +82,8 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         finally:
             del meeting.savers[self._number]
             self._resume = model._initial_epoch = None
+            with contextlib.suppress(SaveFailed):  # It has printed its warning.
+                self._folder.wait()
 
     def _open(self, model: Any) -> None:
         if not model.built:
@@ -123,7 +125,8 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _reason_to_save(self) -> Reason | None:
         """Each worker reads its own clock, since any worker may have run out of batches."""
-        if init().should_stop:
+        # With other data, a resize would go back to the epoch's start. So one that can wait takes place at its end.
+        if init().should_stop and (self._fit.elastic or not stop_can_wait()):
             return "stop"
         if self._fit.cursor.has_ended_epoch():
             return None
@@ -190,7 +193,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         self._saved_step = self._fit.step
         save = self._folder.save_together if together else self._folder.save
         try:
-            save(self._saved_step, *self._fit.capture(epoch, is_within, with_snapshot=together))
+            save(self._saved_step, *self._fit.capture(epoch, is_within, together), waits=must)
         except SaveFailed as error:  # The disk may have room again next time, and a callback may restore good weights.
             if must:
                 raise

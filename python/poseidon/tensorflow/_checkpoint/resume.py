@@ -25,6 +25,7 @@ class Resume:
         self._notes: dict[str, Any] = json.loads(saved.notes.get("keras", "{}"))
         self._values: dict[str, Any] = saved.model() | saved.state()
         self._is_own = saved.is_own
+        self._has_exact_place = False
         self._epoch = int(saved.notes["epoch"])
         self.step = saved.step
         self.fit_number: int = self._notes.get("fit", 0)
@@ -67,6 +68,11 @@ class Resume:
         if not (has_same_batches and self._is_own):
             self._drop("seed", "metric", SNAPSHOT)
             self._notes.pop("tally", None)
+        if fit.elastic and "elastic" in self._notes:
+            fit.elastic.go_on_from(self._epoch, self._notes["elastic"])
+            self._notes["mark"] = fit.cursor.position_after(0) | dict.fromkeys(("calls", "taken"), fit.elastic.skipped)
+            self._has_exact_place = True
+            return
         if has_same_batches:
             if not (self._is_own or init().is_chief):  # The checksums are those of the chief's batches.
                 self._notes["mark"]["prints"] = []
@@ -92,7 +98,7 @@ class Resume:
     def begin_epoch(self, fit: FitState) -> None:
         """After the other callbacks have begun the first epoch."""
         batch = fit.cursor.seek(self._notes["mark"], self._values.get(SNAPSHOT))
-        if self._notes.get("start") and on_all(not fit.cursor.position["calls"]):
+        if self._notes.get("start") and not self._has_exact_place and on_all(not fit.cursor.position["calls"]):
             self._go_back(fit, "of data whose order does not repeat, as without a seed")
         is_within = bool(self._notes.get("start"))
         # The callbacks may have set the epoch's rate. A checkpoint from within the epoch has that already.

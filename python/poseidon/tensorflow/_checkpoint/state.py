@@ -16,6 +16,7 @@ from poseidon.tensorflow._base.variables import Named, Variable, dtype_of, numbe
 from poseidon.tensorflow._callbacks.logs import Logs, SameLogs, numbers
 from poseidon.tensorflow._checkpoint import shuffling
 from poseidon.tensorflow._checkpoint.cursor import Cursor
+from poseidon.tensorflow._checkpoint.elastic import ElasticDataset
 
 EPOCH_START = "start of the epoch/"
 SNAPSHOT = "iterator"
@@ -65,7 +66,8 @@ class FitState:
         self.logs: Logs = {}  # Of the last batch.
         self.epoch_start: Arrays = {}  # The shared variables then, for a resume that cannot go on within the epoch.
         self._callbacks = callbacks
-        self._shuffling = shuffling.state_of(data)
+        self.elastic = data if isinstance(data, ElasticDataset) else None
+        self._shuffling = shuffling.state_of(None if self.elastic else data)
         self._step_offset = 0
 
     def _steps_taken(self) -> int:
@@ -119,7 +121,7 @@ class FitState:
                 weights = numbered(f"{name}, weight", self.model.weights)
                 callback.best_weights = [_shaped_as(each, values[key]) for key, each in weights.items()]
 
-    def capture(self, epoch: int, is_within: bool, with_snapshot: bool) -> tuple[Arrays, Arrays, dict[str, str]]:
+    def capture(self, epoch: int, is_within: bool, together: bool) -> tuple[Arrays, Arrays, dict[str, str]]:
         """A checkpoint's model, state and notes: within this epoch, or at its start."""
         model, others = values_of(model_variables(self.model)), values_of(self._other_optimizers())
         state = others | values_of(self.own_variables() if is_within else self.seeds())
@@ -131,7 +133,9 @@ class FitState:
         for name, callback, attributes in self._known_callbacks():
             notes["callbacks"][name] = {key: np.asarray(getattr(callback, key)).tolist() for key in attributes}
             state |= _storable(numbered(f"{name}, weight", getattr(callback, "best_weights", None) or ()))
-        if with_snapshot and (snapshot := self.cursor.snapshot()) is not None:
+        if self.elastic:
+            notes["elastic"] = self.elastic.place(self.cursor.position["calls"] if is_within else None, together)
+        if together and (snapshot := self.cursor.snapshot()) is not None:
             state[SNAPSHOT] = snapshot
         if is_within:
             notes |= {"start": list(self.epoch_start), "logs": numbers(self.logs)}

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel.distributed import DistributedDataParallel
 
 from poseidon._interval import Interval
-from poseidon._native import CheckpointFolder, Saved, SaveFailed
+from poseidon._native import CheckpointFolder, Saved, SaveFailed, forbid_resize
 from poseidon._start import communicator, init
 from poseidon._stores import stores_of
 from poseidon.torch._base.parts import parts_of
@@ -48,6 +48,12 @@ class Checkpoint:
         stores_of(self._comm).finish()
         self._states = states
         self._is_saved = False
+        for each in states:
+            if is_place_in_data(each) and not any(each is other for other in may_restart):
+                forbid_resize(
+                    f"the place of its {type(each).__name__} holds for one number of workers; use an ElasticSampler, "
+                    "or name that object in `may_restart`"
+                )
         facts = {"the state beside the model": ", ".join(type(each).__name__ for each in states) or "nothing"}
         self._folder = CheckpointFolder(self._comm.settled(), os.fspath(folder), facts, keep)
         self._never_finite = self._not_finite()
@@ -60,7 +66,7 @@ class Checkpoint:
     def steps(self, last: int, *, every_steps: int | None = None, every_seconds: float = 60) -> Iterator[int]:
         """Yields the number of each step that is left before `last`. It saves at intervals, and after the last step.
 
-        If the job is asked to stop, it saves, and ends the program.
+        A save at an interval is written in the background. If the job is asked to stop, it saves, and ends the program.
         """
         interval = Interval(self._comm, self.step, every_steps, every_seconds)
         if self.step > last:
@@ -72,6 +78,8 @@ class Checkpoint:
         if step != self.step or not self._is_saved:
             self._write(step, together=are_all_here)
         if step < last:
+            if self._comm.rank == 0:
+                print(f"stopped after step {step}, which is saved", flush=True)
             sys.exit(0)
 
     def _count(self, last: int, interval: Interval) -> Generator[int, None, bool]:
@@ -117,22 +125,37 @@ class Checkpoint:
         if not interval.has_passed(step):
             return
         try:
-            self._write(step)
+            self._write(step, waits=False)
         except SaveFailed as error:  # The disk may have room again next time, and a script may go back to good weights.
             self._comm.warn(str(error))
         interval.restart(step)
 
-    def save(self, step: int) -> None:
-        """Every worker calls it, with the count of steps or epochs that are done."""
-        stores_of(self._comm).finish()
-        self._write(step)
+    def save(self, step: int, *, wait: bool = True) -> None:
+        """Every worker calls it, with the count of steps or epochs that are done.
 
-    def _write(self, step: int, together: bool = True) -> None:
+        Without `wait`, it returns once the state is copied in memory, and a write that fails prints a warning.
+        """
+        stores_of(self._comm).finish()
+        self._write(step, waits=wait)
+
+    def wait(self) -> None:
+        """Every worker calls it. It returns when the last save is on the disk, and raises SaveFailed if that failed."""
+        cause = None
+        try:
+            self._folder.wait()
+        except SaveFailed as error:
+            cause = str(error)
+        stores_of(self._comm).clear_the_way()
+        self._comm.settled()
+        if chiefs := self._comm.allgather("Checkpoint.wait()", cause)[0]:
+            raise SaveFailed(chiefs)
+
+    def _write(self, step: int, together: bool = True, waits: bool = True) -> None:
         self._comm.settled()
         with reducer().updater.saving():
-            self._write_file(step, together)
+            self._write_file(step, together, waits)
 
-    def _write_file(self, step: int, together: bool) -> None:
+    def _write_file(self, step: int, together: bool, waits: bool) -> None:
         diverged = sorted(self._not_finite() - self._never_finite)[:1]
         everyones = self._comm.allgather(f"Checkpoint.save({step})", diverged) if together else [diverged]
         for worker, names in enumerate(everyones):
@@ -152,8 +175,8 @@ class Checkpoint:
         if self._comm.is_asynchronous or reducer().updater.is_on:  # Each worker's optimizer has a state of its own.
             notes["asynchronous"] = True
         save = self._folder.save_together if together else self._folder.save
-        save(step, _storable(weights), tensors, {key: json.dumps(each) for key, each in notes.items()})
-        self.step, self._is_saved = step, True
+        save(step, _storable(weights), tensors, {key: json.dumps(each) for key, each in notes.items()}, waits)
+        self.step, self._is_saved = step, waits
 
     def _not_finite(self) -> set[str]:
         """Of the weights that the runtime cannot judge: complex ones, and those of the models among the states."""

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from poseidon._communicator import Communicator
 from poseidon._native import Error, Saved
 from poseidon.torch._base.state import decode
+from poseidon.torch._checkpoint.sampler import ElasticSampler
 from poseidon.torch._updates.tensors import is_sharded
 
 
@@ -31,7 +32,8 @@ def state_of(owner: Any) -> Any:
 
 
 def is_place_in_data(owner: object) -> bool:
-    return isinstance(owner, DataLoader | Dataset | Sampler)
+    """For one number of workers."""
+    return isinstance(owner, DataLoader | Dataset | Sampler) and not isinstance(owner, ElasticSampler)
 
 
 class _Part(NamedTuple):

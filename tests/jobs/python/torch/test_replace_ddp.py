@@ -45,13 +45,14 @@ TRANSLATIONS = {
         "tcp://h:29400",
         "-x TORCHELASTIC_RUN_ID=9",
     ],
+    "--nnodes 2:4 --nproc-per-node 3 --rdzv-backend c10d --rdzv-endpoint h t.py": ["--tasks 4 ", "--min_workers 6"],
     "--max-restarts 3 --tee 3 -r 3 --log-dir l --no-python ./t.sh": [
         "--show all --max_restarts 3",
         "--out l -- ./t.sh",
     ],
 }
 REFUSALS = [
-    "--nnodes=1:4",
+    "--nnodes=4:1",
     "--nnodes=two",
     "--nproc-per-node=many",
     "--rdzv-backend=etcd",
