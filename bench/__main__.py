@@ -20,8 +20,10 @@ from bench.launch import launch
 from bench.loss import loss
 from bench.options import GPU_MODELS, LINKS, MODELS, SPARSE_MODELS, Options
 from bench.prediction import prediction
-from bench.recovery import restart, soak
+from bench.resizing import joins, resize, saving
+from bench.restart import restart
 from bench.sites import BenchError
+from bench.soak import soak
 from bench.steps import ablation, adapter, pytorch_memory, steps
 from bench.stragglers import stragglers
 from bench.table import Row, format_cell, format_table
@@ -32,10 +34,10 @@ Suite = Callable[[Options], Iterator[Row]]
 
 USUAL: list[Suite] = [kernels, exchanges, steps, fine_tuning, ablation, prediction, scaling]
 FURTHER: list[Suite] = [loss, link, schemes, memory, pytorch_memory, tensorflow, launch, stragglers, restart, soak]
-FURTHER += [long_links, stream, two_sites, ranks]
+FURTHER += [long_links, stream, two_sites, ranks, joins, resize, saving]
 ON_CLUSTERS: list[Suite] = [exchanges, steps, loss, ablation, pytorch_memory, tensorflow]
 ON_GPUS: list[Suite] = [exchanges, link, steps, adapter]
-WITHOUT_HOSTS: list[Suite] = [kernels, prediction, scaling, ranks, memory, stragglers, adapter]
+WITHOUT_HOSTS: list[Suite] = [kernels, prediction, scaling, ranks, memory, stragglers, adapter, joins, saving]
 PLOTTED: list[Suite] = [exchanges, steps, loss, ablation, prediction]
 
 

@@ -130,7 +130,7 @@ def test_the_launch_suite_starts_and_ends_jobs(bench):
 
 @needs_root
 @pytest.mark.xdist_group("soak")
-def test_a_short_soak_ends_with_the_uninterrupted_weights(bench):
-    *faults, restarts, jobs = (row["count"] for row in bench("soak"))
-    assert faults == [1, 1, 1, 1]
-    assert min(restarts, jobs) >= 1
+def test_a_short_soak_ends_with_the_right_weights(bench):
+    counts = {row["what"]: row["count"] for row in bench("soak")}
+    assert sum(counts[kind] for kind in ("joins", "leaves", "kills", "freezes", "cuts")) == 10
+    assert counts["jobs with the right weights"] == 2
