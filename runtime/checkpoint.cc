@@ -82,11 +82,11 @@ class __attribute__((visibility("hidden"))) CheckpointFolder::State {
     std::optional<CheckpointFile> file;
     on_every_worker(*job_, "the check of the checkpoint", [&] {
       if (found.worker >= 0) file = own_part(found.path, memory->bytes(), model, buffers);
-      if (found.worker > 0 && job_->is_chief()) files_.make_way_for(found.offer.origin.run, found.chiefs_place);
+      if (found.worker > 0 && job_->is_chief()) files_.make_way_for(found.offer, /*chiefs_place=*/std::nullopt);
     });
     divergence_ = std::move(divergence);
     const Origin& past = found.offer.origin;
-    origin_ = {file && past.run != 0 ? past.run : new_run(), file ? past.resumes + 1 : 0, found.chiefs_place};
+    origin_ = {file && past.run != 0 ? past.run : new_run(), file ? found.resumes + 1 : 0, found.chiefs_place};
     prepare_copies(found, memory);
     if (!file) return std::nullopt;
     CompressionControl& compression = job_->compression();
@@ -148,17 +148,16 @@ class __attribute__((visibility("hidden"))) CheckpointFolder::State {
     std::shared_ptr<CopyFolder> folder;
     if (!found.apart.empty()) {
       copies_ = std::make_shared<CheckpointCopies>(job_->engine(), job_->workers(), job_->new_channel(), found.apart);
-      // A new run has no files yet, so any number that is new will do.
-      const std::uint64_t run = found.worker >= 0 ? found.offer.origin.run : origin_.run;
+      const Offer start = found.worker >= 0 ? found.offer : Offer{.origin = origin_};
       if (found.apart.contains(me))
-        folder = std::make_shared<CopyFolder>(CheckpointFiles(files_.folder(), keep_), run, found.chiefs_place);
+        folder = std::make_shared<CopyFolder>(CheckpointFiles(files_.folder(), keep_), start, found.chiefs_place);
       if (folder || job_->is_chief()) copies_->listen(folder);
       if (job_->is_chief()) job_->saves().add(copies_);
       job_->collectives().barrier();  // No piece may come before its listener.
     }
     if (found.worker < 0) return;
     if (job_->is_chief()) {
-      const LastSaved saved{step, found.offer.origin.run, folder_};
+      const LastSaved saved{step, found.offer.origin.run, origin_.resumes, folder_};
       own_status_page().note_saved(saved);
       if (found.worker == 0) return announce(saved, /*holder_has_it=*/true);
       start_write([this, saved, memory] {
@@ -200,7 +199,7 @@ class __attribute__((visibility("hidden"))) CheckpointFolder::State {
   }
 
   void write_file(Checkpoint checkpoint, std::vector<Checkpoint::Difference> differences, Writing writing) {
-    const LastSaved saved{checkpoint.step, origin_.run, folder_};
+    const LastSaved saved{checkpoint.step, origin_.run, origin_.resumes, folder_};
     checkpoint.differences = std::move(differences);
     const std::string plans = job_->plans().encode(job_->placement(), job_->config());
     const bool has_own_optimizers = job_->is_asynchronous() || job_->compression().current().of_updates();

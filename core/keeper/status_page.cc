@@ -22,6 +22,7 @@ std::optional<std::string> StatusPage::failure_elsewhere() const {
 
 void StatusPage::note_saved(const LastSaved& saved) {
   saved_run_ = saved.run;
+  saved_resumes_ = saved.resumes;
   saved_folder_ = saved.folder;
   saved_step_ = saved.step;  // It is read first.
   has_failed_to_save = false;

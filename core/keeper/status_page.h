@@ -33,7 +33,8 @@ struct RankError {
 /// The checkpoint that a job has read or written last. A step of 0 is none.
 struct LastSaved {
   std::int64_t step = 0;
-  std::uint64_t run = 0;     ///< See runtime/checkpoint/origin.h.
+  std::uint64_t run = 0;  ///< See runtime/checkpoint/origin.h.
+  std::int64_t resumes = 0;
   std::uint32_t folder = 0;  ///< The checksum of its name, since a program may have several.
 
   bool operator==(const LastSaved&) const = default;
@@ -75,7 +76,7 @@ class StatusPage {
 
   /// From the chief.
   void note_saved(const LastSaved& saved);
-  [[nodiscard]] LastSaved last_saved() const { return {saved_step_, saved_run_, saved_folder_}; }
+  [[nodiscard]] LastSaved last_saved() const { return {saved_step_, saved_run_, saved_resumes_, saved_folder_}; }
   std::atomic<bool> has_failed_to_save = false;
   /// From psd_run, before the program starts: what an earlier attempt has saved, and whether that had other hosts.
   LastSaved saved_earlier;
@@ -123,6 +124,7 @@ class StatusPage {
   int culprit_ = -1;
   std::atomic<std::int64_t> saved_step_ = 0;
   std::atomic<std::uint64_t> saved_run_ = 0;
+  std::atomic<std::int64_t> saved_resumes_ = 0;
   std::atomic<std::uint32_t> saved_folder_ = 0;
   std::atomic<bool> has_obstacle_ = false;
   std::array<char, 512> obstacle_{};

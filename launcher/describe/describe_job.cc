@@ -33,14 +33,19 @@ std::string locate(const std::string& path, const Config& config) {
   return full;
 }
 
-void check_tasks(const Rendezvous& rendezvous, Config config, const Recovery& recovery) {
-  const Cluster cluster = cluster_of(rendezvous.tasks, rendezvous.roles);
-  if (recovery.is_elastic()) {  // The chief task starts a server if none is there.
-    check_training(config, cluster.count(Role::worker), /*servers=*/1);
-    config.staleness = 0;
-    config.scheme = Config().scheme;
-  }
-  check_cluster(cluster, config);
+std::optional<Rendezvous> read_tasks(const JobSpec& job, const CommandLine& line, const Environment& environment) {
+  const Config& config = job.config;
+  Config without_needs = config;  // The chief of an elastic job starts a server if that needs one, and has none.
+  without_needs.staleness = 0;
+  without_needs.scheme = Config().scheme;
+  const bool is_elastic = line.recovery.is_elastic();
+  std::optional<Rendezvous> rendezvous = read_rendezvous(
+      line.task, is_elastic && config.servers == 0 ? without_needs : config, job.workload.role_hint(), environment);
+  if (!rendezvous) return rendezvous;
+  const Cluster cluster = cluster_of(rendezvous->tasks, rendezvous->roles);
+  check_cluster(cluster, is_elastic ? without_needs : config);
+  check_training(config, cluster.count(Role::worker), /*servers=*/1);
+  return rendezvous;
 }
 
 /// Host lists and -n come first, then the flags of other sources, and last what a scheduler has left in variables.
@@ -53,10 +58,9 @@ void read_source(JobSpec& job, const CommandLine& line, const Environment& envir
   const std::string hostfile = sources == 0 ? value_of(environment, hostfile_variable) : line.hostfile;
   const std::string tf_config(trim(value_of(environment, "TF_CONFIG")));
   if (line.task.any() || (sources == 0 && !tf_config.empty() && tf_config != "{}")) {
-    job.rendezvous = read_rendezvous(line.task, config, job.workload.role_hint(), environment);
+    job.rendezvous = read_tasks(job, line, environment);
     job.login.by = Login::By::tasks;
     job.cluster = job.rendezvous ? job.rendezvous->cluster() : cluster_of({this_host}, {Role::worker});
-    if (job.rendezvous) check_tasks(*job.rendezvous, config, line.recovery);
   } else if (!hostfile.empty() || (sources == 0 && job.is_in_slurm)) {
     if (hostfile.empty()) job.login.by = Login::By::slurm;
     const Words hosts = hostfile.empty() ? slurm_hosts(environment) : read_hostfile(hostfile);

@@ -21,8 +21,10 @@ struct Node {
   Role role = Role::worker;
   int index = 0;  ///< Among those of its role.
   std::string host;
-  std::string machine = {};  ///< Where several hosts may share one, as tasks do.
+  std::string machine = {};     ///< Where several hosts may share one, as tasks do.
+  std::string first_name = {};  ///< Of its host, if the preflight has put another in its place.
 
+  [[nodiscard]] const std::string& listed_host() const { return first_name.empty() ? host : first_name; }
   [[nodiscard]] bool is_chief() const { return role == Role::worker && index == 0; }
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Node, role, index, host)

@@ -1,6 +1,7 @@
 // A job's whole description: what the user has asked for, and what psd_run has found out about the hosts.
 #pragma once
 
+#include <csignal>
 #include <set>
 #include <string>
 
@@ -13,7 +14,7 @@
 #include "launcher/job/workload.h"
 
 namespace poseidon {
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LastSaved, step, run, folder)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LastSaved, step, run, resumes, folder)
 }  // namespace poseidon
 
 namespace poseidon::launcher {
@@ -35,8 +36,9 @@ struct History {
   int resizes = 0;
   int workers = 0;  ///< Of the last attempt.
   LastSaved saved;
+  bool was_resumable = false;  ///< Whether an attempt has been ready for a resize.
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(History, restarts, resizes, workers, saved)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(History, restarts, resizes, workers, saved, was_resumable)
 
 /// The workers whose output the launcher's terminal gets.
 enum class Shown : std::uint8_t { chief, host, all };
@@ -86,6 +88,11 @@ struct JobSpec {
   [[nodiscard]] bool shows(const Node& node) const {
     return node.role == Role::worker &&
            (node.index == 0 || shown == Shown::all || (shown == Shown::host && node.host == this_host));
+  }
+
+  /// Whether that signal to the launcher makes it leave a job that goes on.
+  [[nodiscard]] bool is_handed_over_on(int signal) const {
+    return signal == SIGTERM && rendezvous && recovery.is_elastic();
   }
 
   [[nodiscard]] bool is_evaluator() const { return login.by == Login::By::tasks && !rendezvous; }

@@ -46,7 +46,7 @@ class Preflight {
       check(std::span(far).subspan(first, std::min(hosts_at_once, far.size() - first)));
     } while ((first += hosts_at_once) < far.size());
 
-    for (Node& node : job_.cluster.ranks) node.host = names_.at(node.host);
+    for (Node& node : job_.cluster.ranks) node.first_name = std::exchange(node.host, names_.at(node.host));
     job_.cluster.master = names_.at(job_.cluster.master);
     job_.subnets.assign(subnets_.begin(), subnets_.end());
     if (cpu_levels_.size() > 1 &&

@@ -78,7 +78,7 @@ class Attempt {
   const RunLog& log_;
   EventReceiver events_;
   Outcome outcome_{job_};
-  StopRequest stop_{job_.recovery.grace_s, events_, outcome_, log_};
+  StopRequest stop_{job_, events_, outcome_, log_};
   Terminal terminal_{job_};
   StandardInput input_;
   int reader_ = 0;  ///< The chief's rank.

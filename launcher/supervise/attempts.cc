@@ -25,7 +25,7 @@ class Attempts {
   JobsEnd run() {
     const int status = run_all();
     starter_.master().close();
-    return {status, history_, resizer_.obstacle().empty()};
+    return {status, history_, !resizer_.is_hopeless()};
   }
 
  private:
@@ -83,10 +83,11 @@ class Attempts {
   }
 
   /// Waits until enough hosts are there.
-  Words gather() {
+  Words gather(Clock::time_point start) {
     Reminder reminder;
-    for (const auto start = Clock::now();; wait_readable(stop_descriptor(), short_tick_s)) {
+    for (;; wait_readable(stop_descriptor(), short_tick_s)) {
       if (stop_signal() != 0) throw Error(stopped_by_signal());
+      roster_.end_attempt();
       look();
       Words hosts = roster_.wanted();
       // Without the chief that has saved last, any host may be the only one that has the checkpoint.
@@ -129,31 +130,36 @@ class Attempts {
   void start() {
     Words hosts;
     current_ = resizer_.take_next(hosts, history_);
-    while (!current_) {
-      hosts = gather();
+    for (const auto since = Clock::now(); !current_;) {
+      hosts = gather(since);
       try {
         JobSpec job = pool_.job_on(hosts, history_);
         job.has_other_hosts = history_.saved.step > 0 && hosts != saving_hosts_;
         current_ = starter_.start(starter_.check(std::move(job)));
         warn_of_absent_hosts();
       } catch (const UnfitHosts& unfit) {
-        if (!leave_out(unfit.problems, hosts)) throw;
+        if (!leave_out(unfit.problems, hosts) || seconds_since(since) > job_.config.stall_timeout_s) throw;
       }
     }
     begin(hosts);
   }
 
-  /// Returns whether the job may start without some of them. At its first start, it does so only without silent ones.
+  /// Returns whether the job may start without some of them. At its first start, its user is told of a mistake at once.
   bool leave_out(const std::vector<HostProblem>& problems, const Words& hosts) {
+    const bool is_first = history_.workers == 0;
     std::set<std::string> left_out;
     for (const auto& [host, text, is_silence] : problems) {
       const bool is_missed = is_silence && pool_.miss(host, text);
       const bool is_optional = is_among(hosts, host) && !roster_.find(host)->candidate.is_needed;
-      if (!(is_missed || (is_optional && history_.workers > 0)) || !left_out.insert(host).second) continue;
+      if (!(is_missed || (is_optional && (is_silence || !is_first))) || !left_out.insert(host).second) continue;
       if (is_optional) roster_.set_back(host, text);
       if (!is_missed) log_.say(fmt::format("{} waits: {}", roster_.names_of({host}), text));
     }
-    return !left_out.empty();
+    Words others;
+    for (const Roster::Entry& entry : roster_.entries()) {
+      if (!left_out.contains(entry.candidate.host)) others.push_back(entry.candidate.host);
+    }
+    return !left_out.empty() && (!is_first || job_.rendezvous || roster_.are_enough(others));
   }
 
   void warn_of_absent_hosts() const {
@@ -213,7 +219,7 @@ class Attempts {
     history_.saved = current_->outcome().saved();
     if (!current_->outcome().has_checkpoint()) return;
     saving_hosts_ = hosts_;
-    saving_chief_ = current_->job().cluster.chiefs_host();
+    saving_chief_ = std::ranges::find_if(current_->job().cluster.ranks, &Node::is_chief)->listed_host();
   }
 
   void clean_up() {
@@ -229,7 +235,7 @@ class Attempts {
     const std::optional<Failure> failure = current_->failure();
     if (newcomers_.empty() || current_->outcome().has_stepped() || !failure) return false;
     const int rank = failure->failed_rank;
-    const std::string culprit = rank >= 0 ? current_->job().cluster.ranks.at(rank).host : "";
+    const std::string culprit = rank >= 0 ? current_->job().cluster.ranks.at(rank).listed_host() : "";
     const Words blamed = is_among(newcomers_, culprit) ? Words{culprit} : newcomers_;
     Words left = roster_.members();
     std::erase_if(left, [&](const std::string& host) { return is_among(blamed, host); });

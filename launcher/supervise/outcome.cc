@@ -50,7 +50,7 @@ void Outcome::note(const Json& event) {
     rank.stopped = true;
     if (!failure()) note_sign(Sign::stop, rank);
   } else if (kind == "signal") {
-    if (!failure()) signalled_hosts_.insert(rank.node.host);
+    if (!failure()) signalled_hosts_.insert(rank.node.listed_host());
     if (ranks_signal_.number == 0 && !failure()) ranks_signal_ = {event.at("signal"), name(rank)};
   } else if (kind == "asked") {
     rank.has_answered = true;
@@ -155,14 +155,15 @@ Words Outcome::missing_hosts() const {
 Words Outcome::lost_hosts() const {
   Cluster lost;
   for (const auto& [sign, rank] : signs_) {
-    if (sign == Sign::loss) lost.ranks.push_back(rank->node);
+    if (sign == Sign::loss) lost.ranks.push_back({.host = rank->node.listed_host()});
   }
   return lost.rank_hosts();
 }
 
 std::multimap<std::string, std::string> Outcome::aliases() const {
   std::multimap<std::string, std::string> found;
-  for (const Rank& rank : ranks_) found.insert({{rank.hostname, rank.node.host}, {rank.address, rank.node.host}});
+  for (const Rank& rank : ranks_)
+    found.insert({{rank.hostname, rank.node.listed_host()}, {rank.address, rank.node.listed_host()}});
   return found;
 }
 

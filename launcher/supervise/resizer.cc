@@ -28,26 +28,27 @@ bool Resizer::are_willing(const Words& hosts) const {
   });
 }
 
-void Resizer::judge(const Attempt& current) {
+void Resizer::judge(const Attempt& current, History& history) {
   if (current.is_pausing() || stop_signal() != 0) return;
   const auto& [cause, is_certain] = current.outcome().obstacle();
-  has_been_resumable_ |= cause.empty();
-  const bool is_overdue = urgent_since_ && seconds_since(*urgent_since_) > recovery_.grace_s / 2.0;
-  const bool has_started = current.outcome().has_stepped() || current.age_s() > program_start_s || is_overdue;
-  const bool is_known = is_certain || (has_started && !has_been_resumable_);
+  history.was_resumable |= cause.empty();
+  const bool is_overdue = urgent_since_ && seconds_since(*urgent_since_) > recovery_.grace_s;
+  is_hopeless_ = is_certain || (!history.was_resumable && (current.outcome().has_stepped() || is_overdue));
+  const bool is_known = is_hopeless_ || (!history.was_resumable && current.age_s() > program_start_s);
   obstacle_ = is_known ? "the job cannot resume with other hosts, since " + cause : "";
 }
 
 void Resizer::name_heir(Attempt& current) const {
-  const bool hands_over = stop_signal() == SIGTERM && current.job().rendezvous && recovery_.is_elastic();
+  const bool hands_over = current.job().is_handed_over_on(stop_signal());
   if (stop_signal() != 0 && !hands_over) return;
   for (const Node& node : current.job().cluster.ranks) {
-    if (node.role != Role::worker || !are_willing({node.host}) || (hands_over && node.host == this_host)) continue;
+    if (node.role != Role::worker || !are_willing({node.listed_host()}) || (hands_over && node.host == this_host))
+      continue;
     return current.name_heir(node.index);
   }
 }
 
-void Resizer::tend(Attempt& current, const History& history) {
+void Resizer::tend(Attempt& current, History& history) {
   const bool has_signal = recovery_.is_elastic() && !current.outcome().signalled_hosts().empty();
   if (has_signal) {
     for (const std::string& host : current.outcome().signalled_hosts()) roster_.note_signal(host);
@@ -62,12 +63,12 @@ void Resizer::tend(Attempt& current, const History& history) {
     is_failing |= entry.candidate.presence == Presence::absent && !current.has_paused();
   }
   if (is_urgent && !urgent_since_) urgent_since_ = Clock::now();
-  judge(current);
+  judge(current, history);
   if (is_urgent || current.is_pausing() || stop_signal() != 0) name_heir(current);
   tend_next(/*is_needless=*/is_failing || stop_signal() != 0 || !obstacle_.empty());
   if (is_failing || stop_signal() != 0) return;
   if (!obstacle_.empty()) {
-    if (!is_urgent || has_signal) return;
+    if (!is_urgent || has_signal || !is_hopeless_) return;
     log_.say(fmt::format("the whole job stops, and not just the task that got the signal: {}", obstacle_));
     return note_tasks_signal(SIGTERM);
   }
@@ -75,7 +76,7 @@ void Resizer::tend(Attempt& current, const History& history) {
 
   if (check_.valid() && check_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) end_check();
   const Words wanted = roster_.wanted();
-  const bool may_pause = has_leaver ? has_been_resumable_ || has_signal : current.outcome().obstacle().cause.empty();
+  const bool may_pause = has_leaver ? history.was_resumable || has_signal : current.outcome().obstacle().cause.empty();
   if (!may_pause) return;
   const bool is_due = has_leaver || (wanted != roster_.members() && roster_.has_settled());
   const bool can_prepare = roster_.are_enough(wanted) && !has_given_up_;
@@ -115,7 +116,7 @@ void Resizer::tend_next(bool is_needless) {
       const std::string cause = failure ? failure->cause : "its ranks have ended before their start";
       std::map<std::string, std::string> culprits;
       if (failure && failure->failed_rank >= 0)
-        culprits[next_->job().cluster.ranks.at(failure->failed_rank).host] = cause;
+        culprits[next_->job().cluster.ranks.at(failure->failed_rank).listed_host()] = cause;
       give_up(culprits, cause);
     }
     next_->abandon();

@@ -19,16 +19,18 @@ class Resizer {
   /// Whether `tend` should be called very soon.
   [[nodiscard]] bool is_checking() const { return check_.valid(); }
   /// Call it often, after the roster has seen the pool.
-  void tend(Attempt& current, const History& history);
+  void tend(Attempt& current, History& history);
   /// Why the job is known to be unable to resize, or nothing.
   [[nodiscard]] const std::string& obstacle() const { return obstacle_; }
+  /// Whether that is more than a slow start.
+  [[nodiscard]] bool is_hopeless() const { return is_hopeless_; }
 
   /// After a pause: the attempt that has been prepared, if it is still good, and its hosts.
   std::unique_ptr<Attempt> take_next(Words& hosts, const History& history);
   void cancel();
 
  private:
-  void judge(const Attempt& current);
+  void judge(const Attempt& current, History& history);
   void name_heir(Attempt& current) const;
   void tend_next(bool is_needless);
   void begin_check(const Words& hosts, const History& history);
@@ -44,7 +46,7 @@ class Resizer {
   Roster& roster_;
   const RunLog& log_;
   std::string obstacle_;
-  bool has_been_resumable_ = false;
+  bool is_hopeless_ = false;
   /// From when a member has had to leave, and not just been dropped.
   std::optional<Clock::time_point> urgent_since_;
   Words hosts_;  ///< Of the check, or the next attempt.

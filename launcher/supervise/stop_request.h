@@ -17,8 +17,8 @@ namespace poseidon::launcher {
 
 class StopRequest {
  public:
-  StopRequest(int grace_s, EventReceiver& events, const Outcome& outcome, const RunLog& log)
-      : grace_s_(grace_s), events_(events), outcome_(outcome), log_(log) {}
+  StopRequest(const JobSpec& job, EventReceiver& events, const Outcome& outcome, const RunLog& log)
+      : job_(job), grace_s_(job.recovery.grace_s), events_(events), outcome_(outcome), log_(log) {}
 
   /// Call it often. Returns whether the job must now be ended by force.
   bool pursue() {
@@ -36,7 +36,9 @@ class StopRequest {
     if (outcome_.workers_have_ended()) return false;
     const double waited_s = seconds_since(*asked_at_);
     const bool knows_all = waited_s > signal_spread_s && (outcome_.all_answered() || waited_s > answer_s);
-    if (knows_all && !outcome_.heeds_stop() && !had_failed_ && !std::exchange(has_passed_signal_, true)) {
+    // One that is still starting must resume first, since the checkpoint may be on this host alone.
+    const bool will_heed = job_.is_handed_over_on(stop_signal()) && job_.history.was_resumable;
+    if (knows_all && !will_heed && !outcome_.heeds_stop() && !had_failed_ && !std::exchange(has_passed_signal_, true)) {
       events_.order({{"order", "signal"}, {"signal", signal() == SIGINT ? SIGINT : SIGTERM}});
     }
     if (is_stop_urgent()) {
@@ -82,6 +84,7 @@ class StopRequest {
   }
 
  private:
+  const JobSpec& job_;
   int grace_s_;
   EventReceiver& events_;
   const Outcome& outcome_;

@@ -93,15 +93,16 @@ class OwnTask {
     try {
       TaskPool pool(led_, *server_, client_, seat_, log_);
       const auto [status, history, can_resume] = run_attempts(led_, environment_, pool, log_);
-      const bool leaves =
-          stop_signal() == SIGTERM && led_.recovery.is_elastic() && can_resume && status != EXIT_SUCCESS;
+      const bool leaves = led_.is_handed_over_on(stop_signal()) && can_resume && status != EXIT_SUCCESS;
       if (!leaves || !pool.hand_over(history)) pool.end(status);
       return status;
     } catch (const Superseded& superseded) {
       chief_ = std::move(*superseded.chief);
     }
     known_ = server_->succession();
-    is_home_ ? server_->step_down() : server_.reset();
+    server_->step_down();
+    if (!is_home_) server_.reset();
+    end_descendants(/*grace_s=*/2);
     return std::nullopt;
   }
 

@@ -40,6 +40,11 @@ class LoginServer {
       const bool is_behind = show_output();
       for (const Json& order : chief_.take()) {
         if (order.contains("end")) return end(order.at("end"), order.at("why"));
+        if (order.contains("moved")) {
+          known_.learn(order.at("moved"));
+          end(EXIT_FAILURE, "another task leads the job");
+          return std::nullopt;
+        }
         obey(order);
       }
       if (chief_.ended()) return outlast_chief();

@@ -103,17 +103,21 @@ std::optional<TlsConnection> RendezvousClient::try_to_join(Succession& known, co
     const std::vector<Endpoint> addresses = addresses_in(seat.address);
     if (auto chief = call_each(addresses)) return chief;
     const auto refuses = [&](const Endpoint& address) { return is_refused[address.address()]; };
-    if (is_chiefs && known.term == asked.term && !addresses.empty() && std::ranges::all_of(addresses, refuses))
+    // Later, it may be that this task has been cut off while the job has ended.
+    constexpr double fresh_s = 5;
+    if (is_chiefs && known.term == asked.term && seconds_since(chief_lost_at_) < fresh_s && !addresses.empty() &&
+        std::ranges::all_of(addresses, refuses))
       known.chief_is_dead = true;
   }
   return std::nullopt;
 }
 
-std::optional<TlsConnection> RendezvousClient::join(Succession& known) const {
+std::optional<TlsConnection> RendezvousClient::join(Succession& known) {
   constexpr double retry_s = 0.25;
   constexpr double turn_s = 3;  // For each seat before this task's.
   Reminder reminder;
-  for (const auto start = Clock::now(); stop_signal() == 0; wait_readable(stop_descriptor(), retry_s)) {
+  for (const auto start = chief_lost_at_ = Clock::now(); stop_signal() == 0;
+       wait_readable(stop_descriptor(), retry_s)) {
     std::string obstacle;
     if (std::optional<TlsConnection> joined = try_to_join(known, std::nullopt, obstacle)) return joined;
     const std::ptrdiff_t place = known.place_of(seat_.task);
@@ -131,12 +135,14 @@ std::optional<TlsConnection> RendezvousClient::join(Succession& known) const {
   throw Error(stopped_by_signal());
 }
 
-void RendezvousClient::announce(Succession known) const {
+void RendezvousClient::announce(Succession& known, const RendezvousFile& former) const {
   Json message = hello(known);
   message["announces"] = true;
   std::string obstacle;
   bool is_refused = false;
-  for (const Endpoint& address : meetings_addresses(obstacle)) call(address, message, known, obstacle, is_refused);
+  for (const std::vector<Endpoint>& addresses : {meetings_addresses(obstacle), addresses_in(former)}) {
+    for (const Endpoint& address : addresses) call(address, message, known, obstacle, is_refused);
+  }
 }
 
 }  // namespace poseidon::launcher

@@ -18,12 +18,12 @@ class RendezvousClient {
 
   /// Calls until a chief has let this task in. Returns nothing when it is this task's turn to stand. Throws if the
   /// chief refuses, or at the deadline.
-  std::optional<TlsConnection> join(Succession& known) const;
+  std::optional<TlsConnection> join(Succession& known);
   /// Calls once wherever a chief may be. A task that stands, or leads, gives its `standing`.
   std::optional<TlsConnection> try_to_join(Succession& known, const std::optional<Standing>& standing,
                                            std::string& obstacle) const;
-  /// Tells whoever listens at the meeting's address where the job has moved.
-  void announce(Succession known) const;
+  /// Tells whoever listens at the meeting, or at a `former` chief's seat, that this task leads. It may learn otherwise.
+  void announce(Succession& known, const RendezvousFile& former) const;
 
  private:
   [[nodiscard]] std::vector<Endpoint> meetings_addresses(std::string& obstacle) const;
@@ -36,6 +36,7 @@ class RendezvousClient {
   const RendezvousToken& token_;
   const Seat& seat_;
   const RunLog& log_;
+  Clock::time_point chief_lost_at_;
 };
 
 /// Takes part in the job, and shows its rank's output. Returns the job's status, or nothing if the job outlasts this

@@ -171,6 +171,7 @@ void RendezvousServer::step_down() {
   has_stepped_down_ = true;
   leads_ = false;
   for (Caller& caller : callers_) {
+    if (caller.task) caller.connection.send({{"moved", succession_}});
     caller.task.reset();
     caller.connection.close();
   }

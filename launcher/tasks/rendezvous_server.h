@@ -2,7 +2,7 @@
 //   task    With the rendezvous's `summary`, its `seat`, the `succession` that it knows, and perhaps its `rank`, its
 //           `workers` and its `standing`. It gets `refused`; or a `succession` if it must look elsewhere; or else
 //           `say`. Then come more of those two, the names of its `logs` before each attempt, and at last `end` with a
-//           status. It may send a `signal`, and then `urgent`
+//           status, or `moved` with a later succession. It may send a `signal`, and then `urgent`
 //   chief   The same, but it only `announces` that it leads the job
 //   login   With a `host` and a `run` line for the shell. It stands in for ssh: see launcher/tasks/login_relay.cc
 // The messages of a login carry its `id` between the chief and the task.

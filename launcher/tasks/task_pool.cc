@@ -37,15 +37,17 @@ std::vector<Candidate> TaskPool::look() {
   return candidates;
 }
 
-/// Those who come later know only the meeting.
+/// Those who come later know only the meeting. And a chief that has been cut off may still be leading a job of its own.
 void TaskPool::announce() {
   if (term_ == 0 || seconds_since(announced_at_) < announcement_interval_s || !server_.leads()) return;
   announced_at_ = Clock::now();
   if (announcement_.valid() && announcement_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return;
-  if (rendezvous_.address && rendezvous_.address->port == server_.port()) return;
-  announcement_ = std::async(std::launch::async, [this, succession = server_.succession()] {
-    if (rendezvous_.address) return client_.announce(succession);
-    if (RendezvousFile::read(rendezvous_.folder) != seat_.address) seat_.address.post(rendezvous_.folder);
+  if (rendezvous_.address && term_ == 1) return;
+  announcement_ = std::async(std::launch::async, [this, known = server_.succession(), former = former_]() mutable {
+    client_.announce(known, former);
+    server_.learn(known);
+    if (!rendezvous_.address && server_.leads() && RendezvousFile::read(rendezvous_.folder) != seat_.address)
+      seat_.address.post(rendezvous_.folder);
   });
 }
 
@@ -76,6 +78,7 @@ std::string TaskPool::obstacle_to_start(bool are_enough, History& history) {
 
   if (known.term > 0) {
     history = known.history;
+    former_ = known.chief_has_left || known.chief_is_dead ? RendezvousFile() : known.seats[0].address;
     history.restarts += int{!known.chief_has_left};
     log_.say(fmt::format("{} leads the job from now on", rendezvous_.tasks[rendezvous_.me]));
   }
@@ -126,6 +129,7 @@ Succession TaskPool::succession_now(const History& history) const {
 
 void TaskPool::follow(const Words& hosts, const History& history) {
   if (term_ == 0) return;
+  if (!server_.leads() && seconds_since(searched_at_) > search_interval_s) look_for_chief();
   members_ = hosts;
   Json state{hosts, history.restarts, history.resizes, history.saved.run, history.saved.step > 0};
   for (const auto& [rank, task] : tasks_) state.push_back({task.seat.task, task.is_leaving});

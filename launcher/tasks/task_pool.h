@@ -50,7 +50,8 @@ class TaskPool final : public Pool {
   std::map<std::size_t, RendezvousServer::Task> tasks_;  ///< At the last look.
   Words members_;
   bool has_started_ = false;
-  int term_ = 0;  ///< This task's own.
+  int term_ = 0;           ///< This task's own.
+  RendezvousFile former_;  ///< The seat of the chief before, if that may still be alive.
   Json published_;
   Clock::time_point published_at_;
   Clock::time_point searched_at_;

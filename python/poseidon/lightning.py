@@ -28,7 +28,7 @@ class Checkpoint(lightning.Callback):  # type: ignore[misc]
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._step = trainer.global_step
         self._interval = Interval(communicator(), self._step, None, self._every_seconds)
-        library.begin_training(self._step)
+        library.begin_training(self._step, self.path.exists())
 
     def on_train_batch_end(self, trainer: Any, *others: Any) -> None:
         if trainer.global_step == self._step:  # The gradients are being accumulated.

@@ -7,10 +7,12 @@ from typing import Any
 
 import transformers
 
-from poseidon._native import forbid_resize
+from poseidon._native import Error, forbid_resize
 from poseidon.torch._checkpoint import library
 
 __all__ = ["Checkpoint"]
+
+_MISCOUNTS = "would miscount its epochs with another number of workers"
 
 
 class Checkpoint(transformers.TrainerCallback):  # type: ignore[misc]
@@ -22,7 +24,12 @@ class Checkpoint(transformers.TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if args.save_only_model:
             forbid_resize("the Trainer has `save_only_model`, and would lose its optimizer")
-        library.begin_training(state.global_step)
+        if args.max_steps <= 0:
+            forbid_resize(f"the Trainer {_MISCOUNTS}; give it `max_steps`")
+            steps_per_epoch = state.max_steps / args.num_train_epochs
+            if abs((state.epoch or 0) * steps_per_epoch - state.global_step) > 2:
+                raise Error(f"the checkpoint has other batches, and the Trainer {_MISCOUNTS}; give it `max_steps`")
+        library.begin_training(state.global_step, _newest_in(Path(args.output_dir)) is not None)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         self._is_stopping = not control.should_training_stop and library.should_stop()

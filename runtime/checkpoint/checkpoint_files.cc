@@ -75,10 +75,10 @@ bool CheckpointFiles::read(std::int64_t step, Buffer& bytes) try {
   return false;
 }
 
-void CheckpointFiles::make_way_for(std::uint64_t run, std::uint32_t chiefs_place) try {
+void CheckpointFiles::make_way_for(const Offer& start, std::optional<std::uint32_t> chiefs_place) try {
   const Offer found = newest();
-  if (!found.has_file() || found.origin.run == run) return;
   const bool are_copies = found.origin.place == chiefs_place;
+  if (!found.has_file() || (found.origin.run == start.origin.run && !(are_copies && found.step > start.step))) return;
   const fs::path aside = folder_ / (are_copies ? "earlier-copies" : fmt::format("run-{:016x}", found.origin.run));
   if (are_copies) fs::remove_all(aside);
   fs::create_directory(aside);

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -29,9 +30,10 @@ class CheckpointFiles {
   Offer newest();
   /// Returns whether it is whole.
   bool read(std::int64_t step, Buffer& bytes);
-  /// For a folder that gets a run's checkpoints from another host. Those of another run move into a folder within it.
-  /// There they stay, unless they are copies from `chiefs_place`: those make way for the next such copies.
-  void make_way_for(std::uint64_t run, std::uint32_t chiefs_place);
+  /// For a folder that gets a run's checkpoints from another host, from `start` on. Those of another run move into a
+  /// folder within it, and stay there. Copies from `chiefs_place` that the chief has no more move too, but make way for
+  /// the next such copies.
+  void make_way_for(const Offer& start, std::optional<std::uint32_t> chiefs_place);
 
   /// Afterwards the folder has this one as its newest, and `keep` in all. Damaged ones get ".damaged" after their
   /// names. Throws SaveFailed.

@@ -14,13 +14,15 @@ namespace {
 constexpr Priority copy_priority = std::numeric_limits<Priority>::max();
 /// Each piece costs two round trips.
 constexpr std::uint64_t copy_piece_bytes = 8 * mebibyte;
+/// The chief's own disk has the checkpoint by then, and whoever has asked for the stop will not wait for long.
+constexpr double copy_at_stop_s = 10;
 
 }  // namespace
 
 void CopyFolder::take() {
   if (is_taken_) return;
   files_.take(std::chrono::seconds(2));
-  files_.make_way_for(run_, chiefs_place_);
+  files_.make_way_for(start_, chiefs_place_);
   is_taken_ = true;
 }
 
@@ -71,16 +73,19 @@ void CheckpointCopies::start_sending(std::shared_ptr<File> file) {
 
 void CheckpointCopies::finish() try {
   if (!engine_.runs_tasks()) return;
+  is_finishing_ = true;
   start_sending(nullptr);  // An heir may have been named since the last save.
   engine_.wait([this] { return started_ == 0; }, {channel_, [] { return "the checkpoint's copy"; }});
 } catch (const JobFailed&) {
   return;  // Closing the session throws it again.
 }
 
-int CheckpointCopies::target() const {
+int CheckpointCopies::target() {
   const StatusPage& page = own_status_page();
-  if (page.heir() < 0 || !page.has_seen_stop) return holder_;
-  return apart_.contains(page.heir()) ? page.heir() : 0;  // The resume that follows makes the next copy.
+  if (!is_finishing_ || !page.stop_is_requested) return holder_;
+  if (apart_.contains(page.heir())) return page.heir();
+  if (!stopping_since_) stopping_since_ = Clock::now();
+  return seconds_since(*stopping_since_) < copy_at_stop_s ? holder_ : 0;
 }
 
 Task CheckpointCopies::send_while_due(std::shared_ptr<File> file) {
@@ -91,6 +96,8 @@ Task CheckpointCopies::send_while_due(std::shared_ptr<File> file) {
       co_await sent;
     }
     is_sending_ = false;
+    if (newest_ && target() == 0 && newest_->sent_to.insert(holder_).second)
+      log_line(fmt::format("warning: step {} has no copy on a second host, since that took too long", newest_->step));
   }
   --started_;
 }
@@ -102,7 +109,7 @@ Task CheckpointCopies::send_file(std::shared_ptr<File> file, int worker) {
   file->stream.clear();
   file->stream.seekg(0);
   for (std::uint64_t offset = 0; offset < file->size_bytes && answer_.empty(); offset += copy_piece_bytes) {
-    if (worker != target()) co_return;
+    if (worker != target() || (is_finishing_ && file != newest_)) co_return;
     const Bytes bytes = piece_.resize(std::min(copy_piece_bytes, file->size_bytes - offset));
     Task read = transport.executor().run_aside(
         [&] { file->stream.read(reinterpret_cast<char*>(bytes.data()), std::ssize(bytes)); });

@@ -20,8 +20,8 @@ namespace poseidon {
 /// The folder of a worker that is apart. It is left alone until a copy comes. Any thread may call.
 class CopyFolder {
  public:
-  CopyFolder(CheckpointFiles files, std::uint64_t run, std::uint32_t chiefs_place)
-      : files_(std::move(files)), run_(run), chiefs_place_(chiefs_place) {}
+  CopyFolder(CheckpointFiles files, const Offer& start, std::uint32_t chiefs_place)
+      : files_(std::move(files)), start_(start), chiefs_place_(chiefs_place) {}
 
   /// Writes the checkpoint that the job has resumed from, unless a later one has come. These two throw Error.
   void keep_resumed(std::int64_t step, ConstBytes bytes);
@@ -32,7 +32,7 @@ class CopyFolder {
 
   std::mutex mutex_;
   CheckpointFiles files_;
-  std::uint64_t run_;
+  Offer start_;
   std::uint32_t chiefs_place_;
   bool is_taken_ = false;
 };
@@ -48,7 +48,8 @@ class CheckpointCopies : public std::enable_shared_from_this<CheckpointCopies> {
 
   /// For any of the chief's threads. The file may be removed at once.
   void send(std::int64_t step, const std::filesystem::path& path, bool holder_has_it);
-  /// Returns when the newest has arrived where it must, or the job has failed.
+  /// Returns when the newest has arrived, or the job has failed. A job that has been asked to stop waits only for a
+  /// while, unless the chief is leaving it.
   void finish();
 
  private:
@@ -70,7 +71,7 @@ class CheckpointCopies : public std::enable_shared_from_this<CheckpointCopies> {
 
   void start_sending(std::shared_ptr<File> file);
   /// The worker that shall have the newest checkpoint, or 0 for none.
-  [[nodiscard]] int target() const;
+  int target();
   Task send_while_due(std::shared_ptr<File> file);
   Task send_file(std::shared_ptr<File> file, int worker);
   Task receive(std::shared_ptr<CopyFolder> folder, Piece piece);
@@ -81,6 +82,7 @@ class CheckpointCopies : public std::enable_shared_from_this<CheckpointCopies> {
   std::set<int> apart_;
   int holder_;
   std::atomic<int> started_ = 0;  ///< The tasks that have yet to end.
+  std::atomic<bool> is_finishing_ = false;
 
   // For the engine's tasks and listeners.
   std::shared_ptr<File> newest_;
@@ -90,6 +92,7 @@ class CheckpointCopies : public std::enable_shared_from_this<CheckpointCopies> {
   Latch answered_;
   std::string answer_;
   bool has_warned_ = false;
+  std::optional<Clock::time_point> stopping_since_;
 };
 
 }  // namespace poseidon

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
 
 #include "core/base/hostname.h"
@@ -65,6 +66,7 @@ class CheckpointSearch {
       bytes.resize(size_bytes);
     }
     explain(found);
+    found.resumes = std::max(found.offer.origin.resumes, chiefs_.is_same_folder ? chiefs_.expected.resumes : 0);
     if (found.worker >= 0)
       job_.collectives().copy_from(found.worker, host_device(), std::array{bytes.bytes()}, "the checkpoint");
     return found;
@@ -117,7 +119,7 @@ class CheckpointSearch {
       throw Error(
           fmt::format("every checkpoint in {} is damaged; restore one, or move them away to start anew", chiefs_.path));
     }
-    if (found.worker < 0 && expected > 0 && (chiefs_.is_same_folder || chiefs_.has_other_hosts)) {
+    if (found.worker < 0 && expected > 0 && chiefs_.is_same_folder) {
       throw Error(
           fmt::format("this job has saved step {}, but no worker's host has a checkpoint of it in {}, and it does not "
                       "start over. Bring back a host that has one",
@@ -132,9 +134,11 @@ class CheckpointSearch {
                            found.offer.step));
     }
     if (source_.overruled) {
-      log_line(fmt::format("warning: step {} is gone from {}, so the job {}. To go on from it, fetch the copy of {}",
-                           offers_[*source_.overruled].step, chiefs_.path,
-                           found.worker < 0 ? "starts anew" : "goes back", job_.worker_name(*source_.overruled)));
+      log_line(
+          fmt::format("warning: step {} is gone from {}, so the job {}. {} has a copy, which it will move to "
+                      "earlier-copies/ in its folder",
+                      offers_[*source_.overruled].step, chiefs_.path, found.worker < 0 ? "starts anew" : "goes back",
+                      job_.worker_name(*source_.overruled)));
     }
   }
 

@@ -18,6 +18,8 @@ struct FoundCheckpoint {
   Offer offer;
   std::string path;
   std::uint32_t chiefs_place = 0;
+  /// The most that the run is known to have had. Those of a past that is out of reach count too.
+  std::int64_t resumes = 0;
   std::set<int> apart;  ///< See runtime/checkpoint/copies.h.
 };
 

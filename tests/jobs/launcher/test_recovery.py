@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 
 import pytest
@@ -57,19 +58,26 @@ def test_the_grace_time_ends_and_a_stopped_job_is_not_restarted(here):
     job.assert_nothing_survives()
 
 
-def test_a_stopped_job_resumes_exactly_with_the_file_on_the_chiefs_disk_only(hosts):
+def test_a_stopped_job_resumes_exactly_with_no_shared_disk(hosts):
     site = hosts(2)
     config, folder = site.config([1, 0], [0], scheme="sfb"), site.lab.private / "saved"
     job = site.start(*config, *psd_worker(site, folder, "--max_steps", 10**9, "--checkpoint_seconds", 0.05))
     job.wait_for("epoch").signal_all(signal.SIGTERM)
     assert job.status == -signal.SIGTERM
     step = int(re.fullmatch(r".*run it again to resume from step (\d+)", job.last_line)[1])
-    assert not site.lab.path(0, folder).exists()
+    original, copy = (site.lab.path(host, folder / f"step-{step:09}.safetensors") for host in (1, 0))
+    assert copy.read_bytes() == original.read_bytes()
     assert not (site.folder / "report.json").exists()
     assert f"resumed from step {step} " in site.run(*config, *psd_worker(site, folder, "--max_steps", step + 9)).stdout
     resumed = report(site)
     site.run(*config, *psd_worker(site, "other", "--max_steps", step + 9))
     assert resumed["checksums"] == report(site)["checksums"]
+
+    shutil.rmtree(original.parent)
+    job = site.run(*config, *psd_worker(site, folder, "--max_steps", 1))
+    assert f"step {step + 9} is gone from {folder}, so the job starts anew" in job.stderr
+    assert [path.name for path in copy.parent.glob("step-*")] == ["step-000000001.safetensors"]
+    assert (copy.parent / "earlier-copies" / copy.name).exists()
 
 
 def test_a_signal_to_one_rank_saves_and_then_counts_as_a_failure(here):
@@ -124,22 +132,23 @@ def test_it_goes_on_without_the_chiefs_host_and_takes_it_back(hosts):
     job = lose_the_chief(site, "shared", "--max_restarts", 20, "--min_workers", 2)
     job.wait_for("going on without 10.77.0.11").wait_for("2 workers and 1 server on 1 host").wait_for("resumed from")
     site.lab.reconnect(1)
-    os.kill(next(pid for pid, name in site.lab.programs(0).items() if name == "ps_server"), signal.SIGKILL)
     wait_until(lambda: job.stdout.count("batch 4 x 3 workers") == 2, job.__repr__)
     job.launcher.terminate()
     assert job.status == -signal.SIGTERM
     job.assert_nothing_survives()
 
 
-def test_a_new_chief_without_the_checkpoint_does_not_start_over(hosts):
-    site = hosts(2)
-    job = lose_the_chief(site, site.lab.private / "saved", "--max_restarts", 1, "--min_workers", 1)
+def test_a_job_that_has_lost_its_checkpoints_does_not_start_over(here):
+    script = here.script("train", 'rm -rf saved; exec "$@"')
+    job = here.start("-n", 1, "--max_restarts", 1, "--", script, *psd_worker(here, "saved", *FOR_EVER)[1:])
+    wait_until(lambda: "has a checkpoint" in job.wait_for("epoch").__repr__(), job.__repr__)
+    os.kill(job.process("psd_worker"), signal.SIGKILL)
     assert job.status == 1
-    assert job.last_line.endswith("keep the checkpoints on shared storage"), job
+    assert job.last_line.endswith("and it does not start over. Bring back a host that has one"), job
 
 
 def test_too_few_workers_are_left(hosts):
-    job = lose_the_chief(hosts(2), "shared", "--max_restarts", 1, "--min_workers", 3)
+    job = lose_the_chief(hosts(2), "shared", "--max_restarts", 1, "--min_workers", 3, "--stall_timeout", 15)
     assert job.status == 1
     assert job.last_line.endswith("That leaves 2 workers, and --min_workers is 3"), job
 
@@ -147,7 +156,6 @@ def test_too_few_workers_are_left(hosts):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--min_workers", 1], "it needs --max_restarts"),
         (["--max_restarts", 1, "--min_workers", 3], "--min_workers is 3, but the job has 2 workers"),
         (["--max_restarts", "many"], "must be a whole number from 0"),
         (["--staleness", 2], "'staleness' needs a server"),

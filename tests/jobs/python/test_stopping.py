@@ -106,7 +106,8 @@ def test_a_checkpoint_is_saved_when_the_loaders_get_the_signal_too(here):
     job = here.start("-n", 2, "--", "python", "-c", WITH_LOADERS).wait_for("step 2")
     job.signal_all(signal.SIGTERM)
     assert job.status == -signal.SIGTERM, job
-    step = job.stdout.split()[-1]
+    step = job.stdout.splitlines()[-2].split()[-1]
+    assert job.stdout.endswith(f"stopped after step {step}, which is saved\n")
     assert job.last_line == f"psd_run: stopped by SIGTERM, and saved; run it again to resume from step {step}", job
     assert [path.name for path in here.folder.glob("saved/step-*")] == [f"step-{int(step):09}.safetensors"]
     job.assert_nothing_survives()

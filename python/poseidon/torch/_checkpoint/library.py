@@ -12,7 +12,7 @@ from poseidon.torch._step.reducer import reducer
 
 
 def choose_checkpoint(folder: Path, newest: Path | None, given: object) -> object:
-    """A collective. What to resume from: the `newest` in the folder, unless the job starts from a `given` one."""
+    """A collective. What to resume from: the `newest` in the folder, or else the one that the script has `given`."""
     expected_step = _native.declare_resumable()
     comm = communicator()
     everyones = comm.allgather("the search for a checkpoint", (newest and newest.name, expected_step))
@@ -26,12 +26,14 @@ def choose_checkpoint(folder: Path, newest: Path | None, given: object) -> objec
         raise Error(
             f"this job has saved step {expected_step}, but {folder} has no checkpoint, and it does not start over"
         )
-    return str(newest) if newest and (expected_step or given in (None, False, True)) else given
+    if newest and given and Path(str(given)) != newest:
+        comm.warn(f"the job goes on from {newest}, and not from {given}; to start from that, use an empty folder")
+    return str(newest) if newest else given
 
 
-def begin_training(step: int) -> None:
+def begin_training(step: int, has_own_checkpoint: bool) -> None:
     _native.intercept_stop_signal(signal.SIGTERM)  # The library may have set a handler, which would not save.
-    if step > 0:
+    if has_own_checkpoint:
         note_saved(step)
 
 

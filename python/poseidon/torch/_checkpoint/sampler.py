@@ -9,6 +9,8 @@ from poseidon._native import Error
 from poseidon._order import Order
 from poseidon._start import communicator
 
+_MOST_READ_AHEAD = 1000
+
 
 class ElasticSampler(Sampler[list[int]]):
     """Deals out each sample once in each of the `epochs`, whatever the resizes. It is a `batch_sampler`.
@@ -26,6 +28,7 @@ class ElasticSampler(Sampler[list[int]]):
         self._sharers = 1 if self._comm.is_asynchronous else self._comm.size  # Under staleness, a step is one worker's.
         self._combined_batch = batch_size * self._sharers
         self._first_step, self._taken_before = self._comm.global_step, 0
+        self._read_step = 0
 
     @property
     def last_step(self) -> int:
@@ -55,7 +58,8 @@ class ElasticSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         if not self._comm.is_asynchronous:
-            yield from (self[step] for step in range(self._comm.global_step, self.last_step))
+            for self._read_step in range(self._comm.global_step, self.last_step):
+                yield self[self._read_step]
             return
         given = None
         while (step := self._comm.global_step) < self.last_step:
@@ -68,6 +72,11 @@ class ElasticSampler(Sampler[list[int]]):
 
     def state_dict(self) -> dict[str, Any]:
         step = self._comm.global_step
+        if step > self._first_step and self._read_step > step + _MOST_READ_AHEAD:
+            raise Error(
+                f"{self._read_step} batches have been read in {step} steps, so a resume would repeat samples. A step "
+                "takes one batch; to accumulate gradients, make the batch larger, and split it"
+            )
         return self._order.facts() | {"step": step, "taken": self._taken_at(step)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ def test_the_trainer_libraries_get_ddps_weights_from_factors(here):
     env = {"POSEIDON_SCHEME": "sfb", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     job = here.run("--nproc-per-node", 2, "--local-ranks-filter", 0, *script, program="psd_torchrun", env=env)
     assert job.stdout.endswith("all alike\n")
-    assert job.stdout.count("Plan for 2 workers") == 4, "the resumed model has been planned before"
+    assert job.stdout.count("Plan for 2 workers") == 5, "a resumed model has been planned before"
     for weight in ("wte", "c_attn", "lora_A", "query_key_value", "q_proj", "lm_head"):
         assert re.search(rf"{weight}\S*weight .* sfb ", job.stdout), weight
 

@@ -111,3 +111,17 @@ def test_the_benchmark_agrees_with_ddp_and_predicts_from_a_lone_worker(root, ben
     least_ms = row["Poseidon MB"] * 8 / 10  # For those bytes to cross 10 Gbit/s.
     assert 0 < least_ms < row["predicted ms"]
     assert ">no exchange" in (tmp_path / "steps.svg").read_text()
+
+
+def test_a_resized_job_uses_each_sample_once_and_has_one_processs_weights(here):
+    def task(index):
+        tasks = ["--tasks", 2, "--task_index", index, "--meet", "meeting", "--min_workers", 1]
+        return here.start(*tasks, "--", "python", SCRIPTS / "resized.py", env={"OMP_NUM_THREADS": "1"})
+
+    chief = task(0).wait_for("waiting at step 4")
+    second = task(1)
+    chief.wait_for("saving, to go on with task 1").wait_for("waiting at step 12")
+    second.launcher.terminate()
+    assert chief.succeeded().stdout.endswith("as one process, with batches of [3, 6, 6, 3]\n")
+    assert "the combined batch changes from 3 to 6" in chief.stdout
+    assert (here.folder / "starts").read_text().split() == ["1", "2", "2", "1"]

@@ -1,4 +1,4 @@
-"""Each worker has a folder of its own here, so only the chief's has the files."""
+"""Each worker has a folder of its own here, so the chief's has the files, and the next one's their copies."""
 
 import contextlib
 import shutil

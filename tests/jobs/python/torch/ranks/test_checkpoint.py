@@ -1,4 +1,4 @@
-"""Each worker has a folder of its own here, so only the chief's has the files."""
+"""Each worker has a folder of its own here, so the chief's has the files, and the next one's their copies."""
 
 import os
 import random
@@ -13,7 +13,7 @@ from test_transforms import packed
 from torch import distributed, nn
 
 import poseidon
-from poseidon.torch import Checkpoint, DataParallel
+from poseidon.torch import Checkpoint, DataParallel, ElasticSampler
 
 pytestmark = pytest.mark.schemes("sfb")
 
@@ -50,7 +50,7 @@ def test_ten_steps_equal_five_a_resume_and_five_more(tmp_path, session):
     assert session.global_step == 10
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
     assert resumed.scheduler.state_dict() == whole.scheduler.state_dict()
-    assert (tmp_path / "parts").exists() == session.is_chief
+    assert session.rank < 2 or not (tmp_path / "parts").exists()
     if session.is_chief:
         saved = load_file(tmp_path / "parts/step-000000010.safetensors")
         assert torch.equal(saved["0.weight"], whole.model.module[0].weight)
@@ -59,7 +59,7 @@ def test_ten_steps_equal_five_a_resume_and_five_more(tmp_path, session):
 @pytest.mark.parametrize(("interval", "before"), [({"every_steps": 4}, 8), ({"every_seconds": 0}, 9)])
 def test_it_saves_at_intervals(tmp_path, session, interval, before):
     Run(tmp_path, seed=0).train(10, **interval)
-    assert sorted(int(path.stem[5:]) for path in tmp_path.glob("step-*")) == [before, 10] * session.is_chief
+    assert saved_steps(tmp_path) == [before, 10] * session.is_chief
 
 
 def test_evaluation_after_a_resume_has_the_chiefs_buffers(tmp_path, session):
@@ -156,7 +156,8 @@ def test_any_state_comes_back_as_it_was(tmp_path):
 
 
 def saved_steps(folder):
-    return sorted(int(path.stem[5:]) for path in folder.glob("step-*"))
+    """On the chief. A copy may come later."""
+    return sorted(int(path.stem[5:]) for path in folder.glob("step-*") if poseidon.init().is_chief)
 
 
 def stored(name, tmp_path):
@@ -204,10 +205,10 @@ def test_a_forked_child_does_not_keep_the_folder(tmp_path, session):
     assert not (tmp_path / ".lock").exists()
 
 
-def test_a_newer_checkpoint_on_another_workers_host_is_not_passed_over(tmp_path, session):
+def test_another_runs_later_checkpoint_on_another_workers_host_is_not_passed_over(tmp_path, session):
     if session.rank == 1:
-        (tmp_path / "step-000000007.safetensors").touch()
-    with pytest.raises(poseidon.Error, match=r"worker 1 .* has a checkpoint of step 7 .* worker 0 .* has none"):
+        tmp_path = stored("torch-2-workers", tmp_path)
+    with pytest.raises(poseidon.Error, match=r"worker 1 .* has a checkpoint of step 1 .* not known to be of the same"):
         Checkpoint(tmp_path, nn.Linear(1, 1))
 
 
@@ -274,3 +275,27 @@ def test_other_workers_share_out_an_optimizer_anew_but_refuse_a_place_in_the_dat
     assert model[0].item() == 0
     Checkpoint(folder, model, optimizer, own, alike, may_restart=[own, alike])
     assert (step(), own.state, alike.state) == ([-3, -6, -9, -12], "new", "alike")
+
+
+def test_a_save_in_the_background_has_the_state_as_it_was_and_reports_its_failure(tmp_path, session):
+    model = nn.Linear(1000, 1000, bias=False)
+    checkpoint = Checkpoint(tmp_path / "saved", model)
+    nn.init.constant_(model.weight, 1)
+    checkpoint.save(1, wait=False)
+    nn.init.constant_(model.weight, 2)
+    checkpoint.wait()
+    if session.is_chief:
+        assert load_file(tmp_path / "saved/step-000000001.safetensors")["weight"].unique().tolist() == [1]
+        shutil.rmtree(tmp_path / "saved")
+    checkpoint.save(2, wait=False)
+    with pytest.raises(poseidon.SaveFailed, match="cannot save step 2"):
+        checkpoint.wait()
+
+
+def test_a_sampler_gives_the_last_few_samples_to_the_first_workers(session):
+    sampler = ElasticSampler(range(7), batch_size=2, shuffle=False)
+    first = session.global_step
+    assert list(sampler) == [[session.rank, session.rank + 3], [6 if session.is_chief else 0]]
+    assert (sampler.last_step - first, sampler.count(first + 1)) == (2, int(session.is_chief))
+    with pytest.raises(poseidon.Error, match="`seed` is None there, and 0 here"):
+        ElasticSampler(range(7), batch_size=2).load_state_dict(sampler.state_dict())

@@ -1,15 +1,20 @@
 """Runs the examples for the trainer libraries on tiny models, first with PyTorch's DDP and then with Poseidon."""
 
+import contextlib
 import os
 import runpy
 import sys
 from pathlib import Path
+from unittest import mock
 
+import callbacks
 import safetensors.torch
 import torch
 import transformers
 from accelerate.state import AcceleratorState
 from torch import distributed
+
+from poseidon.torch._checkpoint import library
 
 examples = Path(sys.argv[1])
 sys.path.insert(0, str(examples))
@@ -61,4 +66,17 @@ if distributed.get_rank() == 0:
     Path("poseidon0").rename("ddp-resumed")
     Path("ddp0").rename("poseidon-resumed")
 assert_alike(*(run("with_trainer.py", "gpt2", out, steps=5) for out in ("poseidon-resumed", "ddp-resumed")))
+
+os.environ["_POSEIDON_REPLACE_DDP"] = "2"
+AcceleratorState._reset_state(reset_partial_state=True)
+# With the callbacks. A real request to stop would end this job too.
+for train in (callbacks.under_trainer, callbacks.under_lightning):
+    taken = []
+    with mock.patch.object(library, "should_stop", lambda taken=taken: taken[-1:] == [2]):
+        with contextlib.suppress(SystemExit):
+            train(train.__name__, 9, taken.append)
+        assert taken == [1, 2]
+        resumed = train(train.__name__, 9, taken.append)
+    assert taken == list(range(1, 10))
+    torch.testing.assert_close(resumed, train("whole-" + train.__name__, 9, taken.append))
 print("all alike")
