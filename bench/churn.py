@@ -56,6 +56,10 @@ class ElasticJob(abc.ABC):
     @abc.abstractmethod
     def away(self) -> set[int]: ...
 
+    def needed(self) -> set[int]:
+        """Those that are away, and without which the job may have to wait."""
+        return set()
+
     @abc.abstractmethod
     def join(self, host: int) -> None: ...
 
@@ -117,11 +121,17 @@ class JobOfTasks(ElasticJob):
         ]
         self._tasks: dict[int, Watched] = {}
         self._leaving: set[int] = set()
+        self._meets_at_address = meet.startswith("tcp://")
         for host in range(HOSTS):
             self.join(host)
 
     def away(self) -> set[int]:
         return {host for host, task in self._tasks.items() if not task.runs} | self._leaving
+
+    def needed(self) -> set[int]:
+        """A task is refused while the one that it replaces is cut off. At an address, newcomers know only task 0."""
+        away = self.away()
+        return away if len(away) > MOST_AWAY else away & {0} if self._meets_at_address else set()
 
     def join(self, host: int) -> None:
         if host in self._tasks:  # A scheduler starts a task again only when it has gone, and its patience has an end.

@@ -21,6 +21,7 @@ from bench.watched import wait_until
 
 KINDS = ["join", "leave", "kill", "freeze", "cut"]
 EVENTS_IN_A_BURST = 5
+JOBS_AT_ONCE = 5
 LINK_BITS_PER_S = 2e7
 """It sets the pace of the steps, so that several jobs can share the cores."""
 
@@ -102,14 +103,26 @@ class _Soak:
         """Once all cables are in and nothing is frozen, the job must save again and again."""
         for timer in self._timers:
             timer.join()
-        for _ in range(3):
-            earlier = self._job.files("step-*")
-            wait_until(lambda: self._job.files("step-*") - earlier, lambda: "the job to go on", 120)  # noqa: B023
+        saved, saves = self._job.files("step-*"), 0
+
+        def has_gone_on() -> bool:
+            nonlocal saved, saves
+            for host in self._job.needed() if time.monotonic() > mends_at else ():
+                self._job.join(host)
+            now = self._job.files("step-*")
+            saved, saves = saved | now, saves + bool(now - saved)
+            return saves >= 3
+
+        mends_at = time.monotonic() + 10
+        wait_until(has_gone_on, lambda: "the job to go on", 120)
 
     def finish(self) -> None:
         job = self._job
         job.stop()
-        left = lambda: {pid: name for host in range(HOSTS) for pid, name in job.lab.programs(host).items()}  # noqa: E731
+
+        def left() -> dict[int, str]:
+            return {pid: name for host in range(HOSTS) for pid, name in job.lab.programs(host).items()}
+
         wait_until(lambda: not left(), lambda: f"the end of {left()}", 30)
         if "starts anew" in (output := "".join(each.output for each in job.started)):
             raise BenchError("the job has started over")
@@ -144,7 +157,10 @@ def _run_job(seed: int, events: int, options: Options) -> collections.Counter[st
 def soak(options: Options) -> Iterator[Row]:
     """Seeded random events. Every job must go on after each burst, leave no process, and have the right weights."""
     jobs, events = (2, EVENTS_IN_A_BURST) if options.quick else (40, 25)
-    with ThreadPoolExecutor(4) as pool:
-        counts = sum(pool.map(lambda seed: _run_job(seed, events, options), range(jobs)), collections.Counter[str]())
+    with ThreadPoolExecutor(JOBS_AT_ONCE) as pool:
+        runs = [pool.submit(_run_job, seed, events, options) for seed in range(jobs)]
+    if errors := [str(run.exception()) for run in runs if run.exception()]:
+        raise BenchError("\n".join(errors))
+    counts = sum((run.result() for run in runs), collections.Counter[str]())
     for what in [*(kind + "s" for kind in KINDS), *sorted(counts.keys() - {kind + "s" for kind in KINDS})]:
         yield {"what": what, "count": counts[what]}

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Runs the example submit file under a real HTCondor, in a Debian 13 tree, since Debian 12 has none. Poseidon is
-# installed there by the Dockerfile's steps, with Open MPI 5. The pool has a network namespace of its own.
+# Runs the example submit file under a real HTCondor: its tasks come one by one, and then the chief task is evicted.
+# That is in a Debian 13 tree, since Debian 12 has no HTCondor. Poseidon is installed there by the Dockerfile's steps,
+# with Open MPI 5. The pool has a network namespace of its own.
 # Usage, as root and with debootstrap: condor.sh FOLDER. The folder keeps the tree for the next time.
 set -euo pipefail
 
@@ -62,11 +63,24 @@ install -d -o condor /run/condor /run/lock/condor
 condor_master
 for _ in {1..60}; do condor_status 2>/dev/null | grep -q Unclaimed && break || sleep 1; done
 su tester -c 'mkdir ~/job && cd ~/job && (umask 077; openssl rand -hex 16 >token) &&
-  condor_submit /poseidon/examples/condor/train.submit && condor_wait -wait 300 train.log' || true
+  condor_submit -append hold=true -append "flags=--epochs 12" /poseidon/examples/condor/train.submit'
 cd /home/tester/job
-tail -n 4 task*
+await() { timeout 300 sh -c 'until grep -qs "$0" poseidon_run.log; do sleep 1; done' "$1" || { tail task*; false; }; }
+ask() { su tester -c "$1 -constraint 'ProcId == $2'"; }
+ask condor_release 0
+await '1 worker and'
+ask condor_release 1
+await 'resize 1: from 1 to 2'
+ask condor_release 2
+await 'resize 2: from 2 to 3'
+ask condor_vacate_job 0
+await 'resize 3: from 3 to 2'
+await 'resize 4: from 2 to 3'
+condor_wait -wait 900 train.log || true
+grep -h 'resize\|leads\|left' poseidon_run.log
 [[ $(grep -c 'Normal termination (return value 0)' train.log) == 3 ]]
-grep '"workers": 2' report.json
-grep -E '"test_accuracy": 0\.[7-9]' report.json
+[[ $(grep -c '] restart' poseidon_run.log) == 0 ]]
+grep '"workers": 3' report.json
+grep -E '"test_accuracy": 0\.(8[5-9]|9)' report.json
 SCRIPT
 echo 'The example has trained under HTCondor.'
