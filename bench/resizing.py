@@ -75,15 +75,18 @@ def _poseidons(lab: Lab, cleanup: contextlib.ExitStack, command: Sequence[object
 def _peers(lab: Lab, cleanup: contextlib.ExitStack, peer: str, stay_s: float) -> Iterator[Row]:
     """The pause is the longest time between two steps."""
     env = ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "eth0", "TORCHFT_LIGHTHOUSE": "http://node0:29510"}
+    env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # Otherwise PyTorch 2.16's agents hang when the second comes.
     flags = ["--nnodes", "1:3", "--max-restarts", "9", "--rdzv-backend", "c10d", "--rdzv-endpoint", "node0:29400"]
-    flags += ["--rdzv-id", "job", "--rdzv-conf", "last_call_timeout=0"]  # By default, it would wait for 30 s.
+    flags += ["--rdzv-id", "job", "--rdzv-conf", "last_call_timeout=1"]  # By default, it would wait for 30 s.
     if peer == "torchft":
         flags = ["--nnodes", "1", "--master-port", "29400"]
-        lighthouse = ["from torchft._torchft import lighthouse_main as m; m()", "--min_replicas", 1]
-        Watched([*lab.enter(0, lab.folder), sys.executable, "-c", *lighthouse, "--join_timeout_ms", 100], cleanup, env)
+        (lab.folder / "lighthouse.py").write_text("from torchft._torchft import lighthouse_main\nlighthouse_main()")
+        lighthouse = [sys.executable, "lighthouse.py", "--min_replicas", 1, "--join_timeout_ms", 100]
+        Watched([*lab.enter(0, lab.folder), *lighthouse], cleanup, env)
 
     def start(host: int) -> Watched:
-        torchrun = [sys.executable, "-m", "torch.distributed.run", *flags, WORKERS / "elastic_job.py", peer]
+        own = ["--master-addr", lab.names[host]] * (peer == "torchft")  # Each replica is a job of its own.
+        torchrun = [sys.executable, "-m", "torch.distributed.run", *flags, *own, WORKERS / "elastic_job.py", peer]
         return Watched([*lab.enter(host, lab.folder), *torchrun], cleanup, env)
 
     agents = [start(0)]
@@ -122,7 +125,7 @@ def resize(options: Options) -> Iterator[Row]:
 
 
 def saving(options: Options) -> Iterator[Row]:
-    """Six saves of 1 GB of PyTorch's state, into the folder of results."""
+    """Six saves of 1 GB of PyTorch's state, ten steps apart, into the folder of results."""
     for workers in (1, 2):
         with tempfile.TemporaryDirectory(dir=options.out.absolute()) as folder, contextlib.ExitStack() as cleanup:
             script = [sys.executable, WORKERS / "saving_job.py", "saved", 10**7 if options.quick else 10**9]

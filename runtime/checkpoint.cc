@@ -135,6 +135,11 @@ class __attribute__((visibility("hidden"))) CheckpointFolder::State {
     });
   }
 
+  void reserve(std::size_t size_bytes) {
+    // With room for small things, and for what other workers have of their own.
+    if (job_->is_chief()) start_write([this, size_bytes] { zero_out(image_.resize(size_bytes + size_bytes / 16)); });
+  }
+
   void wait() {
     job_->saves().wait_for_write();
     if (const std::optional<std::string> cause = std::exchange(failure_, std::nullopt)) throw SaveFailed(*cause);
@@ -266,6 +271,7 @@ std::optional<Checkpoint> CheckpointFolder::resume(const NamedTensors& model, co
 }
 void CheckpointFolder::save(const Checkpoint& checkpoint, Writing writing) { state_->save(checkpoint, writing); }
 void CheckpointFolder::save_together(const Checkpoint& mine, Writing writing) { state_->save_together(mine, writing); }
+void CheckpointFolder::reserve(std::size_t size_bytes) { state_->reserve(size_bytes); }
 void CheckpointFolder::wait() { state_->wait(); }
 
 }  // namespace poseidon

@@ -39,6 +39,7 @@ Checkpoints::Checkpoints(poseidon::Session& session, const Options& options, con
   if (!options.checkpoint_dir.empty()) {
     folder_.emplace(session, options.checkpoint_dir, facts_of(options, architecture, samples), options.checkpoint_keep);
     if (const std::optional<poseidon::Checkpoint> saved = folder_->resume(describe({}).model)) resume(*saved);
+    folder_->reserve(2 * architecture.parameter_count * sizeof(float));
   }
   // Under staleness, a step is one worker's.
   const std::int64_t batch = options.batch * (session.is_asynchronous() ? 1 : session.size());

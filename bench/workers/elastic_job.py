@@ -34,11 +34,10 @@ def load_state(saved: dict[str, Any]) -> None:
     adam.load_state_dict(saved["optimizer"])
 
 
-def train_step(wrapped: Any, optimizer: Any) -> None:
+def backward(wrapped: Any, optimizer: Any) -> None:
     batch = torch.randint(len(images), [64])
     optimizer.zero_grad()
     torch.autograd.backward(torch.nn.functional.cross_entropy(wrapped(images[batch]), labels[batch]))
-    optimizer.step()
 
 
 def under_torchrun(saves_on_sigterm: bool) -> None:
@@ -60,7 +59,8 @@ def under_torchrun(saves_on_sigterm: bool) -> None:
 
     try:
         while not signals:
-            train_step(wrapped, adam)
+            backward(wrapped, adam)
+            adam.step()
             step += 1
             if is_first:
                 print(f"step {step} of {distributed.get_world_size()} workers", flush=True)
@@ -82,10 +82,14 @@ def under_torchft() -> None:
         min_replica_size=1,
         replica_id=os.uname().nodename,
     )
-    wrapped, optimizer = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, adam)
+    optimizer = torchft.Optimizer(manager, adam)
     while True:
         before = manager.current_step()
-        train_step(wrapped, optimizer)
+        backward(model, optimizer)
+        # torchft 0.2's DistributedDataParallel fails an assertion on the workers that stay, when one leaves.
+        for work in [manager.allreduce(each.grad) for each in model.parameters()]:
+            work.wait()
+        optimizer.step()
         if manager.current_step() > before:
             print(f"step {manager.current_step()} of {manager.num_participants()} workers", flush=True)
 

@@ -74,7 +74,8 @@ std::string TaskPool::obstacle_to_start(bool are_enough, History& history) {
   const Succession known = server_.succession();
   if (!has_quorum(known))
     return "The chief is out of reach, and so are at least half of the job's tasks, itself among them";
-  if (!are_enough || server_.tasks().size() < tasks_.size()) return "Tasks are coming and going";
+  if (!are_enough) return {};
+  if (server_.tasks().size() < tasks_.size()) return "A task has just gone";
 
   if (known.term > 0) {
     history = known.history;

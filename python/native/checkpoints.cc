@@ -66,6 +66,7 @@ void bind_checkpoints(nanobind::module_& module) {
            "waits"_a, MayWait())
       .def("save_together", &save<&CheckpointFolder::save_together>, "step"_a, "model"_a.noconvert(),
            "state"_a.noconvert(), "notes"_a, "waits"_a, MayWait())
+      .def("reserve", &CheckpointFolder::reserve, "size_bytes"_a, MayWait())
       .def("wait", &CheckpointFolder::wait, MayWait());
   module.def("declare_resumable", &Adapter::declare_resumable);
   module.def("note_saved", &Adapter::note_saved, "step"_a);

@@ -90,6 +90,8 @@ class POSEIDON_API CheckpointFolder {
   /// room. If it throws, it does on every worker.
   void save_together(const Checkpoint& mine, Writing writing = Writing::at_once);
 
+  /// Gets the memory for saves of that size ready, in the background. Otherwise the first `in_background` takes longer.
+  void reserve(std::size_t size_bytes);
   /// Returns when this worker's write in the background has ended, and throws SaveFailed if that has failed.
   void wait();
 

@@ -105,6 +105,8 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         if not hasattr(self, "_fit"):
             raise Error("Checkpoint is a callback for Keras's own `model.fit`")
         self._fit.epoch_start = values_of(self._fit.shared_variables())
+        # A save within an epoch has the values of its start too.
+        self._folder.reserve(2 * sum(memoryview(each).nbytes for each in self._fit.epoch_start.values()))
         self._is_cut_short = self._has_diverged = self._is_done = False
         if found := self._found:
             epochs = self.params["epochs"]

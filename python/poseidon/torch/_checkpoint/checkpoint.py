@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel.distributed import DistributedDataParallel
+from torch.optim import Optimizer
 
 from poseidon._interval import Interval
 from poseidon._native import CheckpointFolder, Saved, SaveFailed, forbid_resize
@@ -47,7 +48,7 @@ class Checkpoint:
         self._model = _unwrapped(model)
         stores_of(self._comm).finish()
         self._states = states
-        self._is_saved = False
+        self._is_saved = self._has_reserved = False
         for each in states:
             if is_place_in_data(each) and not any(each is other for other in may_restart):
                 forbid_resize(
@@ -122,6 +123,9 @@ class Checkpoint:
 
     def _write_if_due(self, interval: Interval) -> None:
         step = self._comm.global_step
+        if step > self.step and not self._has_reserved:  # An optimizer has its state from the first step on.
+            self._folder.reserve(self._size_bytes())
+            self._has_reserved = True
         if not interval.has_passed(step):
             return
         try:
@@ -185,6 +189,13 @@ class Checkpoint:
             if isinstance(owner, nn.Module):
                 found |= dict(owner.named_parameters(path_of(number, owner)))
         return {name for name, each in found.items() if is_dense(each) and not each.detach().isfinite().all()}
+
+    def _size_bytes(self) -> int:
+        """Of the models and the optimizers."""
+        states = (state for each in self._states if isinstance(each, Optimizer) for state in each.state.values())
+        values = [value for state in states if isinstance(state, dict) for value in state.values()]
+        values += [*self._models().parameters(), *self._models().buffers()]
+        return sum(each.numel() * each.element_size() for each in values if is_dense(each))
 
     def _models(self) -> nn.ModuleList:
         return nn.ModuleList(each for each in (self._model, *self._states) if isinstance(each, nn.Module))
