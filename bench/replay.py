@@ -33,12 +33,12 @@ def write_problem(folder: Path) -> list[str]:
 
 
 def _metadata(path: Path) -> dict[str, str]:
-    with safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call]
+    with safe_open(path, "numpy") as file:
         return dict(file.metadata())
 
 
 def _weights(path: Path) -> NDArray[np.float32]:
-    with safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call]
+    with safe_open(path, "numpy") as file:
         return np.array(file.get_tensor("1.weight"))
 
 
@@ -63,7 +63,7 @@ def check_weights(command: Sequence[object], checkpoint: Path) -> list[list[int]
     batches: list[list[int]] = json.loads(json.loads(metadata["notes"])["combined_batches"])
     steps, found = int(metadata["step"]), _weights(checkpoint)
     error = np.linalg.norm(found - _train_alone(command, batches, steps))
-    with safe_open(checkpoint, "numpy") as file:  # type: ignore[no-untyped-call]
+    with safe_open(checkpoint, "numpy") as file:
         one_step = RATE * np.linalg.norm(file.get_tensor("state/velocity/1.weight"))
     if not error < one_step / 10:
         raise BenchError(f"after {steps} steps of {batches}, the weights are off by {error / one_step:.2g} steps")

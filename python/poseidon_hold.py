@@ -32,7 +32,7 @@ def _load(module: str, statement: ast.stmt, seen: set[Path]) -> bool:
     if spec is None:
         return False
     place = Path(spec.origin or next(iter(spec.submodule_search_locations or [""])))
-    libraries = [*site.getsitepackages(), site.getusersitepackages(), Path(os.__file__).parent]
+    libraries = [*site.getsitepackages(), site.getusersitepackages(), str(Path(os.__file__).parent)]
     if spec.origin in ("built-in", "frozen") or any(place.is_relative_to(each) for each in libraries):
         exec(ast.unparse(statement), {})
         return True

@@ -42,7 +42,7 @@ Cluster Rendezvous::cluster() const {
   std::vector<Role> ranks_roles;
   std::vector<std::size_t> order(tasks.size());
   std::iota(order.begin(), order.end(), 0);
-  if (successor) std::ranges::stable_partition(order, [&](std::size_t task) { return task == successor; });
+  if (successor) std::ranges::stable_sort(order, {}, [&](std::size_t task) { return task != successor; });
   for (const std::size_t task : order) {
     const bool is_node = roles[task] == Role::worker && node_workers.contains(task);
     hosts.insert(hosts.end(), is_node ? node_workers.at(task) : 1, host_of(task));

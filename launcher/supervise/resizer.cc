@@ -48,43 +48,52 @@ void Resizer::name_heir(Attempt& current) const {
   }
 }
 
-void Resizer::tend(Attempt& current, History& history) {
-  const bool has_signal = recovery_.is_elastic() && !current.outcome().signalled_hosts().empty();
-  if (has_signal) {
+Resizer::Departures Resizer::note_departures(const Attempt& current) {
+  Departures found;
+  found.has_signal = recovery_.is_elastic() && !current.outcome().signalled_hosts().empty();
+  if (found.has_signal) {
     for (const std::string& host : current.outcome().signalled_hosts()) roster_.note_signal(host);
   }
-  bool has_leaver = has_signal;
-  bool is_urgent = has_signal;
-  bool is_failing = !current.is_sound() && !current.has_paused();
+  found.has_leaver = found.is_urgent = found.has_signal;
   for (const Roster::Entry& entry : roster_.entries()) {
     if (!entry.is_member) continue;
-    has_leaver |= !entry.is_willing();
-    is_urgent |= entry.candidate.presence == Presence::leaving;
-    is_failing |= entry.candidate.presence == Presence::absent && !current.has_paused();
+    found.has_leaver |= !entry.is_willing();
+    found.is_urgent |= entry.candidate.presence == Presence::leaving;
+    found.has_loss |= entry.candidate.presence == Presence::absent;
   }
-  if (is_urgent && !urgent_since_) urgent_since_ = Clock::now();
-  judge(current, history);
-  if (is_urgent || current.is_pausing() || stop_signal() != 0) name_heir(current);
-  tend_next(/*is_needless=*/is_failing || stop_signal() != 0 || !obstacle_.empty());
-  if (is_failing || stop_signal() != 0) return;
-  if (!obstacle_.empty()) {
-    if (!is_urgent || has_signal || !is_hopeless_) return;
-    log_.say(fmt::format("the whole job stops, and not just the task that got the signal: {}", obstacle_));
-    return note_tasks_signal(SIGTERM);
-  }
-  if (current.has_paused() && next_ && !is_abandoned_) next_->release(current.outcome().saved());
+  if (found.is_urgent && !urgent_since_) urgent_since_ = Clock::now();
+  return found;
+}
 
+void Resizer::tend(Attempt& current, History& history) {
+  const Departures departures = note_departures(current);
+  judge(current, history);
+  if (departures.is_urgent || current.is_pausing() || stop_signal() != 0) name_heir(current);
+  const bool is_failing = (!current.is_sound() || departures.has_loss) && !current.has_paused();
+  const bool is_ending = is_failing || stop_signal() != 0;
+  tend_next(/*is_needless=*/is_ending || !obstacle_.empty());
+  if (is_ending) return;
+  if (obstacle_.empty()) return advance(current, history, departures);
+  if (!departures.is_urgent || departures.has_signal || !is_hopeless_) return;
+  log_.say(fmt::format("the whole job stops, and not just the task that got the signal: {}", obstacle_));
+  note_tasks_signal(SIGTERM);
+}
+
+void Resizer::advance(Attempt& current, const History& history, const Departures& departures) {
+  if (current.has_paused() && next_ && !is_abandoned_) next_->release(current.outcome().saved());
   if (check_.valid() && check_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) end_check();
-  const Words wanted = roster_.wanted();
-  const bool may_pause = has_leaver ? history.was_resumable || has_signal : current.outcome().obstacle().cause.empty();
+  const bool may_pause = departures.has_leaver ? history.was_resumable || departures.has_signal
+                                               : current.outcome().obstacle().cause.empty();
   if (!may_pause) return;
-  const bool is_due = has_leaver || (wanted != roster_.members() && roster_.has_settled());
+
+  const Words wanted = roster_.wanted();
+  const bool is_due = departures.has_leaver || (wanted != roster_.members() && roster_.has_settled());
   const bool can_prepare = roster_.are_enough(wanted) && !has_given_up_;
   if (is_due && can_prepare && !check_.valid() && !next_ && !current.outcome().workers_have_ended())
     begin_check(wanted, history);
 
   const bool has_next = next_ && !is_abandoned_;
-  const double patience_s = has_signal ? 0 : std::min(urgent_preparation_s, recovery_.grace_s / 4.0);
+  const double patience_s = departures.has_signal ? 0 : std::min(urgent_preparation_s, recovery_.grace_s / 4.0);
   if ((has_next && (next_->outcome().all_ready() || next_->age_s() > preparation_s)) ||
       (urgent_since_ && (!can_prepare || seconds_since(*urgent_since_) >= patience_s))) {
     ask_to_pause(current, has_next ? hosts_ : wanted);

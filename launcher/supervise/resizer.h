@@ -30,6 +30,16 @@ class Resizer {
   void cancel();
 
  private:
+  /// Of the members.
+  struct Departures {
+    bool has_leaver = false;
+    bool is_urgent = false;   ///< One must leave, and has not just been dropped.
+    bool has_signal = false;  ///< That has come to a rank, so the workers are stopping already.
+    bool has_loss = false;
+  };
+
+  Departures note_departures(const Attempt& current);
+  void advance(Attempt& current, const History& history, const Departures& departures);
   void judge(const Attempt& current, History& history);
   void name_heir(Attempt& current) const;
   void tend_next(bool is_needless);
@@ -47,7 +57,6 @@ class Resizer {
   const RunLog& log_;
   std::string obstacle_;
   bool is_hopeless_ = false;
-  /// From when a member has had to leave, and not just been dropped.
   std::optional<Clock::time_point> urgent_since_;
   Words hosts_;  ///< Of the check, or the next attempt.
   std::future<JobSpec> check_;

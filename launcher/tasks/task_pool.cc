@@ -124,7 +124,7 @@ Succession TaskPool::succession_now(const History& history) const {
     if (rendezvous_.roles[rank] != Role::worker || task.is_leaving) continue;
     succession.seats.emplace_back(task.seat).is_member = is_among(members_, rendezvous_.host_of(rank));
   }
-  std::ranges::stable_partition(succession.seats, &Seat::is_member);
+  std::ranges::stable_sort(succession.seats, std::greater(), &Seat::is_member);
   return succession;
 }
 

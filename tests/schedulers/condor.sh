@@ -23,6 +23,7 @@ fi
 cp /etc/hosts "$tree/etc/hosts"
 echo "127.0.0.1 $(hostname)" >>"$tree/etc/hosts"
 mkdir -p "$tree/poseidon"
+find "$tree/poseidon" -mindepth 1 -maxdepth 1 ! -name build -exec rm -r {} +
 git -C "$root" ls-files -z | tar -C "$root" --null -T - -c | tar -C "$tree/poseidon" -x
 
 inside <<'SCRIPT'

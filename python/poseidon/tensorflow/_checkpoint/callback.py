@@ -33,7 +33,7 @@ _numbers = itertools.count()
 class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
     """Keeps the state of `fit` in a folder on the chief's host, and resumes from it. Every worker's `fit` gets one.
 
-    It saves after each epoch and at intervals, in the background. A resumed `fit` goes on with each worker's next batch.
+    It saves in the background, after each epoch and at intervals. A resume goes on with each worker's next batch.
     If the job is asked to stop, it saves, and ends the program. `keep` is the number of checkpoints that stay.
     """
 
@@ -106,7 +106,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             raise Error("Checkpoint is a callback for Keras's own `model.fit`")
         self._fit.epoch_start = values_of(self._fit.shared_variables())
         # A save within an epoch has the values of its start too.
-        self._folder.reserve(2 * sum(memoryview(each).nbytes for each in self._fit.epoch_start.values()))
+        self._folder.reserve(2 * sum(each.nbytes for each in self._fit.epoch_start.values()))
         self._is_cut_short = self._has_diverged = self._is_done = False
         if found := self._found:
             epochs = self.params["epochs"]

@@ -58,8 +58,9 @@ class ElasticSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         if not self._comm.is_asynchronous:
-            for self._read_step in range(self._comm.global_step, self.last_step):
-                yield self[self._read_step]
+            for step in range(self._comm.global_step, self.last_step):
+                self._read_step = step
+                yield self[step]
             return
         given = None
         while (step := self._comm.global_step) < self.last_step:
