@@ -11,6 +11,9 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from bench.elastic.resizing import joins, resize, saving
+from bench.elastic.restart import restart
+from bench.elastic.soak import soak
 from bench.exchanges import exchanges, link
 from bench.far_apart import long_links, stream, two_sites
 from bench.fine_tuning import fine_tuning
@@ -20,10 +23,7 @@ from bench.launch import launch
 from bench.loss import loss
 from bench.options import GPU_MODELS, LINKS, MODELS, SPARSE_MODELS, Options
 from bench.prediction import prediction
-from bench.resizing import joins, resize, saving
-from bench.restart import restart
 from bench.sites import BenchError
-from bench.soak import soak
 from bench.steps import ablation, adapter, pytorch_memory, steps
 from bench.stragglers import stragglers
 from bench.table import Row, format_cell, format_table

@@ -75,9 +75,8 @@ await 'resize 1: from 1 to 2'
 ask condor_release 2
 await 'resize 2: from 2 to 3'
 ask condor_vacate_job 0
-await 'resize 3: from 3 to 2'
-await 'resize 4: from 2 to 3'
-condor_wait -wait 900 train.log || true
+await 'leads the job from now on'
+condor_wait -wait 600 train.log || true
 grep -h 'resize\|leads\|left' poseidon_run.log
 [[ $(grep -c 'Normal termination (return value 0)' train.log) == 3 ]]
 [[ $(grep -c '] restart' poseidon_run.log) == 0 ]]

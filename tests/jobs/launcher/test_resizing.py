@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from bench.replay import BATCH, check_weights, newest_checkpoint, write_problem
+from bench.elastic.replay import BATCH, check_weights, newest_checkpoint, write_problem
 from launcher.site import wait_until
 
 TOKEN = {"POSEIDON_TOKEN": "0123456789abcdef"}

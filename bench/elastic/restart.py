@@ -9,13 +9,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from bench.elastic.watched import Watched
 from bench.jobs import BIN
 from bench.lab import make_lab
 from bench.options import Options
 from bench.table import Row
-from bench.watched import Watched
 
-LONG_JOB = Path(__file__).parents[1] / "examples/long_job.py"
+LONG_JOB = Path(__file__).parents[2] / "examples/long_job.py"
 
 
 def restart(options: Options) -> Iterator[Row]:

@@ -7,10 +7,10 @@ import re
 import signal
 from pathlib import Path
 
+from bench.elastic.replay import BATCH, write_problem
+from bench.elastic.watched import Watched
 from bench.jobs import BIN
 from bench.lab import Lab
-from bench.replay import BATCH, write_problem
-from bench.watched import Watched
 
 HOSTS = 5
 TIMEOUT_S = 2

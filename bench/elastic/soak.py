@@ -11,13 +11,13 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from bench.churn import HOSTS, MOST_AWAY, TIMEOUT_S, ElasticJob, JobOfTasks, JobOnHosts
+from bench.elastic.churn import HOSTS, MOST_AWAY, TIMEOUT_S, ElasticJob, JobOfTasks, JobOnHosts
+from bench.elastic.replay import check_weights, newest_checkpoint
+from bench.elastic.watched import wait_until
 from bench.lab import make_lab
 from bench.options import Options
-from bench.replay import check_weights, newest_checkpoint
 from bench.sites import BenchError
 from bench.table import Row
-from bench.watched import wait_until
 
 KINDS = ["join", "leave", "kill", "freeze", "cut"]
 EVENTS_IN_A_BURST = 5

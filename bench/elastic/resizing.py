@@ -14,14 +14,14 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from bench.elastic.restart import LONG_JOB
+from bench.elastic.watched import Watched
 from bench.jobs import BIN
 from bench.lab import Lab, make_lab
 from bench.options import Options
-from bench.restart import LONG_JOB
 from bench.table import Row
-from bench.watched import Watched
 
-WORKERS = Path(__file__).with_name("workers")
+WORKERS = Path(__file__).parents[1] / "workers"
 CHANGES = ["1 to 2", "2 to 3", "3 to 2"]
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "POSEIDON_TOKEN": "0123456789abcdef"}
 

@@ -1,0 +1,1 @@
+"""Jobs whose hosts fail, join and leave."""
