@@ -9,10 +9,10 @@ import subprocess
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import safe_open
 
 from bench.sites import BenchError
 
@@ -32,13 +32,19 @@ def write_problem(folder: Path) -> list[str]:
     return ["--model", str(folder / "linear.toml"), "--data", str(folder), "--lr", str(RATE), "--momentum", "0.5"]
 
 
+def _opened(path: Path) -> Any:
+    from safetensors import safe_open  # The GPU kit has none.
+
+    return safe_open(path, "numpy")
+
+
 def _metadata(path: Path) -> dict[str, str]:
-    with safe_open(path, "numpy") as file:
+    with _opened(path) as file:
         return dict(file.metadata())
 
 
 def _weights(path: Path) -> NDArray[np.float32]:
-    with safe_open(path, "numpy") as file:
+    with _opened(path) as file:
         return np.array(file.get_tensor("1.weight"))
 
 
@@ -63,7 +69,7 @@ def check_weights(command: Sequence[object], checkpoint: Path) -> list[list[int]
     batches: list[list[int]] = json.loads(json.loads(metadata["notes"])["combined_batches"])
     steps, found = int(metadata["step"]), _weights(checkpoint)
     error = np.linalg.norm(found - _train_alone(command, batches, steps))
-    with safe_open(checkpoint, "numpy") as file:
+    with _opened(checkpoint) as file:
         one_step = RATE * np.linalg.norm(file.get_tensor("state/velocity/1.weight"))
     if not error < one_step / 10:
         raise BenchError(f"after {steps} steps of {batches}, the weights are off by {error / one_step:.2g} steps")

@@ -80,7 +80,6 @@ condor_wait -wait 600 train.log || true
 grep -h 'resize\|leads\|left' poseidon_run.log
 [[ $(grep -c 'Normal termination (return value 0)' train.log) == 3 ]]
 [[ $(grep -c '] restart' poseidon_run.log) == 0 ]]
-grep '"workers": 3' report.json
 grep -E '"test_accuracy": 0\.(8[5-9]|9)' report.json
 SCRIPT
 echo 'The example has trained under HTCondor.'

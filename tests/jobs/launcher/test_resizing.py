@@ -8,6 +8,7 @@ import signal
 import pytest
 
 from bench.elastic.replay import BATCH, check_weights, newest_checkpoint, write_problem
+from bench.sites import BenchError
 from launcher.site import wait_until
 
 TOKEN = {"POSEIDON_TOKEN": "0123456789abcdef"}
@@ -212,3 +213,16 @@ def test_a_host_whose_ranks_get_sigterm_leaves_and_is_taken_in_again(hosts):
 )
 def test_a_request_that_cannot_work_is_refused(here, flags, message):
     assert message in here.refusal(*flags)
+
+
+def test_the_check_of_the_weights_notices_a_resize_that_is_one_step_late(here):
+    command = [here.programs / "psd_worker", *write_problem(here.folder)]
+    for batch, steps in ((4, 100), (8, 3000)):
+        here.run(
+            *command[1:], "--batch", batch, "--max_steps", steps, "--checkpoint_dir", "saved", program="psd_worker"
+        )
+    checkpoint = newest_checkpoint([here.folder / "saved"])
+    assert check_weights(command, checkpoint) == [[0, 4], [100, 8]]
+    checkpoint.write_bytes(checkpoint.read_bytes().replace(b"[100,8]", b"[101,8]"))
+    with pytest.raises(BenchError, match="the weights are off"):
+        check_weights(command, checkpoint)
