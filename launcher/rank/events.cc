@@ -182,6 +182,8 @@ std::vector<Json> EventReceiver::take() {
       is_called = true;
       continue;
     }
+    // A socket that has been closed is still watched while a child that another thread is starting has it.
+    if (!callers_.contains(socket)) continue;
     Caller& caller = callers_.at(socket);
     hear(caller, events);
     if (caller.connection.ended()) {
