@@ -113,6 +113,7 @@ Words HostPool::add(const Words& names) {
     if (was_dismissed) host.candidate.is_needed = false;
     if (name == this_host || (!was_dismissed && host.candidate.presence == Presence::present)) continue;
     host.candidate.presence = Presence::awaited;
+    host.knock.reset();  // The user may have mended the host since this one began.
     host.pause_s = 0;
   }
   return hosts;
