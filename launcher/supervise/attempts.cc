@@ -87,7 +87,7 @@ class Attempts {
     Reminder reminder;
     for (;; wait_readable(stop_descriptor(), short_tick_s)) {
       if (stop_signal() != 0) throw Error(stopped_by_signal());
-      roster_.end_attempt();
+      end_attempt(/*has_handed_on=*/false);
       look();
       Words hosts = roster_.wanted();
       // Without the chief that has saved last, any host may be the only one that has the checkpoint.
@@ -209,10 +209,20 @@ class Attempts {
     const Ending ending = current_->finish();
     note_saved();
     roster_.see(pool_.look(), seconds_since(start_));
-    roster_.end_attempt();
+    end_attempt(/*has_handed_on=*/ending.is_pause);
     has_failed_ = !ending.is_pause;
     ending.is_pause ? reap_orphans() : clean_up();
     return ending;
+  }
+
+  /// Only a pause hands the checkpoint on to a host that stays. Without one, a dropped host may alone have it.
+  void end_attempt(bool has_handed_on) {
+    for (const std::string& host : has_handed_on || history_.saved.step == 0 ? Words() : roster_.members()) {
+      const Roster::Entry& entry = *roster_.find(host);
+      if (entry.is_dropped && entry.candidate.presence == Presence::present)
+        roster_.pardon(host, "the job needs its checkpoint to restart; ask again when the job trains");
+    }
+    roster_.end_attempt();
   }
 
   void note_saved() {

@@ -226,3 +226,17 @@ def test_the_check_of_the_weights_notices_a_resize_that_is_one_step_late(here):
     checkpoint.write_bytes(checkpoint.read_bytes().replace(b"[100,8]", b"[101,8]"))
     with pytest.raises(BenchError, match="the weights are off"):
         check_weights(command, checkpoint)
+
+
+def test_a_host_is_not_dropped_if_the_job_fails_before_it_has_handed_its_checkpoint_on(hosts):
+    site = slow_hosts(hosts, 2)
+    command = trainer(site, site.lab.private / "saved", "--checkpoint_steps", 10)
+    job = site.start(*site.config([1, 0], timeout=3600), "--max_restarts", 1, *command)
+    wait_until(lambda: "has a checkpoint" in repr(job.wait_for("loss")), job.__repr__)
+    victim = job.process("psd_worker", "RANK=1")
+    os.kill(victim, signal.SIGSTOP)
+    request = site.start("--drop_host", "node1")
+    job.wait_for("saving, to go on without")
+    os.kill(victim, signal.SIGKILL)
+    assert (request.status, "stays: the job needs its checkpoint" in request.stderr) == (2, True), request
+    wait_for_steps(job, workers=2, attempts=2)
