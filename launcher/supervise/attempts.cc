@@ -68,7 +68,8 @@ class Attempts {
     const std::string& obstacle = resizer_.obstacle();
     requests_.answer(obstacle);
     const std::vector<Outsider> outsiders = roster_.outsiders(obstacle);
-    starter_.master().show_membership({outsiders, history_.resizes, history_.restarts});
+    const bool is_stopping = stop_signal() != 0 || (current_ && current_->outcome().ranks_signal().number != 0);
+    starter_.master().show_membership({outsiders, history_.resizes, history_.restarts}, is_stopping);
     Words waiting;
     for (const Outsider& each : outsiders) {
       if (each.is_there && !obstacle.empty()) waiting.push_back(each.name);
@@ -87,8 +88,8 @@ class Attempts {
     Reminder reminder;
     for (;; wait_readable(stop_descriptor(), short_tick_s)) {
       if (stop_signal() != 0) throw Error(stopped_by_signal());
-      end_attempt(/*has_handed_on=*/false);
       look();
+      end_attempt(/*has_handed_on=*/false);
       Words hosts = roster_.wanted();
       // Without the chief that has saved last, any host may be the only one that has the checkpoint.
       if (!saving_chief_.empty() && !is_among(hosts, saving_chief_)) hosts = roster_.wanted(/*needs_all=*/has_failed_);

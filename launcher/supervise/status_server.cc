@@ -2,8 +2,6 @@
 
 #include <fmt/core.h>
 
-#include "launcher/os/stop_signal.h"
-
 namespace poseidon::launcher {
 
 Endpoint StatusServer::place(const JobSpec& job, const Environment& environment) {
@@ -40,10 +38,10 @@ void StatusServer::publish() const {
   folder_.publish({address_.address(), started_in_, tokens_.from_anywhere.front()});
 }
 
-void StatusServer::show_membership(const Membership& membership) {
+void StatusServer::show_membership(const Membership& membership, bool is_stopping) {
   if (!master_) return;
   if (const std::optional<Exit> lost = master_->exit()) {
-    if (stop_signal() == 0)
+    if (!is_stopping)
       log_.say(fmt::format("warning: ps_master {}. Training goes on, but --status gets no answer", lost->describe()));
     return master_.reset();
   }

@@ -23,8 +23,8 @@ class StatusServer {
   /// The reports that follow are of that attempt.
   void show_attempt(const JobSpec& job);
   void show_report(const Json& report) { send({{"report", report}}); }
-  /// Call it often.
-  void show_membership(const Membership& membership);
+  /// Call it often. The signal that stops a job may end the master too, which is then worth no warning.
+  void show_membership(const Membership& membership, bool is_stopping);
   void close();
 
  private:
